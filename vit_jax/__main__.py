@@ -1,0 +1,3 @@
+from vit_jax.cli import run_program
+
+run_program()

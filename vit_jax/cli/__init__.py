@@ -1,0 +1,86 @@
+"""The `vit-jax` program: picks a command's module and turns errors into exit statuses.
+
+A command's module has `add_arguments(parser)` and `run(args)`. It imports the library inside `run`,
+so that `--help` answers at once.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import vit_jax
+from vit_jax import errors, logs
+from vit_jax.cli import flags
+
+COMMANDS = {
+    "train": "Train or fine-tune a model. Rerun the same command to resume.",
+    "eval": "Score weights on a data set, by any protocol.",
+    "predict": "Classify images.",
+    "embed": "Write images' features to a file.",
+    "inspect": "Draw attention maps, attention distances, position embeddings and patch filters.",
+    "export": "Convert weights for Hugging Face, timm, Google's code or ONNX.",
+    "plan": "Estimate a run's memory, speed and chip-hours on a TPU slice, without a TPU.",
+    "sweep": "Run a sweep's trials and rank them.",
+    "report": "Write one HTML page about a run or a sweep.",
+    "launch": "Run on Cloud TPU, through preemptions.",
+    "data": "Check, prepare or deduplicate a data set.",
+    "list": "List the models or the configs.",
+    "doctor": "Check the installation, devices and paths.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except errors.UserError as error:
+        return _fail(f"error: {error}", 2)
+    except errors.Interrupted as error:
+        return _fail(str(error), 75)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. It is safe to rerun the command.", 75)
+    except errors.RunFailed as error:
+        return _fail(f"failed: {error}", 1)
+
+
+def run_program(argv: Sequence[str] | None = None) -> None:
+    sys.exit(main(argv))
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"vit-jax: {message}", file=sys.stderr, flush=True)
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0].startswith("-"):
+        overview = _overview()
+        overview.parse_args(argv)
+        overview.print_help(sys.stderr)
+        return 2
+    name, *rest = argv
+    errors.check_choice("command", name, COMMANDS)
+    command = importlib.import_module(f"vit_jax.cli.{name}")
+    parser = flags.Parser(prog=f"vit-jax {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    rest, overrides = flags.split_overrides(rest)
+    args = parser.parse_args(rest)
+    if overrides and "config" not in args:
+        raise errors.UserError(f"`vit-jax {name}` takes no --config.KEY flags.")
+    args.overrides = overrides
+    logs.show()
+    return command.run(args) or 0
+
+
+def _overview() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    parser = flags.Parser(
+        prog="vit-jax",
+        usage="vit-jax COMMAND [--help] ...",
+        description=f"{vit_jax.__doc__}\n\ncommands:\n{listing}",
+        epilog="Start with: vit-jax train --config=quickstart",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"vit-jax {vit_jax.__version__}")
+    return parser

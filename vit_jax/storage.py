@@ -1,0 +1,53 @@
+"""Files on a local disk or in a gs:// bucket, which has no append and no atomic rename."""
+
+import json
+import os
+from typing import Any
+
+from etils import epath
+
+from vit_jax.errors import UserError
+
+Path = epath.Path
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return str(path).startswith("gs://")
+
+
+def as_path(path: PathLike) -> Path:
+    """An absolute path, with `~` expanded."""
+    return Path(path) if is_remote(path) else Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def write_whole(path: PathLike, content: str | bytes) -> None:
+    """Writes a file so that a reader, or a rerun after a crash, sees all of it or none."""
+    target = as_path(path)
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(target):
+        target.write_bytes(data)  # An object appears only once its upload is complete.
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(as_path(path).read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None

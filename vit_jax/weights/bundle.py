@@ -1,0 +1,27 @@
+"""Weights with everything needed to use them: what importers return and exporters take."""
+
+import dataclasses
+from typing import Any
+
+from vit_jax.data.specs import Preprocessing
+from vit_jax.models.spec import ModelSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    spec: ModelSpec
+    # NumPy trees of `models.Classifier`: "backbone" and, where the model has them, "pre_logits" and "head".
+    params: dict[str, Any]
+    preprocessing: Preprocessing
+    batch_stats: dict[str, Any] = dataclasses.field(default_factory=dict)  # Under "backbone", or empty.
+    labels: tuple[str, ...] | None = None
+    sigmoid: bool = False  # The head was trained with a sigmoid loss, so its scores are independent.
+    origin: str = ""  # Where they were read from, for messages.
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.params["head"]["bias"]) if "head" in self.params else 0
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {"params": self.params, **({"batch_stats": self.batch_stats} if self.batch_stats else {})}
