@@ -1,0 +1,82 @@
+"""Vendors' published figures for accelerators, and the precision that suits each."""
+
+import dataclasses
+from typing import Any
+
+GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Tpu:
+    """One generation. Figures are for one JAX device: a chip, except on v3 and v7, where it is half of one."""
+
+    name: str
+    device_kinds: tuple[str, ...]
+    devices_per_chip: int
+    clock_hz: float
+    flops_per_cycle: int  # bfloat16
+    hbm_bytes: int
+    hbm_bytes_per_second: float
+    link_bytes_per_second: float  # One direction of one link between chips.
+    torus_axes: int
+
+    @property
+    def peak_flops(self) -> float:
+        return self.clock_hz * self.flops_per_cycle
+
+
+TPUS = {
+    tpu.name: tpu
+    for tpu in (
+        Tpu("v3", ("TPU v3",), 2, 0.94e9, 2**16, 16 * GIB, 0.45e12, 7e10, 2),
+        Tpu("v4", ("TPU v4",), 1, 1.05e9, 2**18, 32 * GIB, 1.2e12, 4.5e10, 3),
+        Tpu("v5e", ("TPU v5 lite", "TPU v5e"), 1, 1.5e9, 2**17, 16 * GIB, 0.82e12, 4.5e10, 2),
+        Tpu("v5p", ("TPU v5", "TPU v5p"), 1, 1.75e9, 2**18, 96 * GIB, 2.765e12, 9e10, 3),
+        Tpu("v6e", ("TPU v6 lite", "TPU v6e"), 1, 1.75e9, 2**19, 32 * GIB, 1.64e12, 9e10, 2),
+        Tpu("v7", ("TPU7x", "TPU7"), 2, 2.2e9, 2**19, 96 * GIB, 3.7e12, 9e10, 3),
+    )
+}
+
+# Dense bfloat16 with float32 accumulation. The first name found in the device's kind wins.
+_GPU_PEAK_FLOPS = {
+    "B200": 2250e12,
+    "H200": 989e12,
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "A100": 312e12,
+    "A10G": 70e12,
+    "A10": 125e12,
+    "L40S": 362e12,
+    "L4": 121e12,
+    "RTX 4090": 165e12,
+    "RTX 3090": 71e12,
+}
+
+
+def tpu_of(device: Any) -> Tpu | None:
+    return next((tpu for tpu in TPUS.values() if device.device_kind in tpu.device_kinds), None)
+
+
+def peak_flops(device: Any) -> float | None:
+    """The bfloat16 FLOP/s of one JAX device, or None if we do not know them."""
+    if tpu := tpu_of(device):
+        return tpu.peak_flops
+    words = f" {device.device_kind.replace('-', ' ')} "
+    return next((flops for name, flops in _GPU_PEAK_FLOPS.items() if f" {name} " in words), None)
+
+
+def is_ampere_or_later(device: Any) -> bool:
+    """Whether this is an NVIDIA card with bfloat16 tensor cores and cuDNN's fused attention."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "gpu" and major.isdigit() and int(major) >= 8
+
+
+def default_dtype(device: Any) -> str:
+    """bfloat16 where the hardware multiplies it, otherwise float32.
+
+    Older cards (T4, V100) only emulate bfloat16, and their float16 overflows without loss scaling.
+    """
+    is_recent_amd = str(getattr(device, "compute_capability", "")).startswith(("gfx90a", "gfx94", "gfx95"))
+    native = device.platform == "tpu" or is_ampere_or_later(device) or is_recent_amd
+    return "bfloat16" if native else "float32"
