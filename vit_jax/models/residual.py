@@ -1,0 +1,180 @@
+"""What the convolutional backbones share: convolutions, norms and stages of residual units."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from vit_jax.models.backbone import Features
+from vit_jax.models.execution import REMAT_POLICIES, Execution
+from vit_jax.models.spec import ModelSpec
+
+BATCH_NORM_MOMENTUM = 0.9
+BATCH_NORM_EPS = 1e-5
+EXPANSION = 4  # A unit's output is this many times as wide as its bottleneck.
+_CONVOLVED = "convolved"
+
+
+def root_width(spec: ModelSpec) -> int:
+    return max(1, round(64 * spec.width_factor))
+
+
+class Conv(nn.Module):
+    """A square convolution with no bias. Its kernel is standardised in the GroupNorm families."""
+
+    spec: ModelSpec
+    width: int
+    size: int = 1
+    stride: int = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        spec = self.spec
+        standardised = spec.is_transformer or spec.family == "bit"
+        he_fan_out = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+        init = nn.initializers.lecun_normal() if standardised else he_fan_out
+        kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
+        if standardised:
+            kernel = _standardise(kernel, spec)
+        # The hybrids pad as TensorFlow does, at the far edge first; the others pad evenly.
+        padding: Any = "SAME" if spec.is_transformer else [(self.size // 2, self.size // 2)] * 2
+        strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(
+            x, kernel.astype(x.dtype), strides, padding, dimension_numbers=layout
+        )
+        return checkpoint_name(y, _CONVOLVED)
+
+
+def _standardise(kernel: jax.Array, spec: ModelSpec) -> jax.Array:
+    centred = kernel - kernel.mean((0, 1, 2))
+    variance = jnp.square(centred).mean((0, 1, 2))
+    if spec.conv_standardisation == "variance":
+        return centred * jax.lax.rsqrt(variance + spec.conv_eps)
+    # The floor keeps the root's gradient finite for a filter that has decayed to a constant.
+    return centred / (jnp.sqrt(jnp.maximum(variance, 1e-24)) + spec.conv_eps)
+
+
+class GroupNorm(nn.Module):
+    """With as many of `spec.groups` as divide the channels, and a two-pass float32 variance."""
+
+    spec: ModelSpec
+    initial_scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch, _, _, width = x.shape
+        size = width // math.gcd(self.spec.groups, width)
+        scale = self.param("scale", nn.initializers.constant(self.initial_scale), (width,))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+
+        def group_mean(values: jax.Array) -> jax.Array:
+            # Pixels first: splitting the channel axis of a whole activation costs a TPU a relayout.
+            means = values.mean((1, 2)).reshape(batch, -1, size).mean(-1)
+            return jnp.repeat(means, size, axis=-1)[:, None, None]
+
+        wide = x.astype(jnp.float32)
+        centred = wide - group_mean(wide)
+        gain = scale * jax.lax.rsqrt(group_mean(jnp.square(centred)) + self.spec.group_norm_eps)
+        return (centred * gain + bias).astype(x.dtype)
+
+
+class BatchNorm(nn.Module):
+    """Over the global batch. Unlike Flax's, it also trains when `batch_stats` is not mutable."""
+
+    train: bool
+    initial_scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = x.shape[-1:]
+        scale = self.param("scale", nn.initializers.constant(self.initial_scale), shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        kept_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        kept_var = self.variable("batch_stats", "var", jnp.ones, shape)
+        wide, mean, var = x.astype(jnp.float32), kept_mean.value, kept_var.value
+        if self.train:
+            axes = tuple(range(x.ndim - 1))
+            mean, var = wide.mean(axes), wide.var(axes)
+            if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+                kept_mean.value += (1 - BATCH_NORM_MOMENTUM) * (mean - kept_mean.value)
+                kept_var.value += (1 - BATCH_NORM_MOMENTUM) * (var - kept_var.value)
+        return ((wide - mean) * (scale * jax.lax.rsqrt(var + BATCH_NORM_EPS)) + bias).astype(x.dtype)
+
+
+class Unit(nn.Module):
+    """A bottleneck unit: its input to a map that is `EXPANSION * width` wide."""
+
+    spec: ModelSpec
+    width: int
+    stride: int
+    train: bool
+
+    def reshapes(self, x: jax.Array) -> bool:
+        return self.stride != 1 or x.shape[-1] != EXPANSION * self.width
+
+
+class PostActivationUnit(Unit):
+    """The original ResNet's unit, with the stride on its middle layer. It starts as the identity."""
+
+    def norm(self, name: str, initial_scale: float = 1.0) -> nn.Module:
+        if self.spec.is_transformer:
+            return GroupNorm(self.spec, initial_scale, name=name)
+        return BatchNorm(self.train, initial_scale, name=name)
+
+    def mix_pixels(self, x: jax.Array) -> jax.Array:
+        return self.norm("norm2")(Conv(self.spec, self.width, 3, self.stride, name="conv2")(x))
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        spec, wide = self.spec, EXPANSION * self.width
+        y = nn.relu(self.norm("norm1")(Conv(spec, self.width, name="conv1")(x)))
+        y = nn.relu(self.mix_pixels(y))
+        y = self.norm("norm3", initial_scale=0.0)(Conv(spec, wide, name="conv3")(y))
+        if self.reshapes(x):
+            x = self.norm("shortcut_norm")(Conv(spec, wide, 1, self.stride, name="shortcut_conv")(x))
+        return nn.relu(x + y)
+
+
+class Stage(nn.Module):
+    spec: ModelSpec
+    execution: Execution
+    unit: type[Unit]
+    index: int
+    train: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        unit = _rematerialised(self.unit, self.execution.remat)
+        width = root_width(self.spec) * 2**self.index
+        for j in range(self.spec.units[self.index]):
+            stride = 2 if self.index and not j else 1
+            x = self.execution.shard_batch(unit(self.spec, width, stride, self.train, name=f"unit_{j}")(x))
+        return x
+
+
+def _rematerialised(unit: type[Unit], remat: str) -> Any:
+    policy = REMAT_POLICIES[remat]
+    if policy is None:
+        return unit
+    if remat == "matmuls":  # JAX's policy knows only dense layers.
+        policies = jax.checkpoint_policies
+        policy = policies.save_from_both_policies(policy, policies.save_only_these_names(_CONVOLVED))
+    return nn.remat(unit, policy=policy)
+
+
+def root_conv(spec: ModelSpec, execution: Execution, images: jax.Array) -> jax.Array:
+    x = execution.shard_batch(images.astype(execution.dtype))
+    return execution.shard_batch(Conv(spec, root_width(spec), 7, 2, name="root_conv")(x))
+
+
+def stages(spec: ModelSpec, execution: Execution, unit: type[Unit], x: jax.Array, train: bool) -> jax.Array:
+    for i in range(len(spec.units)):
+        x = Stage(spec, execution, unit, i, train, name=f"stage_{i}")(x)
+    return x
+
+
+def pool(x: jax.Array, grid: bool) -> Features:
+    return Features(x.mean((1, 2), dtype=jnp.float32), x if grid else None)
