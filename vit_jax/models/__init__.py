@@ -1,0 +1,20 @@
+"""Backbones, and the classifier that goes on top of any of them."""
+
+from vit_jax.models.backbone import Backbone, Features
+from vit_jax.models.classifier import Classifier, create_model
+from vit_jax.models.execution import Execution
+from vit_jax.models.names import MODEL_NAMES, model_spec
+from vit_jax.models.registry import create_backbone
+from vit_jax.models.spec import ModelSpec
+
+__all__ = [
+    "MODEL_NAMES",
+    "Backbone",
+    "Classifier",
+    "Execution",
+    "Features",
+    "ModelSpec",
+    "create_backbone",
+    "create_model",
+    "model_spec",
+]

@@ -1,0 +1,100 @@
+"""The small layers of a Transformer. Random ones take a key an example."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vit_jax.errors import UserError
+from vit_jax.models.execution import Execution
+from vit_jax.models.spec import ModelSpec
+
+Keys = jax.Array | None
+
+
+def fold(keys: Keys, site: int | jax.Array) -> Keys:
+    """Each example's key for one place in the model."""
+    return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
+
+
+def training_keys(spec: ModelSpec, train: bool, keys: Keys) -> Keys:
+    """The keys if anything random is to be done, and otherwise None, which turns it all off."""
+    if not (train and (spec.dropout or spec.attention_dropout or spec.drop_path)):
+        return None
+    if keys is None:
+        raise UserError("Training with dropout needs `keys`: jax.random.split(key, len(images)).")
+    return keys
+
+
+def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    """The first axis of `x` may hold several rows of each example, as in axial attention."""
+    if keys is None or not rate:
+        return x
+    shape = (len(x) // len(keys), *x.shape[1:])
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(keys)
+    return jnp.where(keep.reshape(x.shape), x / (1 - rate), 0)
+
+
+def drop_path(branch: jax.Array, rate: float | jax.Array, keys: Keys) -> jax.Array:
+    """Stochastic depth: drops a residual branch for whole examples."""
+    if keys is None:
+        return branch
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate))(keys)
+    scale = (keep / (1 - rate)).astype(branch.dtype)
+    return branch * scale.reshape(-1, *[1] * (branch.ndim - 1))
+
+
+def layer_norm(spec: ModelSpec, dtype: str, name: str) -> nn.Module:
+    return nn.LayerNorm(epsilon=spec.norm_eps, dtype=dtype, name=name)
+
+
+def dense(width: int, execution: Execution, name: str, bias_std: float = 0.0) -> nn.Module:
+    return nn.Dense(
+        width,
+        dtype=execution.dtype,
+        kernel_init=nn.initializers.xavier_uniform(),
+        bias_init=nn.initializers.normal(bias_std) if bias_std else nn.initializers.zeros,
+        name=name,
+    )
+
+
+class Mlp(nn.Module):
+    spec: ModelSpec
+    execution: Execution
+
+    @nn.compact
+    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
+        spec = self.spec
+        bias_std = 0.0 if spec.init == "moco" else 1e-6
+        x = dense(spec.mlp_dim, self.execution, "hidden", bias_std)(x)
+        x = nn.gelu(self.execution.shard_batch(x, "tensor"), approximate=spec.gelu == "tanh")
+        return dense(spec.width, self.execution, "out", bias_std)(dropout(x, spec.dropout, keys))
+
+
+class PatchEmbedding(nn.Module):
+    """E of Eq. 1. The kernel has a convolution's shape, as in every published checkpoint."""
+
+    spec: ModelSpec
+    execution: Execution
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        size, width, dtype = self.spec.patch_size, self.spec.width, self.execution.dtype
+        init = nn.initializers.lecun_normal()
+        if self.spec.init == "moco":
+            init = nn.initializers.xavier_uniform(in_axis=(0, 1, 2), out_axis=3)
+        kernel = self.param("kernel", init, (size, size, images.shape[-1], width))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+        patches = cut_patches(images.astype(dtype), size)
+        return patches @ kernel.reshape(-1, width).astype(dtype) + bias.astype(dtype)
+
+
+def cut_patches(images: jax.Array, size: int) -> jax.Array:
+    """[batch, height, width, channels] to [batch, rows, columns, size * size * channels]."""
+    batch, height, width, channels = images.shape
+    rows, columns = height // size, width // size
+    if not rows or not columns:
+        raise UserError(
+            f"A {height}x{width} input is smaller than one {size}x{size} patch; raise image_size."
+        )
+    x = images[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size * channels)
+    return x.swapaxes(2, 3).reshape(batch, rows, columns, -1)
