@@ -1,0 +1,171 @@
+"""Fits pretrained weights to the model that is about to be trained."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vit_jax.errors import UserError
+from vit_jax.models import ModelSpec
+from vit_jax.models.positions import resize_positions, stretch
+from vit_jax.weights import position_tables
+from vit_jax.weights.bundle import Weights
+from vit_jax.weights.layout import flatten, unflatten
+
+_TRANSFORMER = ("hybrid", "width", "depth", "mlp_dim", "num_heads", "patch_size", "mlp_norm")
+_READOUT_AND_POSITIONS = ("pool", "final_norm", "position", "position_at")
+_CONVOLUTIONAL = ("units", "width_factor")
+_HEAD = ("pre_logits", "head")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    origin: str
+    loaded: dict[str, int]  # The number of values in each top-level part.
+    resized: list[str]
+    new: list[str]
+    dropped: list[str]
+    differences: list[str]  # Constants that moved. They change outputs slightly, and training absorbs them.
+
+    def __str__(self) -> str:
+        loaded = [f"{name} ({count:,} parameters)" for name, count in self.loaded.items()]
+        rows = {"loaded": loaded, "resized": self.resized, "new": self.new, "dropped": self.dropped}
+        if self.differences:
+            rows["changed"] = self.differences
+        lines = [f"  {verb}: {', '.join(items) or 'nothing'}" for verb, items in rows.items()]
+        return "\n".join([f"Weights from {self.origin}", *lines])
+
+
+def adapt(
+    weights: Weights,
+    target_variables_shapes: Mapping[str, Any],
+    target_spec: ModelSpec,
+    image_size: tuple[int, int],
+    keep_head: bool = False,
+) -> tuple[dict[str, Any], Report]:
+    """The target's variables that `weights` supplies, and what was done.
+
+    As in the paper, fine-tuning drops the whole head, pre-logits included, and interpolates positions.
+    """
+    origin = weights.origin or "the given weights"
+    differences = []
+    if weights.spec.position in position_tables.FIXED and target_spec.position == "learned":
+        differences.append(f"position {weights.spec.position} -> learned, starting from the fixed table")
+        at_new_size = dataclasses.replace(weights.preprocessing, size=image_size)
+        weights = position_tables.as_learned(dataclasses.replace(weights, preprocessing=at_new_size))
+    _check_same_meaning(origin, weights.spec, target_spec)
+    differences += [
+        f"{field} {getattr(weights.spec, field)} -> {getattr(target_spec, field)}"
+        for field in _differing(weights.spec, target_spec, _constants(target_spec))
+    ]
+
+    target = target_variables_shapes["params"]
+    params = {"backbone": _resize(weights, target["backbone"], image_size)}
+    if keep_head:
+        params |= _kept_head(origin, weights, target)
+    variables = {"params": params, **({"batch_stats": weights.batch_stats} if weights.batch_stats else {})}
+    for collection, tree in variables.items():
+        for part in tree:
+            _check_shapes(origin, part, tree[part], target_variables_shapes.get(collection, {}).get(part, {}))
+
+    before, after = flatten(weights.params["backbone"]), flatten(params["backbone"])
+    resized = [
+        f"{name} {x.shape} -> {after[name].shape}"
+        for name, x in before.items()
+        if x.shape != after[name].shape
+    ]
+    return variables, Report(
+        origin,
+        loaded={part: sum(x.size for x in flatten(tree).values()) for part, tree in params.items()},
+        resized=resized if len(resized) <= 3 else [*resized[:2], f"and {len(resized) - 2} more tables"],
+        new=[part for part in target if part not in params],
+        dropped=[part for part in weights.params if part not in params],
+        differences=differences,
+    )
+
+
+def _constants(spec: ModelSpec) -> tuple[str, ...]:
+    convolutions = ("conv_standardisation", "conv_eps", "group_norm_eps")
+    if spec.is_transformer:
+        return ("gelu", "norm_eps", *(convolutions if spec.hybrid else ()))
+    return (*convolutions, "zero_pad_pool") if spec.family == "bit" else ()
+
+
+def _differing(ours: ModelSpec, theirs: ModelSpec, fields: tuple[str, ...]) -> list[str]:
+    return [field for field in fields if getattr(ours, field) != getattr(theirs, field)]
+
+
+def _check_same_meaning(origin: str, source: ModelSpec, target: ModelSpec) -> None:
+    """Some of these, such as the head count, change what the weights mean without changing any shape."""
+    fields: tuple[str, ...] = (
+        (*_TRANSFORMER, *_READOUT_AND_POSITIONS) if source.is_transformer else _CONVOLUTIONAL
+    )
+    if source.hybrid:
+        fields += _CONVOLUTIONAL
+    if source.hybrid or source.family == "bit":
+        fields += ("groups",)
+    if source.family == "axial_resnet":
+        fields += ("num_heads",)
+    if differing := _differing(source, target, ("family",)) or _differing(source, target, fields):
+        theirs, ours = (", ".join(f"{f}={getattr(spec, f)}" for f in differing) for spec in (source, target))
+        raise UserError(
+            f"{origin} has {theirs}, but the model to train has {ours}. Set model.name and its options to "
+            "match, or start from other weights."
+        )
+
+
+def _resize(weights: Weights, target: Mapping[str, Any], image_size: tuple[int, int]) -> dict[str, Any]:
+    spec, backbone = weights.spec, weights.params["backbone"]
+    if spec.is_transformer:
+        if not all(grid := spec.grid(image_size)):
+            raise UserError(
+                f"image_size={image_size} is smaller than one patch of {spec.stride} px; raise it."
+            )
+        return resize_positions(backbone, spec.grid(weights.preprocessing.size), grid)
+    flat, shapes = flatten(backbone), flatten(target)
+    for path, table in flat.items():  # AxialResNet's tables span an axis of the feature map.
+        if "/relative_" in path and path in shapes and len(table) != shapes[path].shape[0]:
+            flat[path] = stretch(table, shapes[path].shape[0])
+    return unflatten(flat)
+
+
+def _kept_head(origin: str, weights: Weights, target: Mapping[str, Any]) -> dict[str, Any]:
+    cure = "Let the head be replaced instead."
+    if not weights.num_classes:
+        raise UserError(f"{origin} has no head to keep. {cure}")
+    theirs, ours = ([part for part in _HEAD if part in tree] for tree in (weights.params, target))
+    if theirs != ours:
+        raise UserError(
+            f"The head of {origin} is {' and '.join(theirs)}, but the model to train has "
+            f"{' and '.join(ours) or 'none'}. {cure}"
+        )
+    if (wanted := target["head"]["bias"].shape[0]) != weights.num_classes:
+        raise UserError(
+            f"The head of {origin} has {weights.num_classes} classes, but the data has {wanted}. {cure}"
+        )
+    return {part: weights.params[part] for part in theirs}
+
+
+def _check_shapes(origin: str, part: str, source: Mapping[str, Any], target: Mapping[str, Any]) -> None:
+    found, wanted = (
+        {name: tuple(np.shape(x)) for name, x in flatten(tree).items()} for tree in (source, target)
+    )
+    for name in sorted(found | wanted):
+        theirs, ours = found.get(name), wanted.get(name)
+        if theirs == ours:
+            continue
+        if (
+            theirs
+            and ours
+            and name.endswith(("root_conv/kernel", "patch_embedding/kernel"))
+            and theirs[2] != ours[2]
+        ):
+            raise UserError(
+                f"{origin} takes images of {theirs[2]} channels, but the data has {ours[2]}. "
+                f"Set data.channels={theirs[2]}."
+            )
+        raise UserError(
+            f"{origin} does not fit the model to train: {part}/{name} is {theirs or 'absent'} there and "
+            f"{ours or 'absent'} here. Set model.name and its options to match."
+        )

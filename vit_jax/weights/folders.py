@@ -1,0 +1,121 @@
+"""A model's folder, on disk, in a bucket or on the Hugging Face Hub, and the settings files in it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vit_jax import storage
+from vit_jax.errors import UserError
+from vit_jax.weights import containers
+from vit_jax.weights.tensors import Tensors
+
+TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A JSON object whose values are checked as they are read."""
+
+    origin: str
+    values: Mapping[str, Any]
+
+    def get(self, key: str, default: Any, *kinds: type) -> Any:
+        """The value, which must have one of `kinds` or else the default's type. Null is absent."""
+        value = self.values.get(key)
+        if value is None:
+            return default
+        if not isinstance(value, kinds or ((int, float) if isinstance(default, float) else type(default))):
+            raise self.error(key, "is not a valid value")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.origin, self.get(key, {}))
+
+    def numbers(self, key: str, default: tuple[float, ...], *lengths: int) -> tuple[Any, ...]:
+        """A list with one of `lengths`. A lone number is repeated to the first of them."""
+        value = self.get(key, default, list, tuple, int, float)
+        numbers = tuple(value) if isinstance(value, list | tuple) else (value,) * lengths[0]
+        if len(numbers) not in lengths or not all(isinstance(n, int | float) for n in numbers):
+            raise self.error(key, f"should be {' or '.join(map(str, sorted(set(lengths))))} numbers")
+        return numbers
+
+    def choose(self, key: str, default: Any, meanings: Mapping[Any, Any]) -> Any:
+        value = self.get(key, default, str, int, bool)
+        if value not in meanings:
+            raise self.error(key, f"is not supported; vit-jax builds {', '.join(map(repr, meanings))}")
+        return meanings[value]
+
+    def require(self, **expected: Any) -> None:
+        """Refuses any other value of a setting that changes the outputs but not the tensors."""
+        for key, value in expected.items():
+            self.choose(key, value, {value: value})
+
+    def error(self, key: str, problem: str) -> UserError:
+        return UserError(f"{self.origin}: {key}={self.values.get(key)!r} {problem}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    origin: str
+    find: Callable[[str], storage.Path | None]
+
+    def settings(self, name: str) -> Settings | None:
+        if (path := self.find(name)) is None:
+            return None
+        if not isinstance(values := storage.read_json(path), dict):
+            raise UserError(f"{self.origin}/{name} should hold a JSON object.")
+        return Settings(f"{self.origin}/{name}", values)
+
+    def tensors(self, candidates: tuple[str, ...] = TENSOR_FILES) -> Tensors:
+        for name in candidates:
+            if self.find(name):
+                return self._open(name)
+            if index := self.settings(f"{name}.index.json"):
+                shards = map(self._open, sorted(set(map(str, index.get("weight_map", {}).values()))))
+                return Tensors(index.origin, {key: x for shard in shards for key, x in shard.arrays.items()})
+        raise UserError(f"{self.origin} has no weights: expected {' or '.join(candidates)}.")
+
+    def _open(self, name: str) -> Tensors:
+        if (path := self.find(name)) is None:
+            raise UserError(f"{self.origin} lacks {name}, which its index lists; fetch it again.")
+        return containers.open_file(path, f"{self.origin}/{name}").tensors
+
+
+def stored(path: storage.Path) -> Folder:
+    return Folder(str(path), lambda name: path / name if (path / name).exists() else None)
+
+
+def on_hub(location: str) -> Folder:
+    """`hf:OWNER/NAME`, with an optional `@REVISION`. Files are fetched, and cached, as they are asked for."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    repo, _, revision = location.removeprefix("hf:").partition("@")
+    found: dict[str, storage.Path | None] = {}
+
+    def download(name: str) -> storage.Path | None:
+        try:
+            return storage.Path(huggingface_hub.hf_hub_download(repo, name, revision=revision or None))
+        except errors.HFValidationError:
+            raise UserError(f"{location} is not a Hugging Face name; write hf:OWNER/NAME.") from None
+        except errors.LocalEntryNotFoundError:
+            if found:  # Offline with a cached model: what is not cached is taken to be absent.
+                return None
+            raise UserError(
+                f"{location} is not in the local cache and Hugging Face did not serve it. Check the name and "
+                "the network, or download the model elsewhere and give its folder."
+            ) from None
+        except errors.EntryNotFoundError:
+            return None
+        except errors.HfHubHTTPError as error:
+            raise UserError(
+                f"Hugging Face answered {error.response.status_code} for {name} of {location}. Check the "
+                "name; for a private or gated model, run `hf auth login`."
+            ) from None
+
+    def find(name: str) -> storage.Path | None:
+        if name not in found:
+            found[name] = download(name)
+        return found[name]
+
+    return Folder(location, find)

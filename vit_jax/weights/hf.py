@@ -1,0 +1,253 @@
+"""Hugging Face `transformers` folders: ViT, BiT and ResNet."""
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from vit_jax.errors import UserError
+from vit_jax.models import ModelSpec
+from vit_jax.models.residual import EXPANSION, root_width
+from vit_jax.weights import constants, hf_processor, layout, notes, position_tables
+from vit_jax.weights.bundle import Weights
+from vit_jax.weights.folders import Settings
+from vit_jax.weights.layout import Layout, inexpressible, nested
+from vit_jax.weights.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+_VIT_BLOCK = {
+    "attention_norm": "layernorm_before",
+    **{f"attention/{name}": f"attention.attention.{name}" for name in ("query", "key", "value")},
+    "attention/out": "attention.output.dense",
+    "mlp_norm": "layernorm_after",
+    "mlp/hidden": "intermediate.dense",
+    "mlp/out": "output.dense",
+}
+_BIT_UNIT = {
+    **{f"{kind}{i}": f"{kind}{i}" for kind in ("conv", "norm") for i in (1, 2, 3)},
+    "shortcut_conv": "downsample.conv",
+}
+_RESNET_UNIT = {
+    **{f"conv{i + 1}": f"layer.{i}.convolution" for i in range(3)},
+    **{f"norm{i + 1}": f"layer.{i}.normalization" for i in range(3)},
+    "shortcut_conv": "shortcut.convolution",
+    "shortcut_norm": "shortcut.normalization",
+}
+# A classifier keeps all but its head under the model type's name; a bare encoder has no prefix.
+_MODULES = {
+    "vit": {
+        "patch_embedding": "embeddings.patch_embeddings.projection",
+        "class_token": "embeddings.cls_token",
+        "position": "embeddings.position_embeddings",
+        **nested("block_{}/", "encoder.layer.{}.", _VIT_BLOCK),
+        "final_norm": "layernorm",
+        "pre_logits": "pooler.dense",
+    },
+    "bit": {
+        "root_conv": "embedder.convolution",
+        **nested("stage_{}/unit_{}/", "encoder.stages.{}.layers.{}.", _BIT_UNIT),
+        "final_norm": "norm",
+    },
+    "resnet": {
+        "root_conv": "embedder.embedder.convolution",
+        "root_norm": "embedder.embedder.normalization",
+        **nested("stage_{}/unit_{}/", "encoder.stages.{}.layers.{}.", _RESNET_UNIT),
+    },
+}
+_FIRST_TENSORS = {
+    "vit": "embeddings.patch_embeddings.projection.weight",
+    "bit": "embedder.convolution.weight",
+    "resnet": "embedder.embedder.convolution.weight",
+}
+_GELUS = {
+    "gelu": "erf",
+    "gelu_python": "erf",
+    "gelu_pytorch_tanh": "tanh",
+    "gelu_new": "tanh",
+    "gelu_fast": "tanh",
+}
+_MULTI_LABEL = "multi_label_classification"
+
+
+def _layout(family: str, prefix: str) -> Layout:
+    head = "classifier" if family == "vit" else "classifier.1"
+    return Layout({**nested("", prefix, _MODULES[family]), "head": head})
+
+
+def family_of(tensors: Tensors) -> str | None:
+    """Which model a file without its config.json holds, if it is one of these."""
+    for family, name in _FIRST_TENSORS.items():
+        if name in tensors or f"{family}.{name}" in tensors:
+            return family
+    return None
+
+
+def check_supported(config: Settings) -> str:
+    return config.choose("model_type", "", {family: family for family in _MODULES})
+
+
+def read(tensors: Tensors, config: Settings, processor: Settings | None, num_heads: int | None) -> Weights:
+    family = check_supported(config)
+    prefix = "" if _FIRST_TENSORS[family] in tensors else f"{family}."
+    plan = _layout(family, prefix)
+    tensors.discard(r".*\.(num_batches_tracked|mask_token)")
+    head = plan.modules["head"] + ".weight"
+    has_head = tensors.first_of((head, plan.modules["head"] + ".bias"))
+    num_classes = tensors.shape(head, 2)[0] if has_head else 0
+    width, channels, patch_size, _ = tensors.shape(prefix + _FIRST_TENSORS[family], 4)
+
+    size = None
+    if family == "vit":
+        spec = _vit_spec(tensors, prefix, config, num_heads, width, patch_size)
+        if "image_size" in config.values:
+            size = config.numbers("image_size", (), 2)
+        else:
+            size = position_tables.square_image(tensors, plan.modules["position"], spec)
+    else:
+        spec = _resnet_spec(tensors, prefix, config, family, width)
+    if processor is None:
+        log.warning("%s has no preprocessor_config.json; assuming transformers' defaults.", tensors.origin)
+    preprocessing = hf_processor.read(processor or Settings("", {}), family, channels, size)
+
+    weights = dataclasses.replace(
+        plan.read(tensors, spec, preprocessing, num_classes),
+        labels=_labels(config, num_classes),
+        sigmoid=config.get("problem_type", "") == _MULTI_LABEL,
+    )
+    if notes.KEY not in config.values:
+        return weights
+    noted = notes.read(config.section(notes.KEY))
+    return constants.convert(
+        notes.refine(weights, noted, hf_processor.write), constants.of_convolutions(noted.spec)
+    )
+
+
+def _vit_spec(
+    tensors: Tensors, prefix: str, config: Settings, num_heads: int | None, width: int, patch_size: int
+) -> ModelSpec:
+    width = config.get("hidden_size", width)
+    depth = config.get("num_hidden_layers", tensors.count(prefix + r"encoder\.layer\.(\d+)"))
+    mlp_dim = tensors.shape(f"{prefix}encoder.layer.0.intermediate.dense.weight", 2)[0]
+    if not config.get("qkv_bias", True):
+        for i in range(depth):
+            for name in ("query", "key", "value"):
+                bias = f"{prefix}encoder.layer.{i}.attention.attention.{name}.bias"
+                tensors.arrays.setdefault(bias, np.zeros(width, np.float32))
+    config.require(pooler_act="tanh")
+    pooler = f"{prefix}pooler.dense.weight"
+    stated = config.get("num_attention_heads", 0)
+    return ModelSpec(
+        width=width,
+        depth=depth,
+        mlp_dim=config.get("intermediate_size", mlp_dim),
+        num_heads=layout.attention_heads(tensors.origin, stated, num_heads, width),
+        patch_size=patch_size,
+        gelu=config.choose("hidden_act", "gelu", _GELUS),
+        norm_eps=config.get("layer_norm_eps", 1e-12),
+        pre_logits=tensors.shape(pooler, 2)[0] if pooler in tensors else 0,
+    )
+
+
+def _resnet_spec(tensors: Tensors, prefix: str, config: Settings, family: str, width: int) -> ModelSpec:
+    units = layout.unit_counts(tensors, prefix + r"encoder\.stages\.{}\.layers\.{}\.")
+    spec = ModelSpec(family, units=config.get("depths", units, list), width_factor=width / 64, pool="mean")
+    config.require(hidden_act="relu")
+    if family == "resnet":
+        config.require(
+            layer_type="bottleneck", downsample_in_first_stage=False, downsample_in_bottleneck=False
+        )
+        return spec
+    config.require(
+        layer_type="preactivation", global_padding=None, embedding_dynamic_padding=False, output_stride=32
+    )
+    return spec.replace(
+        groups=config.get("num_groups", 32), zero_pad_pool=True, **constants.TORCH_CONVOLUTIONS
+    )
+
+
+def _labels(config: Settings, num_classes: int) -> tuple[str, ...] | None:
+    names = config.get("id2label", {})
+    if not names or not num_classes:
+        return None
+    if set(names) != set(map(str, range(num_classes))):
+        raise UserError(
+            f"{config.origin} names {len(names)} classes in id2label, but the classifier's weight has rows "
+            f"0 to {num_classes - 1}. They come from different models; fetch or save the folder again."
+        )
+    labels = tuple(str(names[str(i)]) for i in range(num_classes))
+    return None if labels == _placeholders(num_classes) else labels
+
+
+def _placeholders(num_classes: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{i}" for i in range(num_classes))
+
+
+def write(weights: Weights) -> dict[str, bytes]:
+    spec = weights.spec
+    layout.check_plain("hf", spec)
+    name, config = _vit_config(weights) if spec.is_transformer else _resnet_config(spec)
+    config |= {
+        "model_type": spec.family,
+        "architectures": [name + ("ForImageClassification" if weights.num_classes else "Model")],
+        "num_channels": weights.preprocessing.channels,
+        notes.KEY: notes.write(weights, labels=False),
+    }
+    if weights.num_classes:
+        labels = weights.labels or _placeholders(weights.num_classes)
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: i for i, label in enumerate(labels)}
+        config["problem_type"] = _MULTI_LABEL if weights.sigmoid else None
+    plan = _layout(spec.family, f"{spec.family}." if weights.num_classes else "")
+    arrays = plan.write(constants.convert(weights, constants.TORCH_CONVOLUTIONS))
+    constants.add_batch_counters(arrays)
+    return {
+        "model.safetensors": safetensors.numpy.save(arrays, {"format": "pt"}),
+        "preprocessor_config.json": json.dumps(hf_processor.write(weights.preprocessing), indent=2).encode(),
+        "config.json": json.dumps(config, indent=2).encode(),
+    }
+
+
+def _vit_config(weights: Weights) -> tuple[str, dict[str, Any]]:
+    spec, (height, width) = weights.spec, weights.preprocessing.size
+    if spec.hybrid:
+        raise inexpressible("hf", "a hybrid, which timm and npz can")
+    if spec.pool != "token":
+        raise inexpressible("hf", "a ViT with no class token, which timm and npz can")
+    if spec.final_norm == "none":
+        raise inexpressible("hf", "a ViT with no final LayerNorm, which timm can")
+    if spec.pre_logits and weights.num_classes:
+        raise inexpressible("hf", "a pre-logits layer under a head, which npz can")
+    return "ViT", {
+        "hidden_size": spec.width,
+        "num_hidden_layers": spec.depth,
+        "num_attention_heads": spec.num_heads,
+        "intermediate_size": spec.mlp_dim,
+        "hidden_act": "gelu" if spec.gelu == "erf" else "gelu_pytorch_tanh",
+        "layer_norm_eps": spec.norm_eps,
+        "image_size": height if height == width else [height, width],
+        "patch_size": spec.patch_size,
+        "qkv_bias": True,
+        "pooler_output_size": spec.pre_logits or spec.width,
+    }
+
+
+def _resnet_config(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
+    root = root_width(spec)
+    config: dict[str, Any] = {
+        "embedding_size": root,
+        "depths": list(spec.units),
+        "hidden_sizes": [EXPANSION * root * 2**i for i in range(len(spec.units))],
+        "hidden_act": "relu",
+    }
+    if spec.family == "resnet":
+        return "ResNet", {**config, "layer_type": "bottleneck"}
+    constants.check_torch_bit("hf", spec)
+    if root % 8 or root % spec.groups or len(spec.units) > 4:
+        raise inexpressible(
+            "hf", "a BiT with over four stages, or a width that 8 or its groups do not divide"
+        )
+    return "Bit", {**config, "layer_type": "preactivation", "num_groups": spec.groups}

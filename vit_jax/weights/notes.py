@@ -1,0 +1,50 @@
+"""The note that our exports carry, with whatever their format has no field for. Other readers ignore it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import UserError
+from vit_jax.models import ModelSpec
+from vit_jax.weights.bundle import Weights
+from vit_jax.weights.folders import Settings
+
+KEY = "vit_jax_export"
+VERSION = 1
+_TRAINING_FIELDS = ("init", "head_bias", "dropout", "attention_dropout", "drop_path")
+
+
+def write(weights: Weights, labels: bool = True) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "spec": weights.spec.to_dict(),
+        "preprocessing": dataclasses.asdict(weights.preprocessing),
+        "sigmoid": weights.sigmoid,
+        "labels": weights.labels if labels else None,
+    }
+
+
+def read(note: Settings) -> Weights:
+    """Everything but the parameters."""
+    if note.get("version", VERSION) > VERSION:
+        raise UserError(f"{note.origin} was exported by a newer vit-jax; upgrade to read it.")
+    fields = {key: tuple(x) if isinstance(x, list) else x for key, x in note.get("preprocessing", {}).items()}
+    try:
+        spec, preprocessing = ModelSpec.from_dict(note.get("spec", {})), Preprocessing(**fields)
+    except TypeError as error:
+        raise UserError(f"{note.origin} has a damaged {KEY} entry ({error}); export it again.") from None
+    labels = tuple(note.get("labels", [])) or None
+    return Weights(spec, {}, preprocessing, labels=labels, sigmoid=note.get("sigmoid", False))
+
+
+def refine(weights: Weights, noted: Weights, render: Callable[[Preprocessing], object]) -> Weights:
+    """Adds a note's detail to a folder's own settings, which win: their library may have changed them.
+
+    `render` gives the format's own description of a preprocessing.
+    """
+    spec = weights.spec.replace(**{field: getattr(noted.spec, field) for field in _TRAINING_FIELDS})
+    unchanged = render(noted.preprocessing) == render(weights.preprocessing)
+    return dataclasses.replace(
+        weights, spec=spec, preprocessing=(noted if unchanged else weights).preprocessing
+    )

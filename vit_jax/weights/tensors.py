@@ -1,0 +1,83 @@
+"""A file's named tensors. Every complaint about them names the file and the tensor."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from vit_jax.errors import UserError
+
+Shape = tuple[int, ...]
+
+
+class Tensors:
+    """An importer takes each tensor once. One left over means a layer that we would silently skip."""
+
+    def __init__(self, origin: str, arrays: Mapping[str, np.ndarray], prefix: str = "") -> None:
+        self.origin = origin
+        self.arrays = dict(arrays)
+        self.prefix = prefix  # What the file's own names have in front.
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+    def first_of(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if name in self), None)
+
+    def under(self, prefix: str) -> "Tensors":
+        inside = {name.removeprefix(prefix): x for name, x in self.arrays.items() if name.startswith(prefix)}
+        return Tensors(self.origin, inside, self.prefix + prefix)
+
+    def discard(self, pattern: str) -> None:
+        self.arrays = {name: x for name, x in self.arrays.items() if not re.fullmatch(pattern, name)}
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        self.arrays = {re.sub(pattern, replacement, name): x for name, x in self.arrays.items()}
+
+    def count(self, pattern: str, first: int = 0) -> int:
+        """How many layers there should be, going by the highest number that `pattern` captures."""
+        numbers = [int(match[1]) for name in self.arrays if (match := re.match(pattern, name))]
+        return max(numbers) + 1 - first if numbers else 0
+
+    def shape(self, name: str, ndim: int) -> Shape:
+        shape = self._find(name).shape
+        if len(shape) != ndim or 0 in shape:
+            raise self.error(name, f"has shape {shape}, but should have {ndim} non-empty axes")
+        return shape
+
+    def take(self, name: str, *shapes: Shape) -> np.ndarray:
+        """Removes a tensor that has one of `shapes`, give or take axes of length 1."""
+        array = self._find(name)
+        if all(_squeezed(array.shape) != _squeezed(shape) for shape in shapes):
+            raise self.error(name, f"has shape {array.shape}, but the rest of the model needs {shapes[0]}")
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise self.error(name, f"holds {array.dtype}, not floating-point numbers")
+        array = array.astype(np.float32, copy=False)
+        if not np.isfinite(array).all():
+            raise self.error(name, "holds NaN or infinity")
+        del self.arrays[name]
+        return array
+
+    def check_all_taken(self) -> None:
+        if names := [self.prefix + name for name in sorted(self.arrays)]:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(
+                f"{self.origin} has tensors with no place in the model: {', '.join(names[:3])}{more}. It is "
+                "a variant that vit-jax does not build, and ignoring them would give wrong answers."
+            )
+
+    def error(self, name: str, problem: str) -> UserError:
+        return UserError(
+            f"{self.origin}: tensor {self.prefix + name!r} {problem}. The file is damaged, or mixes two "
+            "models; fetch or save it again."
+        )
+
+    def _find(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise self.error(name, "is missing")
+        return self.arrays[name]
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
