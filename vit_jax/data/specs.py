@@ -2,6 +2,10 @@
 
 import dataclasses
 
+from vit_jax.errors import UserError, check_choice, check_range
+
+INTERPOLATIONS = ("bilinear", "bicubic", "area")
+
 
 @dataclasses.dataclass(frozen=True)
 class SourceSpec:
@@ -23,6 +27,18 @@ class SourceSpec:
     num_examples: int | None = None
     channels: int | None = None  # None keeps an array's own; photos are RGB.
     multi_label: bool | None = None
+    max_labels: int = 32  # The most that one example of a multi-label TFDS data set may have.
+    shuffle_buffer: int | None = None  # Examples a host, for TFRecord. None holds 2 GiB of them.
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fraction <= 1:
+            raise UserError(f"data.fraction must be above 0 and at most 1, but is {self.fraction}.")
+        if not 0 <= self.holdout < 1:
+            raise UserError(f"data.holdout must be at least 0 and below 1, but is {self.holdout}.")
+        check_range("data.num_classes", self.num_classes or 0, 0)
+        for name in ("num_examples", "channels", "max_labels", "shuffle_buffer"):
+            if (value := getattr(self, name)) is not None:
+                check_range(f"data.{name}", value, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +53,22 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.5,)  # Of pixels in [0, 1]: one value, or one a channel.
     std: tuple[float, ...] = (0.5,)
 
+    def __post_init__(self) -> None:
+        if len(self.size) != 2 or min(self.size) < 1:
+            raise UserError(f"An image size is a positive height and width, not {self.size}.")
+        check_range("channels", self.channels, 1)
+        check_choice("resize", self.resize, ("squash", "short_side"))
+        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        check_range("crop_fraction", self.crop_fraction, 0.01, 1)
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channels):
+                raise UserError(
+                    f"The pixels' {name} has {len(values)} values, but the images have {self.channels} "
+                    "channel(s). Give one value, or one a channel."
+                )
+        if not min(self.std) > 0:
+            raise UserError(f"The pixels' std must be above 0, but is {self.std}.")
+
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
@@ -48,6 +80,7 @@ class Augmentation:
     crop_fraction: float = 0.875  # resize_crop: squash to size / crop_fraction, then crop at random
     padding: int = 4  # pad: pixels on each side
     interpolation: str = "bilinear"
+    antialias_above: float = 3.0  # A random crop that shrinks by more than this factor is antialiased.
     randaugment_ops: int = 0
     randaugment_magnitude: float = 10.0
     randaugment_std: float = 0.0
@@ -67,3 +100,26 @@ class Augmentation:
     mixup: float = 0.0  # Beta's alpha, as is cutmix.
     cutmix: float = 0.0
     cutmix_share: float = 0.5  # Of batches, when both are on.
+
+    def __post_init__(self) -> None:
+        check_choice("augment.crop", self.crop, ("none", "inception", "resize_crop", "pad"))
+        check_choice("augment.interpolation", self.interpolation, INTERPOLATIONS)
+        check_choice("augment.randaugment_style", self.randaugment_style, ("big_vision", "timm"))
+        for name in ("flip", "fast_decode"):
+            check_choice(f"augment.{name}", getattr(self, name), (False, True))
+        for name in ("jitter", "greyscale", "blur", "solarise", "erase", "cutmix_share"):
+            check_range(f"augment.{name}", getattr(self, name), 0, 1)
+        for name in ("padding", "randaugment_ops", "randaugment_std", "mixup", "cutmix"):
+            check_range(f"augment.{name}", getattr(self, name), 0)
+        for name in ("repeats", "antialias_above"):
+            check_range(f"augment.{name}", getattr(self, name), 1)
+        check_range("augment.min_area", self.min_area, 0.001, 1)
+        check_range("augment.crop_fraction", self.crop_fraction, 0.01, 1)
+        check_range("augment.randaugment_magnitude", self.randaugment_magnitude, 0, 30)
+        if len(self.jitter_strength) != 4 or min(self.jitter_strength) < 0 or self.jitter_strength[3] > 0.5:
+            raise UserError(
+                "augment.jitter_strength is brightness, contrast, saturation and hue: four values from 0, "
+                f"with hue at most 0.5, not {self.jitter_strength}."
+            )
+        if len(self.blur_sigma) != 2 or not 0 < self.blur_sigma[0] <= self.blur_sigma[1]:
+            raise UserError(f"augment.blur_sigma is a positive (lowest, highest), not {self.blur_sigma}.")

@@ -1,0 +1,200 @@
+"""Decodes an image to the picture that a person sees, and prepares it for evaluation. No TensorFlow."""
+
+import contextlib
+import functools
+import io
+import math
+import os
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from vit_jax import storage
+from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import UserError
+
+Picture = Image.Image | np.ndarray
+ImageLike = Picture | storage.PathLike
+
+MAX_PIXELS = 89_000_000  # Just under the size at which Pillow suspects a decompression bomb.
+EXTENSIONS = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+    | {".heic", ".heif", ".avif", ".ppm", ".pgm", ".pbm", ".jp2"}
+)
+# Pillow knows others, such as EPS, which it would hand to an outside program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_FILTERS = {
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+    "area": Image.Resampling.BOX,
+}
+
+
+class UnreadableImage(UserError):
+    def __init__(self, name: object, reason: str):
+        super().__init__(f"{name} {reason}.")
+        self.reason = reason
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _open_file(source: storage.PathLike | bytes) -> IO[bytes]:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if storage.is_remote(source):
+        return io.BytesIO(storage.as_path(source).read_bytes())
+    return open(os.path.expanduser(source), "rb")
+
+
+@contextlib.contextmanager
+def opened(source: storage.PathLike | bytes) -> Iterator[tuple[Image.Image, IO[bytes]]]:
+    """An image with only its header read, and its file. A failure to decode it names it."""
+    name = "An image" if isinstance(source, bytes) else source
+    too_large = f"has more than the limit of {MAX_PIXELS:,} pixels; shrink it"
+    head = b""
+    try:
+        with _open_file(source) as file:
+            head = file.read(12)
+            file.seek(0)
+            image = Image.open(file, formats=_formats())
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableImage(name, too_large)
+            yield image, file
+    except (UnreadableImage, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise UnreadableImage(name, "does not exist") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnreadableImage(name, too_large) from None
+    except UnidentifiedImageError:
+        if head[4:] in _HEIC_BRANDS and "HEIF" not in _formats():
+            raise UnreadableImage(name, "is HEIC, which needs: pip install 'vit-jax[heic]'") from None
+        raise UnreadableImage(name, "is not an image, or is damaged" if head else "is empty") from None
+    except Exception as error:  # Pillow's decoders raise many types on damaged files.
+        raise UnreadableImage(name, f"cannot be read: {str(error).strip().rstrip('.')}") from None
+
+
+def open_image(source: storage.PathLike | bytes, *, upright: bool = True) -> Image.Image:
+    """A file's picture, in mode RGB or L. `upright` applies its EXIF orientation."""
+    with opened(source) as (image, _):
+        image.load()
+        return as_seen(image, upright=upright)
+
+
+def orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(0x0112)
+    except Exception:  # A viewer shows a photo whose metadata is damaged, and so do we.
+        return 1
+    return value if value in range(2, 9) else 1
+
+
+def as_seen(image: Image.Image, *, upright: bool = True) -> Image.Image:
+    """Applies EXIF orientation, scales deep pixels to 8 bits and puts transparency on white."""
+    if upright and (turn := orientation(image)) != 1:
+        # Pillow rewrites the other tags as it turns an image, and fails on odd ones.
+        bare = image.copy()
+        bare.info = {key: value for key, value in image.info.items() if key == "transparency"}
+        bare.getexif()[0x0112] = turn
+        image = ImageOps.exif_transpose(bare)
+    if image.mode.startswith("I") or image.mode == "F":
+        return _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("RGB", "L") else image.convert("L" if image.mode == "1" else "RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    # Only 16-bit modes state their range. For the others, take the first usual one that fits.
+    ranges = {"F": (1, 255, 65535), "I": (65535, 2**31)}.get(image.mode, (65535,))
+    highest = values.max()
+    white = next((limit for limit in ranges if highest <= limit * 1.01), highest)
+    if "transparency" in image.info:
+        values[values == image.info["transparency"]] = white
+    return Image.fromarray(np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8))
+
+
+def to_array(picture: Picture, channels: int) -> np.ndarray:
+    """uint8 [H, W, channels], from a picture as `open_image` or a store gives it."""
+    if isinstance(picture, np.ndarray):
+        if picture.shape[2] == channels:
+            return picture
+        if picture.shape[2] > 4:
+            raise UserError(f"The image has {picture.shape[2]} channels, but {channels} are needed.")
+        picture = as_seen(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture))
+    if channels not in (1, 3):
+        raise UserError(
+            f"A photo has 1 or 3 channels, but {channels} are needed. Give arrays with {channels} channels."
+        )
+    mode = "L" if channels == 1 else "RGB"
+    return np.atleast_3d(np.asarray(picture if picture.mode == mode else picture.convert(mode)))
+
+
+def enlarged(size: tuple[int, int], crop_fraction: float) -> tuple[int, int]:
+    """The size to resize to before cropping: 224 and 0.875 give 256, and 0.9 gives timm's 248."""
+    return math.floor(size[0] / crop_fraction + 1e-6), math.floor(size[1] / crop_fraction + 1e-6)
+
+
+def prepare(image: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
+    """uint8 [H, W, C]: the pixels that evaluation gives a model, from a path, PIL image or uint8 array."""
+    picture: Picture
+    if isinstance(image, Image.Image):
+        picture = as_seen(image)
+    elif isinstance(image, str | os.PathLike):
+        picture = open_image(image)
+    else:
+        picture = np.asarray(image)
+        if picture.dtype != np.uint8 or picture.ndim not in (2, 3) or not picture.size:
+            raise UserError(
+                "An image array must be uint8, [height, width] or [height, width, channels], but this is "
+                f"{picture.dtype} {list(picture.shape)}."
+            )
+        picture = np.atleast_3d(picture)
+    return fit(picture, preprocessing)
+
+
+def fit(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
+    """Resizes and crops a decoded picture."""
+    channels = preprocessing.channels
+    if isinstance(picture, Image.Image) and picture.mode == ("L" if channels == 1 else "RGB"):
+        return to_array(_resize_and_crop(picture, preprocessing), channels)
+    pixels = to_array(picture, channels)
+    if is_prepared(pixels.shape, preprocessing):
+        return pixels
+    planes = [pixels] if channels == 3 else list(np.moveaxis(pixels, 2, 0))
+    return np.dstack([np.asarray(_resize_and_crop(Image.fromarray(p), preprocessing)) for p in planes])
+
+
+def is_prepared(shape: tuple[int, ...], preprocessing: Preprocessing) -> bool:
+    """Whether `fit` leaves an image of this shape as it is."""
+    return shape == (*preprocessing.size, preprocessing.channels) and preprocessing.crop_fraction == 1
+
+
+def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    height, width = preprocessing.size
+    rows, columns = enlarged(preprocessing.size, preprocessing.crop_fraction)
+    if preprocessing.resize == "short_side":
+        rows, columns = (
+            max(rows, columns * image.height // image.width),
+            max(columns, rows * image.width // image.height),
+        )
+    top, left = round((rows - height) / 2), round((columns - width) / 2)
+    resample = _FILTERS[preprocessing.interpolation]
+    if rows * columns > 16 * height * width:  # Enlarging all of a thin strip could fill the memory.
+        down, across = image.height / rows, image.width / columns
+        right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
+        return image.resize((width, height), resample, box=(left * across, top * down, right, bottom))
+    return image.resize((columns, rows), resample).crop((left, top, left + width, top + height))

@@ -1,0 +1,24 @@
+"""Imports TensorFlow and TFDS on first use, since that takes seconds, and keeps them off accelerators."""
+
+import contextlib
+import functools
+from typing import Any
+
+
+@functools.cache
+def tensorflow() -> Any:
+    import tensorflow as tf
+
+    for kind in ("GPU", "TPU"):
+        # If the calling program has already started TensorFlow, its choice stands.
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_visible_devices([], kind)
+    return tf
+
+
+@functools.cache
+def tensorflow_datasets() -> Any:
+    tensorflow()
+    import tensorflow_datasets as tfds
+
+    return tfds

@@ -1,0 +1,115 @@
+"""Lists the files under a folder, on a disk or in a bucket, without what operating systems leave there."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from vit_jax import storage
+from vit_jax.data import images
+from vit_jax.errors import UserError
+
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+
+
+class File(NamedTuple):
+    path: str  # Relative to the folder, with "/".
+    size: int  # -1 if it does not exist, as for a broken link.
+    modified: int
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in _CLUTTER
+
+
+def is_image(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in images.EXTENSIONS
+
+
+def join(root: str, path: str) -> str:
+    return path if storage.is_remote(path) else os.path.join(root, path)
+
+
+def describe(root: str, path: str) -> File:
+    try:
+        if storage.is_remote(full := join(root, path)):
+            return _remote_file(path, _bucket_files().info(full))
+        status = os.stat(full)
+    except (OSError, ValueError):
+        return File(path, -1, 0)
+    return File(path, status.st_size, status.st_mtime_ns)
+
+
+def list_images(root: str) -> tuple[list[File], list[str]]:
+    """The images under `root`, sorted by path, and the paths of everything else."""
+    found, ignored = [], []
+    for file in _walk_bucket(root) if storage.is_remote(root) else _walk(root, "", ()):
+        if is_image(file.path) and not any(map(is_clutter, file.path.split("/"))):
+            found.append(file)
+        else:
+            ignored.append(file.path)
+    return sorted(found), sorted(ignored)
+
+
+def _walk(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[File]:
+    folder = os.path.realpath(os.path.join(root, prefix))
+    if any(os.path.commonpath([folder, ancestor]) == folder for ancestor in ancestors):
+        yield File(prefix.rstrip("/") + "/", 0, 0)  # A link back up would never end.
+        return
+    try:
+        with os.scandir(folder) as scan:
+            entries = [(entry.name, _is_folder(entry)) for entry in scan]
+    except OSError as error:
+        raise UserError(f"{os.path.join(root, prefix)} cannot be listed: {error.strerror}.") from None
+    for name, is_folder in entries:
+        if not is_folder:
+            yield describe(root, prefix + name)
+        elif is_clutter(name):
+            yield File(f"{prefix}{name}/", 0, 0)
+        else:
+            yield from _walk(root, f"{prefix}{name}/", (*ancestors, folder))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself.
+        return False
+
+
+def _bucket_files() -> Any:
+    import fsspec
+
+    return fsspec.filesystem("gcs")
+
+
+def _remote_file(path: str, details: dict[str, Any]) -> File:
+    return File(path, int(details["size"]), int(details.get("generation") or 0))
+
+
+def _walk_bucket(root: str) -> Iterator[File]:
+    """One listing gives every name with its size; asking file by file would take hours."""
+    prefix = root.removeprefix("gs://").rstrip("/") + "/"
+    for name, details in _bucket_files().find(prefix, detail=True).items():
+        if name.startswith(prefix) and not name.endswith("/"):
+            yield _remote_file(name.removeprefix(prefix), details)
+
+
+def find_images(paths: Iterable[storage.PathLike] | storage.PathLike) -> list[str]:
+    """The files named, and the images under the folders named, in order."""
+    found = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = str(given) if storage.is_remote(given) else os.path.expanduser(given)
+        if storage.as_path(path).is_dir():
+            inside, _ = list_images(path)
+            if not inside:
+                raise no_images(path)
+            found += [join(path, file.path) for file in inside]
+        elif storage.as_path(path).exists():
+            found.append(path)
+        else:
+            raise UserError(f"{path} does not exist.")
+    return found
+
+
+def no_images(folder: str) -> UserError:
+    return UserError(f"{folder} holds no images (files ending in {', '.join(sorted(images.EXTENSIONS))}).")

@@ -1,0 +1,195 @@
+"""What every source provides: a `Store` of undecoded examples, `Split`s of it, and the `Source`."""
+
+import abc
+import dataclasses
+import enum
+import hashlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vit_jax.data import images, order
+
+Ids = range | np.ndarray  # A range wherever possible, since a split may have 300 million examples.
+
+ROLE_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid"),
+    "test": ("test", "testing"),
+}
+
+
+class Encoding(enum.IntEnum):
+    """Which decoder training uses. TensorFlow's get only what they decode as a person sees it."""
+
+    OTHER = 0
+    JPEG = 1
+    PNG = 2
+
+
+class Example(NamedTuple):
+    position: int  # Among the ids that were asked for.
+    content: Any  # For `Store.picture`.
+    label: np.ndarray
+
+
+class Store(abc.ABC):
+    """Undecoded examples, numbered from 0. A new kind of source implements this."""
+
+    count: int
+    random_access = True
+    remote = False  # Whether `picture` waits for a bucket.
+    shuffled = False  # Whether any stretch of the examples is already a random sample.
+    multi_label = False
+
+    @abc.abstractmethod
+    def labels(self, ids: Ids) -> np.ndarray:
+        """int32 [n], or [n, most labels] padded with -1."""
+
+    @abc.abstractmethod
+    def key(self, id_: int) -> str:
+        """A name for one example that survives moving the source."""
+
+    @abc.abstractmethod
+    def digest(self) -> bytes:
+        """Changes when the examples do."""
+
+    @abc.abstractmethod
+    def examples(self, ids: Ids) -> Iterator[Example]:
+        """Each example once: in the order asked for with random access, otherwise in stored order."""
+
+    @abc.abstractmethod
+    def picture(self, content: Any) -> images.Picture:
+        """Decodes an example's content, without TensorFlow."""
+
+    @abc.abstractmethod
+    def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Random access for training: arrays with a row for each id."""
+
+    def parse(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Inside tf.data, turns a row into `label` and either `pixels`, or `content` and `encoding`."""
+        return row
+
+    def stream(self, ids: Ids, *, seed: int, skip: int) -> Any:
+        """Without random access: an endless, shuffled tf.data.Dataset of rows with their `index` in ids."""
+        raise TypeError(f"{type(self).__name__} has random access; use `rows`.")
+
+    def name(self, id_: int) -> str:
+        return self.key(id_)
+
+    def find(self, keys: Collection[str]) -> np.ndarray:
+        """The ids of those `keys` that are here."""
+        return np.array([id_ for id_ in range(self.count) if self.key(id_) in keys], np.int64)
+
+    def holdout_hashes(self, ids: Ids) -> np.ndarray | None:
+        """Given by stores that grow, to keep each example on its side of a held-out split."""
+        return None
+
+
+def take(ids: Ids, positions: ArrayLike | range) -> np.ndarray:
+    chosen = as_array(positions)
+    return ids.start + ids.step * chosen if isinstance(ids, range) else ids[chosen]
+
+
+def as_array(ids: ArrayLike | range) -> np.ndarray:
+    return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else np.asarray(ids, np.int64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """Some of a store's examples. An `index` is a position in the split, from 0 to count - 1."""
+
+    store: Store
+    ids: Ids
+
+    @classmethod
+    def whole(cls, store: Store) -> "Split":
+        return cls(store, range(store.count))
+
+    @property
+    def count(self) -> int:
+        return len(self.ids)
+
+    @property
+    def random_access(self) -> bool:
+        return self.store.random_access
+
+    def labels(self) -> np.ndarray:
+        """Every label, in index order, without decoding an image."""
+        return self.shape_labels(self.store.labels(self.ids))
+
+    def shape_labels(self, labels: np.ndarray) -> np.ndarray:
+        return labels[:, None] if self.store.multi_label and labels.ndim == 1 else labels
+
+    def select(self, indices: ArrayLike | range) -> "Split":
+        """The examples at `indices` (or where a mask is true), in that order."""
+        if isinstance(indices, range) and indices.step == 1 and 0 <= indices.start <= indices.stop:
+            if indices.stop > self.count:
+                raise IndexError(f"{indices} reaches beyond a split of {self.count}.")
+            return Split(self.store, self.ids[indices.start : indices.stop])
+        chosen = np.asarray(indices)
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        if chosen.size and not 0 <= chosen.min() <= chosen.max() < self.count:
+            raise IndexError(f"Indices {chosen.min()} to {chosen.max()} do not fit a split of {self.count}.")
+        return Split(self.store, take(self.ids, chosen))
+
+    def sample(self, start: int, stop: int) -> "Split":
+        """A stretch of one fixed random order, so that smaller samples lie inside larger ones."""
+        if self.store.shuffled or stop <= start or stop - start == self.count:
+            return self.select(range(start, max(start, stop)))
+        return self.select(np.sort(order.permute(np.arange(start, stop), self.count, keys=0)))
+
+    def name_of(self, index: int) -> str:
+        """The example's path or id."""
+        return self.store.name(int(self.ids[index]))
+
+    def key_of(self, index: int) -> str:
+        """How a list for `data.exclude` names the example."""
+        return self.store.key(int(self.ids[index]))
+
+    def examples(self) -> Iterator[Example]:
+        return self.store.examples(self.ids)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """An opened data set. After `open_source`, `splits` has any of train, validation and test."""
+
+    name: str
+    splits: dict[str, Split]
+    class_names: tuple[str, ...]
+    channels: int
+    multi_label: bool = False
+    held_out: bool = False  # Whether the validation split was taken out of the training data.
+    ignored: tuple[str, ...] = ()  # Files that are not examples.
+    skipped: tuple[str, ...] = ()  # Why each image that `data.skip_unreadable` dropped is unreadable.
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.class_names)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes if the examples, their labels or their splits do, but not if the source is moved."""
+        digest = hashlib.sha256(ascii(self.class_names).encode())
+        for role, split in sorted(self.splits.items()):
+            ids = repr(split.ids).encode() if isinstance(split.ids, range) else split.ids.tobytes()
+            digest.update(role.encode() + split.store.digest() + ids)
+        return digest.hexdigest()[:16]
+
+
+def numbered_classes(count: int) -> tuple[str, ...]:
+    return tuple(str(index) for index in range(count))
+
+
+def pad_labels(lists: Collection[Collection[int]]) -> np.ndarray:
+    padded = np.full((len(lists), max([1, *map(len, lists)])), -1, np.int32)
+    for row, labels in zip(padded, lists, strict=True):
+        row[: len(labels)] = list(labels)
+    return padded

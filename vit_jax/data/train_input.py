@@ -1,0 +1,198 @@
+"""Training batches, as a function of (seed, step): there is no iterator to save."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data import eval_input, images, order, records, threads
+from vit_jax.data.arrays import ArrayStore
+from vit_jax.data.libraries import tensorflow
+from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.data.splits import Split, take
+from vit_jax.errors import RunFailed, UserError
+
+Batch = dict[str, Any]
+
+
+class Batches:
+    """An endless iterator of batches. `close` stops its threads, as does the end of the program."""
+
+    def __init__(self, batches: Generator[Batch, None, None]):
+        self._batches = batches
+        self._finalizer = weakref.finalize(self, _close, batches)
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Batch:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _close(batches: Generator[Batch, None, None]) -> None:
+    # A generator that another thread is inside cannot be closed; it goes when that thread lets go.
+    if not batches.gi_running:  # type: ignore[attr-defined]
+        batches.close()
+
+
+def train_batches(
+    split: Split,
+    views: Sequence[Augmentation],
+    preprocessing: Preprocessing,
+    *,
+    batch_size: int,
+    seed: int,
+    start_step: int = 0,
+    host: int = 0,
+    num_hosts: int = 1,
+) -> Batches:
+    """This host's rows of each global batch from `start_step` on: uint8 views, label and index.
+
+    With random access the global batch is the same for any number of hosts. Without, each host shuffles
+    its own share of the files, and the batches are the same for the same number of hosts.
+    """
+    rows = order.host_rows(batch_size, host, num_hosts)
+    if not views:
+        raise ValueError("At least one view is needed.")
+    if split.count < (1 if split.random_access else num_hosts):
+        raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
+    feed = _Feed(split, views, preprocessing, batch_size, seed, rows)
+    return Batches(feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step))
+
+
+class _Feed:
+    def __init__(
+        self,
+        split: Split,
+        views: Sequence[Augmentation],
+        preprocessing: Preprocessing,
+        batch_size: int,
+        seed: int,
+        rows: range,
+    ):
+        self.split = split
+        self.views = views
+        self.preprocessing = preprocessing
+        self.batch_size = batch_size
+        self.seed = seed
+        self.rows = rows
+        self.repeats = max(view.repeats for view in views)
+
+    def positions(self, step: int) -> np.ndarray:
+        count, size = self.split.count, self.batch_size
+        return order.batch_positions(
+            self.rows, step, count=count, batch_size=size, repeats=self.repeats, seed=self.seed
+        )
+
+    def seeds(self, step: int) -> dict[str, np.ndarray]:
+        return {"seeds": order.view_seeds(self.rows, step, views=len(self.views), seed=self.seed)}
+
+    def read(self, step: int) -> dict[str, np.ndarray]:
+        positions = self.positions(step)
+        rows = self.split.store.rows(take(self.split.ids, positions))
+        return {**rows, **self.seeds(step), "index": positions.astype(np.int32)}
+
+    def only_gathers(self) -> bool:
+        """Whether batches are rows of an array, at most shifted, which NumPy does a batch at a time."""
+        store = self.split.store
+        return (
+            isinstance(store, ArrayStore)
+            and images.is_prepared(store.shape, self.preprocessing)
+            and all(view.crop in ("none", "pad") and not view.randaugment_ops for view in self.views)
+        )
+
+    def gathered(self, start_step: int) -> Generator[Batch, None, None]:
+        for step in itertools.count(start_step):
+            rows = self.read(step)
+            views = tuple(
+                _shift(rows["pixels"], view.padding, rows["seeds"][:, number])
+                if view.crop == "pad"
+                else rows["pixels"]
+                for number, view in enumerate(self.views)
+            )
+            yield {"views": views, "label": self.split.shape_labels(rows["label"]), "index": rows["index"]}
+
+    def decoded(self, start_step: int) -> Generator[Batch, None, None]:
+        tf = tensorflow()
+        step = start_step
+        try:
+            for batch in self._dataset(start_step):
+                # `numpy()` would copy the pixels.
+                batch = tf.nest.map_structure(lambda tensor: np.asarray(memoryview(tensor)), batch)
+                yield {**batch, "label": self.split.shape_labels(batch["label"])}
+                step += 1
+        except (tf.errors.OpError, images.UnreadableImage) as error:
+            if self.split.random_access:  # Decoding the batch again names the file.
+                list(eval_input.map_pictures(self.split.select(self.positions(step)), lambda _: None))
+            reason = records.summarise(error) if isinstance(error, tf.errors.OpError) else error
+            raise RunFailed(f"The batch for step {step} could not be read: {reason}") from None
+
+    def _dataset(self, start_step: int) -> Any:
+        from vit_jax.data import crops
+
+        tf = tensorflow()
+        store = self.split.store
+
+        def prepare(row: dict[str, Any]) -> Batch:
+            example = store.parse(row)
+            views = crops.make_views(example, store.picture, self.views, self.preprocessing, row["seeds"])
+            return {"views": views, "label": example["label"], "index": row["index"]}
+
+        rows = _by_step(self.read, start_step) if store.random_access else self._streamed(start_step)
+        prepared = rows.prefetch(1).unbatch().map(_unconverted(prepare), tf.data.AUTOTUNE)
+        options = tf.data.Options()
+        options.deterministic = True
+        options.threading.max_intra_op_parallelism = 1
+        options.threading.private_threadpool_size = threads.cores()
+        return prepared.batch(len(self.rows), drop_remainder=True).prefetch(2).with_options(options)
+
+    def _streamed(self, start_step: int) -> Any:
+        tf = tensorflow()
+        first, last = (self.split.count * row // self.batch_size for row in (self.rows.start, self.rows.stop))
+        distinct = -(-len(self.rows) // self.repeats)
+        copies = np.arange(len(self.rows)) % distinct
+        host_seed = int(order.below(order.hash_numbers(self.seed, self.rows.start), 2**62)[0])
+        stream = self.split.store.stream(
+            self.split.ids[first:last], seed=host_seed, skip=start_step * distinct
+        )
+
+        def combine(rows: dict[str, Any], seeds: dict[str, Any]) -> dict[str, Any]:
+            if self.repeats > 1:
+                rows = {key: tf.gather(value, copies) for key, value in rows.items()}
+            return {**rows, **seeds, "index": rows["index"] + first}
+
+        batches = stream.batch(distinct, drop_remainder=True)
+        return tf.data.Dataset.zip(batches, _by_step(self.seeds, start_step)).map(_unconverted(combine))
+
+
+def _unconverted(function: Callable[..., Any]) -> Any:
+    """AutoGraph would rewrite every function that this one calls, which takes seconds."""
+    return tensorflow().autograph.experimental.do_not_convert(function)
+
+
+def _by_step(function: Callable[[int], dict[str, np.ndarray]], start_step: int) -> Any:
+    """The tf.data.Dataset of `function(step)`, for every step from `start_step`."""
+    tf = tensorflow()
+    first = function(start_step)
+    shapes = {key: value.shape for key, value in first.items()}
+    dtypes = [tf.string if value.dtype == object else tf.as_dtype(value.dtype) for value in first.values()]
+
+    def call(step: Any) -> dict[str, Any]:
+        values = tf.numpy_function(
+            lambda at: list(function(int(at)).values()), [step], dtypes, stateful=False
+        )
+        return {key: tf.ensure_shape(value, shapes[key]) for key, value in zip(shapes, values, strict=True)}
+
+    return tf.data.Dataset.range(start_step, 2**62).map(_unconverted(call))
+
+
+def _shift(pixels: np.ndarray, padding: int, seeds: np.ndarray) -> np.ndarray:
+    padded = np.pad(pixels, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
+    top, left = (seeds % (2 * padding + 1)).T
+    return windows[np.arange(len(pixels)), top, left, 0]
