@@ -47,7 +47,7 @@ def open_file(path: storage.PathLike, origin: str) -> Contents:
         raise UserError(f"{origin} is a Git LFS pointer, not the weights; run `git lfs pull`.")
     if not start:
         raise UserError(f"{origin} is empty; fetch or save it again.")
-    raise UserError(f"{origin} is not a weights file: expected safetensors, .npz, ONNX or a PyTorch file.")
+    raise UserError(f"{origin} is not a weights file: expected safetensors, .npz, .onnx or a PyTorch file.")
 
 
 @contextlib.contextmanager

@@ -39,6 +39,12 @@ class Settings:
             raise self.error(key, f"should be {' or '.join(map(str, sorted(set(lengths))))} numbers")
         return numbers
 
+    def sides(self, key: str, default: tuple[int, ...], length: int = 2) -> tuple[Any, ...]:
+        sides = self.numbers(key, default, length)
+        if not all(isinstance(side, int) and side > 0 for side in sides):
+            raise self.error(key, "is not an image size")
+        return sides
+
     def choose(self, key: str, default: Any, meanings: Mapping[Any, Any]) -> Any:
         value = self.get(key, default, str, int, bool)
         if value not in meanings:

@@ -104,7 +104,7 @@ def read(tensors: Tensors, config: Settings, processor: Settings | None, num_hea
     if family == "vit":
         spec = _vit_spec(tensors, prefix, config, num_heads, width, patch_size)
         if "image_size" in config.values:
-            size = config.numbers("image_size", (), 2)
+            size = config.sides("image_size", ())
         else:
             size = position_tables.square_image(tensors, plan.modules["position"], spec)
     else:

@@ -51,15 +51,12 @@ def read(
 def _size(
     settings: Settings, key: str, default: tuple[int, int], by_short_side: bool
 ) -> tuple[tuple[int, int], bool]:
-    if isinstance(settings.values.get(key), dict):
-        sides = settings.section(key)
-        short = sides.get("shortest_edge", 0)
-        size, by_short_side = (short or sides.get("height", 0), short or sides.get("width", 0)), bool(short)
-    else:
-        size = settings.numbers(key, default, 2)
-    if min(size) < 1:
-        raise settings.error(key, "is not an image size")
-    return size, by_short_side
+    if not isinstance(settings.values.get(key), dict):
+        return settings.sides(key, default), by_short_side
+    sides = settings.section(key)
+    if sides.get("shortest_edge", 0):
+        return sides.sides("shortest_edge", ()), True
+    return sides.sides("height", (), 1) + sides.sides("width", (), 1), False
 
 
 def write(preprocessing: Preprocessing) -> dict[str, Any]:

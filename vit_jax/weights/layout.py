@@ -104,6 +104,8 @@ def attention_heads(origin: str, stated: int | None, given: int | None, width: i
         raise UserError(f"{origin} has {stated} attention heads, not {given}; leave out --num_heads.")
     if (heads := stated or given) is None:
         usual = f" Width {width} usually has {width // 64}." if width % 64 == 0 and width <= 1024 else ""
+        if width == 384:
+            usual += " MoCo v3's has 12."
         raise UserError(
             f"{origin} does not say how many attention heads it has. Give --num_heads (num_heads in "
             f"Python), or keep the model's config.json beside it.{usual}"

@@ -29,7 +29,9 @@ def read(note: Settings) -> Weights:
     """Everything but the parameters."""
     if note.get("version", VERSION) > VERSION:
         raise UserError(f"{note.origin} was exported by a newer vit-jax; upgrade to read it.")
-    fields = {key: tuple(x) if isinstance(x, list) else x for key, x in note.get("preprocessing", {}).items()}
+    fields: dict[str, Any] = {
+        key: tuple(x) if isinstance(x, list) else x for key, x in note.get("preprocessing", {}).items()
+    }
     try:
         spec, preprocessing = ModelSpec.from_dict(note.get("spec", {})), Preprocessing(**fields)
     except TypeError as error:

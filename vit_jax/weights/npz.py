@@ -39,7 +39,7 @@ def finish(weights: Weights, noted: Weights | None) -> Weights:
 
 def pack(arrays: dict[str, Any], weights: Weights) -> bytes:
     # As bytes, not a string: some readers turn every entry into a device array.
-    note = np.frombuffer(json.dumps(notes.write(weights)).encode(), np.uint8)
+    note: Any = np.frombuffer(json.dumps(notes.write(weights)).encode(), np.uint8)
     buffer = io.BytesIO()
     np.savez(buffer, **(arrays | {notes.KEY: note}))
     return buffer.getvalue()

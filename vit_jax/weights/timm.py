@@ -92,7 +92,7 @@ def read(tensors: Tensors, config: Settings, num_heads: int | None) -> Weights:
     data = config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
     preprocessing = _read_preprocessing(data)
     if "img_size" in arguments.values:
-        preprocessing = dataclasses.replace(preprocessing, size=arguments.numbers("img_size", (), 2))
+        preprocessing = dataclasses.replace(preprocessing, size=arguments.sides("img_size", ()))
     pool = arguments.choose(
         "global_pool", config.get("global_pool", ""), {name: name for name in ("", "token", "avg")}
     )
@@ -120,7 +120,7 @@ def _labels(config: Settings) -> tuple[str, ...] | None:
 
 
 def _read_preprocessing(data: Settings) -> Preprocessing:
-    channels, height, width = data.numbers("input_size", (3, 224, 224), 3)
+    channels, height, width = data.sides("input_size", (3, 224, 224), 3)
     if not 0 < (fraction := data.get("crop_pct", 0.875)) <= 1:
         raise data.error("crop_pct", "should be above 0 and at most 1")
     return Preprocessing(

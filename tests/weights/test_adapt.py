@@ -1,0 +1,73 @@
+"""Fitting pretrained weights to the model that will be fine-tuned."""
+
+import numpy as np
+import pytest
+import scipy.ndimage
+
+from tests.trees import assert_close
+from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
+from vit_jax import UserError, weights
+from vit_jax.data.specs import Preprocessing
+from vit_jax.weights.layout import variable_shapes
+
+
+def adapt(source, spec, size=(12, 12), num_classes=3, channels=3, **options):
+    shapes = variable_shapes(spec, Preprocessing(size, channels), num_classes)
+    return weights.adapt(source, shapes, spec, size, **options)
+
+
+def test_the_whole_head_goes_and_positions_are_interpolated():
+    source = random_weights(vit(pre_logits=8, gelu="erf"), origin="old.npz")
+    variables, report = adapt(source, vit(pre_logits=8), (20, 28))
+    assert list(variables["params"]) == ["backbone"]
+    old, new = dict(source.params["backbone"]), dict(variables["params"]["backbone"])
+    zoomed = scipy.ndimage.zoom(old["position"]["grid"], (5 / 3, 7 / 3, 1), order=1)
+    assert_close(new.pop("position"), {**old.pop("position"), "grid": zoomed})
+    assert_close(new, old, 0)
+    assert (sorted(report.new), sorted(report.dropped)) == (["head", "pre_logits"],) * 2
+    for words in ("old.npz", "position/grid (3, 3, 16) -> (5, 7, 16)", "gelu erf -> tanh"):
+        assert words in str(report)
+
+
+def test_the_head_can_be_kept_if_it_fits():
+    source = random_weights(vit(pre_logits=8))
+    variables, report = adapt(source, source.spec, keep_head=True)
+    assert_close(variables, source.variables, 0)
+    assert report.new == report.dropped == report.resized == []
+    with pytest.raises(UserError, match="has 3 classes, but the data has 5"):
+        adapt(source, source.spec, num_classes=5, keep_head=True)
+    with pytest.raises(UserError, match="is pre_logits and head, but"):
+        adapt(source, vit(), keep_head=True)
+    with pytest.raises(UserError, match="no head to keep"):
+        adapt(random_weights(vit(), num_classes=0), vit(), keep_head=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"num_heads": 4}, {"depth": 3}, {"pool": "mean"}, {"position": "sincos"}, {"final_norm": "none"}],
+)
+def test_another_architecture_is_refused(change):
+    ((field, value),) = change.items()
+    with pytest.raises(UserError, match=f"has {field}=.*, but the model to train has {field}={value}"):
+        adapt(random_weights(vit()), vit(**change))
+
+
+def test_another_channel_count_is_refused():
+    with pytest.raises(UserError, match=r"data\.channels=3"):
+        adapt(random_weights(vit()), vit(), channels=1)
+
+
+def test_a_fixed_table_can_start_a_learned_one():
+    source = random_weights(vit(position="sincos"))
+    variables, _ = adapt(source, vit(), (8, 16), keep_head=True)
+    adapted = weights.Weights(vit(), variables["params"], Preprocessing((8, 16)))
+    np.testing.assert_allclose(outputs(adapted, pixels(adapted)), outputs(source, pixels(adapted)), atol=1e-6)
+
+
+def test_axial_resnets_tables_are_resized_and_its_statistics_kept():
+    source = random_weights(resnet("AxialResNet50", units=(1,)))
+    variables, _ = adapt(source, source.spec, (20, 12))
+    old, new = (tree["backbone"]["stage_0"]["unit_0"] for tree in (source.params, variables["params"]))
+    assert_close(new["width"], old["width"], 0)
+    assert_close(new["height"]["relative_key"][::2], old["height"]["relative_key"])
+    assert_close(variables["batch_stats"], source.batch_stats, 0)

@@ -1,0 +1,87 @@
+"""Every backbone, exported and run by onnxruntime."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests.trees import assert_close
+from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
+from vit_jax import UserError, weights
+from vit_jax.data.specs import Preprocessing
+from vit_jax.weights import onnx as onnx_format
+from vit_jax.weights import onnx_graph
+
+SPECS = {
+    "vit": vit(gelu="erf", pre_logits=8),
+    "relative": vit(position="relative"),
+    "batch_norm": vit("BN-Ti/4", pool="mean", final_norm="after_pool"),
+    "axial_vit": vit("Axial-Ti/4", depth=1, position_at="each_layer"),
+    "hybrid": vit("R50+Ti/16", depth=1, units=(1, 1), width_factor=0.125, groups=4),
+    "bit": resnet("R50x1", units=(1, 1)),
+    "resnet": resnet("ResNet50", units=(1, 1)),
+    "axial_resnet": resnet("AxialResNet50", units=(1, 1), num_heads=2),
+}
+
+
+def run(path, images):
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    (result,) = session.run(None, {"pixel_values": images.transpose(0, 3, 1, 2)})
+    return session.get_outputs()[0].name, result
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_runs_at_any_batch_size_and_reads_back(name, tmp_path):
+    ours = random_weights(SPECS[name], preprocessing=Preprocessing((18, 27), channels=2), sigmoid=True)
+    path = weights.export(ours, "onnx", tmp_path / "model.onnx")
+    onnx.checker.check_model(str(path), full_check=True)
+    images = pixels(ours, 3)
+    expected = outputs(ours, images)
+    for count in (1, 3):
+        output, logits = run(path, images[:count])
+        assert output == "logits"
+        np.testing.assert_allclose(logits, expected[:count], rtol=0, atol=1e-4)
+    back = weights.read(path)
+    assert_close(back.variables, ours.variables, 0)
+    assert (back.spec, back.preprocessing, back.labels, back.sigmoid) == (
+        ours.spec,
+        ours.preprocessing,
+        ours.labels,
+        True,
+    )
+
+
+def test_a_zeroed_head_exports_features(tmp_path):
+    headless = random_weights(vit(), num_classes=0)
+    head = {"kernel": np.zeros((16, 3), np.float32), "bias": np.zeros(3, np.float32)}
+    zeroed = dataclasses.replace(headless, params={**headless.params, "head": head})
+    output, features = run(weights.export(zeroed, "onnx", tmp_path / "model.onnx"), pixels(headless))
+    assert output == "features"
+    np.testing.assert_allclose(features, outputs(headless, pixels(headless)), atol=1e-4)
+
+
+def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_format, "LARGEST_FILE", 1000)
+    ours = random_weights(vit())
+    path = weights.export(ours, "onnx", tmp_path / "model.onnx")
+    np.testing.assert_allclose(run(path, pixels(ours))[1], outputs(ours, pixels(ours)), atol=1e-4)
+    assert_close(weights.read(path).params, ours.params, 0)
+    data = tmp_path / "model.onnx.data"
+    data.write_bytes(data.read_bytes()[:-8])
+    with pytest.raises(UserError, match=r"model\.onnx\.data .* at tensor 'params/"):
+        weights.read(path)
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    path = weights.export(random_weights(vit()), "onnx", tmp_path / "model.onnx")
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(UserError, match=r"model\.onnx is truncated"):
+        weights.read(path)
+
+
+def test_an_unknown_primitive_is_refused():
+    with pytest.raises(UserError, match="sort"):
+        onnx_graph.translate(lambda _, x: jnp.sort(x), {}, (4,), "x", "y")
