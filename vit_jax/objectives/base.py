@@ -1,0 +1,114 @@
+"""The interface between the one train step and whatever is being learned."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.errors import UserError
+from vit_jax.models import Execution, ModelSpec
+from vit_jax.objectives.spec import ObjectiveSpec
+
+Tree = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What an objective needs to know about the run."""
+
+    model: ModelSpec
+    execution: Execution
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+    num_classes: int
+    multi_label: bool
+    total_steps: int
+    microbatches: int = 1
+
+
+class Outcome(NamedTuple):
+    state: Tree
+    metrics: dict[str, jax.Array]  # Scalars; means over the batch.
+    features: jax.Array | None = None  # [batch, width], for the monitor's queue.
+
+
+class Objective(abc.ABC):
+    """Losses are written on the global batch, so any sum over it spans every device.
+
+    Parameters keep the backbone under "backbone", and a classifier under "pre_logits" and "head". State
+    keeps the backbone's BatchNorm statistics under "batch_stats". That is how a checkpoint of any
+    objective opens as weights.
+    """
+
+    needs_labels: ClassVar[bool] = False
+    # The loss is a mean over examples, so the step may accumulate it. If not, `loss` gets the whole
+    # batch and must honour `task.microbatches` itself.
+    separable: ClassVar[bool] = True
+
+    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+        self.spec, self.task = spec, task
+        if task.microbatches > 1 and self.uses_batch_statistics:
+            raise UserError(
+                "microbatch_size cannot be exact for this model: its backbone has BatchNorm, whose statistics"
+                " would cover a microbatch instead of the batch. Leave microbatch_size unset and use"
+                " execution.remat=full or more devices."
+            )
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        return self.task.model.has_batch_norm
+
+    @property
+    def passes_per_image(self) -> int:
+        """Forward passes' worth of work for one training image. A backward pass costs two."""
+        return 3
+
+    @property
+    def views(self) -> tuple[Augmentation, ...]:
+        return (self.task.augmentation,)
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """Patterns for parameters that get no gradient and no decay."""
+        if not self.spec.freeze_patches:
+            return ()
+        if not self.task.model.is_transformer:
+            raise UserError("A ResNet has no patch projection to freeze; set objective.freeze_patches=False.")
+        return ("backbone/patch_embedding",)
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> Tree:
+        """Fresh "params" and, if the backbone has them, "batch_stats"."""
+
+    def init_state(self, variables: Tree) -> Tree:
+        """The state that has no gradient, made once any pretrained weights are in `variables`."""
+        return {"batch_stats": variables.get("batch_stats", {})}
+
+    @abc.abstractmethod
+    def prepare(self, batch: Tree, key: jax.Array) -> Tree:
+        """Turns the pipeline's whole batch into `loss`'s input: arrays with a row an example."""
+
+    @abc.abstractmethod
+    def loss(
+        self, params: Tree, state: Tree, examples: Tree, step: jax.Array
+    ) -> tuple[jax.Array, Outcome]: ...
+
+    def after_update(self, params: Tree, state: Tree, next_step: jax.Array) -> tuple[Tree, Tree]:
+        return params, state
+
+    def blank_images(self) -> jax.Array:
+        preprocessing = self.task.preprocessing
+        return jnp.zeros((1, *preprocessing.size, preprocessing.channels))
+
+
+def example_keys(key: jax.Array, count: int) -> jax.Array:
+    """A key for each row of the global batch."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
+
+
+def under_backbone(variables: Tree) -> Tree:
+    """A bare backbone's variables, where a classifier would keep them."""
+    return {collection: {"backbone": tree} for collection, tree in variables.items()}

@@ -1,0 +1,120 @@
+"""Masked patch prediction (ViT, Appendix B.1.2)."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from vit_jax.data import device
+from vit_jax.errors import UserError
+from vit_jax.models import create_backbone
+from vit_jax.models.layers import cut_patches
+from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
+from vit_jax.objectives.spec import ObjectiveSpec
+
+LEVELS = 8  # 3 bits a channel.
+CELLS = {"mean_colour": 1, "colour_grid": 4}  # Colours predicted along each side of a patch.
+
+
+def draw_corruption(key: jax.Array, patches: int, rate: float) -> Tree:
+    """For one image: which patches are scored, which get [mask], and whose embedding each one shows."""
+    choice_key, kind_key, other_key = jax.random.split(key, 3)
+    scored = jax.random.permutation(choice_key, patches) < max(1, round(rate * patches))
+    kind, own = jax.random.uniform(kind_key, (patches,)), jnp.arange(patches)
+    other = (own + jax.random.randint(other_key, (patches,), 1, max(patches, 2))) % patches
+    swapped = scored & (kind >= 0.8) & (kind < 0.9)
+    return {"scored": scored, "masked": scored & (kind < 0.8), "shown": jnp.where(swapped, other, own)}
+
+
+def colour_classes(pixels: jax.Array, size: int, cells: int) -> jax.Array:
+    """[batch, patches, cells * cells] indices of 3-bit mean colours, for pixels in 0 to 255."""
+    batch, channels = len(pixels), pixels.shape[-1]
+    patches = cut_patches(pixels, size).reshape(batch, -1, size, size, channels)
+    # Repeating pixels makes this an area average for sizes that the cells do not divide, such as 14.
+    times = cells // math.gcd(size, cells)
+    patches = patches.repeat(times, axis=2).repeat(times, axis=3)
+    side = size * times // cells
+    means = patches.reshape(batch, -1, cells, side, cells, side, channels).mean(axis=(3, 5))
+    levels = jnp.clip(means // (256 // LEVELS), 0, LEVELS - 1).astype(jnp.int32)
+    return (levels * LEVELS ** jnp.arange(channels)[::-1]).sum(-1).reshape(batch, -1, cells * cells)
+
+
+class MaskedPatch(Objective):
+    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+        super().__init__(spec, task)
+        model, channels = task.model, task.preprocessing.channels
+        if not model.is_transformer or model.hybrid:
+            raise UserError(
+                "masked_patch needs a ViT or an axial ViT on raw patches: convolutions would leak the hidden"
+                " pixels to their neighbours. Choose another model.name or objective.name."
+            )
+        if spec.target != "pixels" and channels > 3:
+            raise UserError(
+                f"3-bit colours of {channels} channels are too many; use objective.target=pixels."
+            )
+        if task.augmentation.mixup or task.augmentation.cutmix:
+            raise UserError("masked_patch has no labels to mix; set augment.mixup and augment.cutmix to 0.")
+        self.backbone = create_backbone(model, task.execution)
+        self.colours = LEVELS**channels
+        pixels = model.patch_size**2 * channels
+        outputs = pixels if spec.target == "pixels" else CELLS[spec.target] ** 2 * self.colours
+        self.decoder = nn.Dense(outputs, dtype=task.execution.dtype, kernel_init=nn.initializers.zeros)
+
+    def init(self, key: jax.Array) -> Tree:
+        keys, width = jax.random.split(key, 3), self.task.model.width
+        variables = under_backbone(dict(self.backbone.init(keys[0], self.blank_images())))
+        variables["params"]["decoder"] = self.decoder.init(keys[1], jnp.zeros(width))["params"]
+        variables["params"]["mask_token"] = 0.02 * jax.random.normal(keys[2], (width,))
+        return variables
+
+    def prepare(self, batch: Tree, key: jax.Array) -> Tree:
+        task, preprocessing, size = self.task, self.task.preprocessing, self.task.model.patch_size
+        (view,) = batch["views"]
+        view_keys, mask_keys, model_keys = (
+            example_keys(part, len(view)) for part in jax.random.split(key, 3)
+        )
+        images = device.augment(view_keys, view, task.augmentation, preprocessing)
+        if self.spec.target == "pixels":
+            targets = cut_patches(images, size).reshape(len(view), -1, self.decoder.features)
+        else:
+            pixels = jnp.round(255 * (images * jnp.array(preprocessing.std) + jnp.array(preprocessing.mean)))
+            targets = colour_classes(pixels, size, CELLS[self.spec.target])
+        corruption = jax.vmap(lambda one: draw_corruption(one, targets.shape[1], self.spec.corruption))(
+            mask_keys
+        )
+        return {"images": images, "targets": targets, "keys": model_keys, **corruption}
+
+    def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
+        def corrupt(embeddings: jax.Array) -> jax.Array:
+            # A matmul, since a gather's gradient is a scatter, which is slow on a TPU.
+            shown = (
+                jax.nn.one_hot(examples["shown"], embeddings.shape[1], dtype=embeddings.dtype) @ embeddings
+            )
+            return jnp.where(examples["masked"][..., None], params["mask_token"].astype(shown.dtype), shown)
+
+        stats, targets, scored = state["batch_stats"], examples["targets"], examples["scored"]
+        features, updated = self.backbone.apply(
+            {"params": params["backbone"], "batch_stats": stats.get("backbone", {})},
+            examples["images"],
+            train=True,
+            keys=examples["keys"],
+            grid=True,
+            edit_patches=corrupt,
+            mutable=["batch_stats"],
+        )
+        outputs = jnp.asarray(self.decoder.apply({"params": params["decoder"]}, features.grid), jnp.float32)
+        if self.spec.target == "pixels":
+            each = (outputs.reshape(targets.shape) - targets) ** 2
+        else:
+            each = optax.softmax_cross_entropy_with_integer_labels(
+                outputs.reshape(*targets.shape, -1), targets
+            )
+        loss = (each.mean(-1) * scored).sum() / scored.sum()
+        metrics = {} if self.spec.target == "pixels" else {"loss_over_chance": loss / math.log(self.colours)}
+        state = {**state, "batch_stats": {"backbone": updated["batch_stats"]} if stats else {}}
+        return loss, Outcome(state, metrics, features.pooled)
+
+
+OBJECTIVE = MaskedPatch

@@ -1,0 +1,175 @@
+"""What MoCo v3, SimCLR, BYOL and SwAV share: two views, the heads, a teacher and exact microbatching."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from vit_jax.data import device
+from vit_jax.data.specs import Augmentation
+from vit_jax.errors import UserError
+from vit_jax.models import create_backbone
+from vit_jax.objectives import microbatches
+from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
+from vit_jax.objectives.heads import MlpHead
+from vit_jax.objectives.spec import ObjectiveSpec
+
+Pair = tuple[jax.Array, jax.Array]
+Scored = tuple[jax.Array, dict[str, jax.Array]]
+
+
+def unit(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.maximum((x * x).sum(-1, keepdims=True), 1e-24))
+
+
+def similarities(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Cosines of unit rows. A TPU's default bfloat16 pass would be magnified by 1 / temperature."""
+    return jnp.matmul(a, b.T, precision="highest")
+
+
+class Siamese(Objective):
+    separable = False
+    defaults: ClassVar[dict[str, Any]]  # For the spec's unset fields.
+    has_teacher: ClassVar[bool]
+    projector_output_norm: ClassVar[bool]
+    heads_see_both_views: ClassVar[bool] = False  # As one BatchNorm batch.
+
+    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+        shared = dict(predictor_layers=0, predictor_output_norm=False, head_norm=True)
+        super().__init__(spec.with_defaults(**shared | self.defaults), task)
+        if task.augmentation.mixup or task.augmentation.cutmix or task.augmentation.repeats > 1:
+            raise UserError(
+                f"{spec.name} pairs each image with its own other view, so it cannot use augment.mixup,"
+                " augment.cutmix or augment.repeats; turn them off."
+            )
+        self.backbone = create_backbone(task.model, task.execution)
+        self.projector = self._head(self.spec.projector_layers, self.projector_output_norm)
+        self.predictor = self._head(self.spec.predictor_layers, self.spec.predictor_output_norm)
+
+    def _head(self, layers: int | None, output_norm: bool | None) -> MlpHead:
+        spec, norm = self.spec, bool(self.spec.head_norm)
+        assert spec.hidden_dim and spec.output_dim
+        return MlpHead(
+            layers or 0,
+            spec.hidden_dim,
+            spec.output_dim,
+            norm,
+            norm and bool(output_norm),
+            self.task.execution.dtype,
+        )
+
+    @abc.abstractmethod
+    def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
+        """The loss and its metrics, from both views' unit embeddings.
+
+        `targets` are the teacher's, which carry no gradient, or else `online` again.
+        """
+
+    @property
+    def passes_per_image(self) -> int:
+        return 2 * (3 + self.has_teacher)
+
+    @property
+    def views(self) -> tuple[Augmentation, ...]:
+        base = self.task.augmentation
+        if base.blur or base.solarise:
+            raise UserError(
+                "The two views differ in blur and solarisation: set objective.blur and objective.solarise"
+                " instead of augment.blur and augment.solarise."
+            )
+        pairs = zip(self.spec.blur, self.spec.solarise, strict=True)
+        return tuple(dataclasses.replace(base, blur=blur, solarise=solarise) for blur, solarise in pairs)
+
+    def init(self, key: jax.Array) -> Tree:
+        keys = jax.random.split(key, 3)
+        features, variables = self.backbone.init_with_output(keys[0], self.blank_images())
+        variables = under_backbone(dict(variables))
+        projected, projector = self.projector.init_with_output(keys[1], features.pooled)
+        variables["params"]["projector"] = projector["params"]
+        if self.predictor.layers:
+            variables["params"]["predictor"] = self.predictor.init(keys[2], projected)["params"]
+        return variables
+
+    def init_state(self, variables: Tree) -> Tree:
+        state = super().init_state(variables)
+        if self.has_teacher:
+            state["teacher"] = {name: variables["params"][name] for name in ("backbone", "projector")}
+        return state
+
+    def prepare(self, batch: Tree, key: jax.Array) -> Tree:
+        # The views stay uint8 until a microbatch needs them.
+        keys = [example_keys(jax.random.fold_in(key, view), len(batch["label"])) for view in range(2)]
+        return {"views": tuple(batch["views"]), "keys": tuple(keys)}
+
+    def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
+        def encode(stats: Tree, part: Tree) -> tuple[Tree, tuple[list[jax.Array], list[jax.Array]]]:
+            return self._encode(params, state.get("teacher"), stats, part)
+
+        if self.task.microbatches == 1:
+            stats, (features, teacher_features) = encode(state["batch_stats"], examples)
+        else:
+            # Only the features are kept. The heads and the loss then see the whole batch, and the backward
+            # pass reruns each microbatch against its slice of their gradient.
+            recomputed = jax.checkpoint(encode, prevent_cse=False)
+            stats, stacked = microbatches.scan(
+                recomputed, state["batch_stats"], examples, self.task.microbatches, self.task.execution
+            )
+            features, teacher_features = microbatches.join(stacked)
+
+        projected = self._apply(self.projector, params["projector"], features)
+        online = self._apply(self.predictor, params.get("predictor", {}), projected)
+        online = targets = (unit(online[0]), unit(online[1]))
+        if self.has_teacher:
+            taught = self._apply(self.projector, state["teacher"]["projector"], teacher_features)
+            targets = jax.lax.stop_gradient((unit(taught[0]), unit(taught[1])))
+        loss, metrics = self.compare(online, targets, params, step)
+        # 1 when the batch's directions cancel out, and 0 when they are all the same.
+        metrics["embedding_spread"] = jnp.sqrt(unit(projected[0]).var(axis=0).sum())
+        return loss, Outcome({**state, "batch_stats": stats}, metrics, features[0])
+
+    def _encode(
+        self, params: Tree, teacher: Tree | None, stats: Tree, examples: Tree
+    ) -> tuple[Tree, tuple[list[jax.Array], list[jax.Array]]]:
+        def run(weights: Tree, images: jax.Array, keys: jax.Array) -> tuple[jax.Array, Tree]:
+            variables = {"params": weights["backbone"], "batch_stats": stats.get("backbone", {})}
+            out, updated = self.backbone.apply(
+                variables, images, train=True, keys=keys, mutable=["batch_stats"]
+            )
+            return out.pooled, {"backbone": updated["batch_stats"]} if stats else {}
+
+        online, taught = [], []
+        for view, pixels, keys in zip(self.views, examples["views"], examples["keys"], strict=True):
+            view_keys, online_keys, teacher_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(
+                keys
+            )
+            images = device.augment(view_keys, pixels, view, self.task.preprocessing)
+            features, stats = run(params, images, online_keys)
+            online.append(features)
+            if teacher:
+                taught.append(run(teacher, images, teacher_keys)[0])
+        return stats, (online, taught)
+
+    def _apply(self, head: MlpHead, params: Tree, views: Any) -> Pair:
+        def run(x: jax.Array) -> Any:
+            return head.apply({"params": params}, x)
+
+        if not self.heads_see_both_views:
+            return run(views[0]), run(views[1])
+        both = run(jnp.stack(views, axis=1).reshape(2 * len(views[0]), -1))  # Interleaved, to stay on device.
+        return both[0::2], both[1::2]
+
+    def momentum(self, step: jax.Array) -> jax.Array | float:
+        if self.spec.momentum_schedule == "constant":
+            return self.spec.momentum
+        return 1 - (1 - self.spec.momentum) * (1 + jnp.cos(jnp.pi * step / self.task.total_steps)) / 2
+
+    def after_update(self, params: Tree, state: Tree, next_step: jax.Array) -> tuple[Tree, Tree]:
+        if not self.has_teacher:
+            return params, state
+        # MoCo v3 moves the teacher just before it computes a step's keys, so with that step's momentum.
+        student = {name: params[name] for name in state["teacher"]}
+        teacher = optax.incremental_update(student, state["teacher"], 1 - self.momentum(next_step))
+        return params, {**state, "teacher": teacher}

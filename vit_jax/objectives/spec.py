@@ -1,0 +1,59 @@
+"""The `objective.*` keys."""
+
+import dataclasses
+from typing import Any
+
+from vit_jax.errors import UserError, check_choice, check_range
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveSpec:
+    name: str = "supervised"
+
+    # supervised
+    loss: str = "softmax"
+    label_smoothing: float = 0.0
+
+    # moco_v3, simclr, byol, swav. None takes the method's own value.
+    temperature: float | None = None
+    hidden_dim: int | None = None
+    output_dim: int | None = None
+    projector_layers: int | None = None
+    predictor_layers: int | None = None
+    head_norm: bool | None = None  # BatchNorm in the heads.
+    predictor_output_norm: bool | None = None
+    momentum: float = 0.99
+    momentum_schedule: str = "cosine"  # Rises to 1, or stays "constant".
+    freeze_patches: bool = False  # The fixed random patch projection.
+    blur: tuple[float, ...] = (1.0, 0.1)  # Probabilities in the two views, as is solarise.
+    solarise: tuple[float, ...] = (0.0, 0.2)
+
+    # swav
+    prototypes: int = 3000
+    freeze_prototypes_steps: int = 313
+    sinkhorn_epsilon: float = 0.05
+    sinkhorn_rounds: int = 3
+
+    # masked_patch
+    corruption: float = 0.5
+    target: str = "mean_colour"
+
+    def __post_init__(self) -> None:
+        check_choice("objective.loss", self.loss, ("softmax", "sigmoid"))
+        check_choice("objective.momentum_schedule", self.momentum_schedule, ("cosine", "constant"))
+        check_choice("objective.target", self.target, ("mean_colour", "colour_grid", "pixels"))
+        for name in ("label_smoothing", "momentum", "corruption"):
+            check_range(f"objective.{name}", getattr(self, name), 0, 1)
+        lowest = dict(temperature=1e-6, sinkhorn_epsilon=1e-6, predictor_layers=0)
+        lowest |= dict.fromkeys(("hidden_dim", "output_dim", "projector_layers"), 1)
+        lowest |= dict.fromkeys(("prototypes", "sinkhorn_rounds"), 1)
+        for name, low in lowest.items():
+            if getattr(self, name) is not None:
+                check_range(f"objective.{name}", getattr(self, name), low)
+        for name in ("blur", "solarise"):
+            if len(getattr(self, name)) != 2:
+                raise UserError(f"objective.{name} needs two probabilities, one for each view.")
+
+    def with_defaults(self, **defaults: Any) -> "ObjectiveSpec":
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)

@@ -1,0 +1,64 @@
+"""SwAV: each view predicts the other's balanced assignment to prototypes."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from vit_jax.objectives.base import Tree
+from vit_jax.objectives.siamese import Pair, Scored, Siamese, similarities, unit
+
+
+def sinkhorn(scores: jax.Array, epsilon: float, rounds: int) -> jax.Array:
+    """Soft assignments [examples, prototypes]: rows sum to 1, and prototypes share the batch evenly.
+
+    In log space, where a small epsilon cannot overflow. The constant masses 1/K and 1/B cancel.
+    """
+    log_q = scores.astype(jnp.float32) / epsilon
+    for _ in range(rounds):
+        log_q = jax.nn.log_softmax(jax.nn.log_softmax(log_q, axis=0), axis=1)
+    return jnp.exp(log_q)
+
+
+class SwAV(Siamese):
+    # MoCo v3 trained SwAV's ViTs with no BatchNorm in the head.
+    defaults: ClassVar[dict[str, Any]] = dict(
+        temperature=0.1, hidden_dim=2048, output_dim=128, projector_layers=2, head_norm=False
+    )
+    has_teacher = False
+    projector_output_norm = False
+    heads_see_both_views = True
+
+    def init(self, key: jax.Array) -> Tree:
+        key, prototype_key = jax.random.split(key)
+        variables = super().init(key)
+        shape = (self.spec.prototypes, self.projector.output_dim)
+        variables["params"]["prototypes"] = unit(jax.random.uniform(prototype_key, shape, minval=-1))
+        return variables
+
+    def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
+        spec, prototypes = self.spec, params["prototypes"]
+        assert spec.temperature
+        prototypes = jnp.where(
+            step < spec.freeze_prototypes_steps, jax.lax.stop_gradient(prototypes), prototypes
+        )
+        scores = [similarities(view, prototypes) for view in online]
+        codes = [
+            sinkhorn(jax.lax.stop_gradient(s), spec.sinkhorn_epsilon, spec.sinkhorn_rounds) for s in scores
+        ]
+        swapped = zip(scores, codes[::-1], strict=True)
+        loss = jnp.stack([optax.softmax_cross_entropy(s / spec.temperature, q) for s, q in swapped]).mean()
+        # Sinkhorn always spreads the codes, so use is read from the raw scores.
+        chosen = jax.nn.one_hot(scores[0].argmax(-1), spec.prototypes).max(axis=0).sum()
+        return loss, {
+            "loss_over_chance": loss / math.log(max(spec.prototypes, 2)),
+            "prototype_use": chosen / min(scores[0].shape),
+        }
+
+    def after_update(self, params: Tree, state: Tree, next_step: jax.Array) -> tuple[Tree, Tree]:
+        return {**params, "prototypes": unit(params["prototypes"])}, state
+
+
+OBJECTIVE = SwAV
