@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+
 
 def set_defaults() -> None:
     """Quietens the native libraries. A variable that the user has set wins."""
@@ -11,6 +13,16 @@ def set_defaults() -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Otherwise etils imports TensorFlow to open any path.
     os.environ.setdefault("EPATH_USE_TF", "0")
+    if not has_tpu_chips():
+        # An installed libtpu would otherwise spend minutes asking for a cloud metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+def has_tpu_chips() -> bool:
+    """Whether this machine has a TPU's device files. Other Google devices, such as disks, have none."""
+    files = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
+    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+    return bool(files) and any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors)
 
 
 def cache_dir(purpose: str) -> Path:

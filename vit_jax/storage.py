@@ -51,3 +51,25 @@ def read_json(path: PathLike) -> Any:
         raise UserError(f"{path} does not exist.") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """In a bucket this copies every object and then deletes the originals."""
+    if not is_remote(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+        return
+    for child in source.iterdir():
+        if child.is_dir():
+            move_folder(child, target / child.name)
+        else:
+            child.copy(target / child.name, overwrite=True)
+    source.rmtree(missing_ok=True)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Libraries wrap the system's error in their own, often as text alone."""
+    if error is None:
+        return False
+    signs = ("No space left", "ENOSPC", "Disk quota exceeded", "EDQUOT")
+    return any(sign in str(error) for sign in signs) or is_disk_full(error.__cause__ or error.__context__)

@@ -6,6 +6,7 @@ so that `--help` answers at once.
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_program(argv: Sequence[str] | None = None) -> None:
+    # Wherever nothing is waiting to be saved, SIGTERM is one more Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main(argv))
 
 

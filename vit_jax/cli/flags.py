@@ -32,6 +32,15 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num_heads", type=int, help="attention heads, for a file that does not say")
 
 
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    """The arguments of `hosts.start`."""
+    parser.add_argument("--platform", choices=("cpu", "gpu", "tpu"), help="fail if JAX finds another")
+    group = parser.add_argument_group("several hosts (detected on Cloud TPU, GKE and Slurm)")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--num_processes", type=int)
+    group.add_argument("--process_id", type=int)
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 

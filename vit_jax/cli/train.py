@@ -1,0 +1,47 @@
+"""`vit-jax train`."""
+
+import argparse
+import pathlib
+import shlex
+from typing import Any
+
+from vit_jax.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config(parser)
+    parser.add_argument("--workdir", help="a folder or gs:// path for the run; the default is runs/NAME")
+    flags.add_hosts(parser)
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from vit_jax import configs, experiment
+    from vit_jax.training import hosts
+
+    config = configs.load_config(args.config, args.overrides)
+    workdir = args.workdir or f"runs/{pathlib.Path(args.config.partition(':')[0]).stem}"
+    hosts.start(args.coordinator, args.num_processes, args.process_id, args.platform)
+    with hosts.exiting_at_once_on_failure():
+        summary = experiment.train(config, workdir)
+    if hosts.is_lead():
+        flags.print_result(args, summary, _closing_words(summary, workdir, config.objective.name))
+
+
+def _closing_words(summary: dict[str, Any], workdir: str, objective: str) -> str:
+    result = f"Finished at step {summary['step']:,} with a training loss of {summary['train/loss']:.4f}."
+    if "eval/accuracy" in summary:
+        result += f" Accuracy: {summary['eval/accuracy']:.2%} of {summary['eval/count']:,} held-out images."
+    where = shlex.quote(workdir)
+    use = (
+        f"predict --weights={where} IMAGE"
+        if objective == "supervised"
+        else f"eval --weights={where} --protocol=knn --data=FOLDER"
+    )
+    suggestions = (
+        f"report {where}",
+        use,
+        "train --config=finetune --config.data.source=FOLDER",
+        "list configs",
+    )
+    return result + "\n\nTry next:" + "".join(f"\n  vit-jax {suggestion}" for suggestion in suggestions)

@@ -1,0 +1,111 @@
+"""Finds a config by name or path, passes it its arguments, and applies overrides."""
+
+import importlib
+import inspect
+import json
+import pathlib
+import pkgutil
+import re
+import runpy
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from vit_jax import storage
+from vit_jax.configs import schema, values
+from vit_jax.errors import UserError, check_choice, unknown
+
+_PACKAGE = "vit_jax.configs"
+_NOT_CONFIGS = {"loading", "schema", "sections", "sweep_format", "values"}
+
+
+def names() -> list[str]:
+    """The installed configs. Modules whose names start with an underscore are parts that they share."""
+    modules = pkgutil.iter_modules([str(pathlib.Path(__file__).parent)])
+    return sorted(m.name for m in modules if m.name not in _NOT_CONFIGS and not m.name.startswith("_"))
+
+
+def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A complete config with checked keys and types.
+
+    Args:
+      config: "NAME", "NAME:key=value,key=value", a .py file with `get_config` (arguments likewise), a
+        workdir's config.json, or a ConfigDict or dict with any of the keys.
+      overrides: Values by dotted key. Text is parsed as on the command line.
+    """
+    given = config if isinstance(config, ConfigDict | Mapping) else _read(str(config))
+    given = given.to_dict() if isinstance(given, ConfigDict) else dict(given)
+    sweep = given.pop("sweep", None)
+    loaded = schema.defaults()
+    for name, value in (traverse_util.flatten_dict(given, sep=".") | dict(overrides or {})).items():
+        set_value(loaded, name, value)
+    if sweep is not None:
+        with loaded.unlocked():
+            loaded.sweep = sweep
+    return loaded
+
+
+def set_value(config: ConfigDict, name: str, value: Any) -> None:
+    converted = values.convert(name, value)
+    section, _, key = name.rpartition(".")
+    (config[section] if section else config)[key] = converted
+
+
+def is_sweep(config: ConfigDict) -> bool:
+    return "sweep" in config
+
+
+def as_json(config: ConfigDict) -> dict[str, Any]:
+    return json.loads(json.dumps(config.to_dict()))
+
+
+def _read(text: str) -> Any:
+    if text.endswith(".json"):
+        return storage.read_json(text)
+    match = re.fullmatch(r"(.*?\.py)(?::(.*))?", text)
+    if not match:
+        name, _, arguments = text.partition(":")
+        check_choice("config", name, names())
+        return _call(importlib.import_module(f"{_PACKAGE}.{name}").get_config, name, arguments)
+    path = pathlib.Path(match[1]).expanduser()
+    if not path.is_file():
+        raise UserError(
+            f"The config file {path} does not exist. `vit-jax list configs` shows the installed ones."
+        )
+    try:
+        function = runpy.run_path(str(path)).get("get_config")
+        if not callable(function):
+            raise UserError(f"{path} must define get_config().")
+        config = _call(function, str(path), match[2] or "")
+    except UserError:
+        raise
+    except Exception as error:  # The user's own code: say where, without our frames.
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        where = f"{path}, line {lines[-1]}" if lines else str(path)
+        raise UserError(f"{where}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config in {path} must return a ConfigDict, not {type(config).__name__}.")
+    return config
+
+
+def _call(get_config: Callable[..., Any], name: str, text: str) -> Any:
+    """Passes "a=1,b=x" as keywords, each converted to its default's type."""
+    parameters = inspect.signature(get_config).parameters
+    if list(parameters) in (["arg"], ["config_string"]):  # ml_collections' own convention.
+        return get_config(text) if text else get_config()
+    arguments: dict[str, Any] = {}
+    for part in re.split(r",(?=\s*\w+=)", text) if text else ():
+        key, equals, value = (word.strip() for word in part.partition("="))
+        if not parameters:
+            raise UserError(f"The config {name} takes no arguments; change its keys with --config.KEY=VALUE.")
+        if not equals:
+            raise UserError(f"Give {name}'s arguments as key=value, with keys from: {', '.join(parameters)}.")
+        if key not in parameters:
+            raise unknown(f"argument of {name}:", key, parameters)
+        arguments[key] = values.like(parameters[key].default, key, value)
+    return get_config(**arguments)

@@ -1,0 +1,1 @@
+"""Evaluators: parameters to metrics. Each scores every example exactly once."""

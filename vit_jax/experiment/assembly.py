@@ -1,0 +1,125 @@
+"""Builds the train step from a recipe. Training, planning and checking all use this one path."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from vit_jax import inference
+from vit_jax.data.specs import Preprocessing
+from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.models import Execution, ModelSpec, counting
+from vit_jax.objectives import Task, objective_class
+from vit_jax.training import hardware, kernel_choice, schedules, sharding
+from vit_jax.training.step import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The model and the data, as far as the step depends on them."""
+
+    model: ModelSpec
+    preprocessing: Preprocessing
+    num_classes: int
+    multi_label: bool
+    num_examples: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Assembly:
+    recipe: Recipe
+    subject: Subject
+    learner: Learner
+    total_steps: int
+    warmup_steps: int
+
+    @property
+    def execution(self) -> Execution:
+        return self.learner.objective.task.execution
+
+    @property
+    def macs(self) -> int:
+        """Of one forward pass of one image."""
+        preprocessing = self.subject.preprocessing
+        return counting.measure(self.subject.model, preprocessing.size, preprocessing.channels, 0).macs
+
+    @property
+    def flops_per_image(self) -> float:
+        """The model's own work in training, as the papers count it: recomputation earns no credit."""
+        return 2.0 * self.macs * self.learner.objective.passes_per_image
+
+
+def resolve_execution(recipe: Recipe, model: ModelSpec, mesh: Mesh, *, verify: bool) -> Execution:
+    spec = recipe.execution
+    dtype = hardware.default_dtype(mesh.devices.flat[0]) if spec.dtype == "auto" else spec.dtype
+    execution = Execution(dtype=dtype, remat=spec.remat, scan=spec.scan, mesh=mesh)
+    attention = kernel_choice.choose_attention(
+        spec.attention, model, recipe.image_size, execution, verify=verify
+    )
+    return dataclasses.replace(execution, attention=attention)
+
+
+def assemble(recipe: Recipe, subject: Subject, execution: Execution) -> Assembly:
+    mesh = execution.mesh
+    assert mesh is not None
+    total_steps, per_epoch = recipe.steps(subject.num_examples)
+    warmup_steps = schedules.warmup_length(recipe.schedule, total_steps, per_epoch)
+    peak = recipe.optimizer.peak_rate(recipe.batch_size)
+    task = Task(
+        model=subject.model,
+        execution=execution,
+        preprocessing=subject.preprocessing,
+        augmentation=recipe.augment,
+        num_classes=subject.num_classes,
+        multi_label=subject.multi_label,
+        total_steps=total_steps,
+        microbatches=recipe.microbatches(sharding.batch_shards(mesh)),
+    )
+    learner = Learner(
+        objective_class(recipe.objective.name)(recipe.objective, task),
+        recipe.optimizer,
+        schedules.create_schedule(recipe.schedule, peak, warmup_steps, total_steps),
+        mesh,
+        recipe.batch_size,
+        shard_optimizer=recipe.mesh.shard_optimizer,
+        queue_size=min(recipe.monitor.queue_size, subject.num_examples or recipe.monitor.queue_size),
+        watch_gradients=recipe.monitor.gradients,
+    )
+    return Assembly(recipe, subject, learner, total_steps, warmup_steps)
+
+
+def abstract_step(config: Any, devices: Sequence[Any] | None = None) -> Assembly:
+    """What `train` would run on `devices`, made without the data; `.learner.lower()` traces the step.
+
+    The data is taken to be as `data.num_classes`, `data.channels` and `data.num_examples` say; if they
+    are unset, to be 1,000 classes of RGB. Weights are read only if no model is named.
+    """
+    recipe = read_recipe(config)
+    pretrained = None if recipe.model_name else inference.read_weights(recipe.init_from or "")
+    return _without_data(
+        recipe, recipe.model(pretrained and pretrained.spec), sharding.create_mesh(recipe.mesh, devices)
+    )
+
+
+def check(config: Any, num_devices: int | None = None) -> None:
+    """Raises `UserError` for any mistake that shows without the data, the weights or the devices."""
+    recipe = read_recipe(config)
+    shape = recipe.mesh.shape(num_devices) if num_devices else (1, recipe.mesh.fsdp, recipe.mesh.tensor)
+    recipe.microbatches(shape[0] * shape[1])
+    if recipe.model_name:
+        # The kernel's choice waits for the real devices, and the length for the real data.
+        execution = dataclasses.replace(recipe.execution, attention="plain")
+        data = dataclasses.replace(recipe.data, num_examples=recipe.data.num_examples or recipe.batch_size)
+        recipe = dataclasses.replace(recipe, execution=execution, data=data)
+        mesh = sharding.create_mesh(devices=jax.local_devices(backend="cpu")[:1])
+        _without_data(recipe, recipe.model(), mesh)
+
+
+def _without_data(recipe: Recipe, model: ModelSpec, mesh: Mesh) -> Assembly:
+    data = recipe.data
+    examples = data.num_examples and max(1, round(data.num_examples * data.fraction))
+    preprocessing = recipe.preprocessing(data.channels or 3)
+    subject = Subject(model, preprocessing, data.num_classes or 1000, bool(data.multi_label), examples)
+    return assemble(recipe, subject, resolve_execution(recipe, model, mesh, verify=False))

@@ -1,0 +1,98 @@
+"""What a run says about itself: at start-up, in its checkpoints and in summary.json."""
+
+import dataclasses
+import importlib.metadata
+from typing import Any
+
+import jax
+
+import vit_jax
+from vit_jax import data
+from vit_jax.experiment.assembly import Assembly
+from vit_jax.models import counting
+from vit_jax.training.progress import Progress
+from vit_jax.training.state import flatten
+
+
+def versions() -> dict[str, str]:
+    found = {"vit-jax": vit_jax.__version__}
+    for name in ("jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def machine(assembly: Assembly) -> dict[str, Any]:
+    """What decides a run's rounding. Hosts must agree on it."""
+    mesh, execution = assembly.learner.mesh, assembly.execution
+    return {
+        "device": mesh.devices.flat[0].device_kind,
+        "hosts": jax.process_count(),
+        "mesh": "x".join(map(str, mesh.devices.shape)),
+        "microbatches": assembly.learner.objective.task.microbatches,
+        **{name: getattr(execution, name) for name in ("dtype", "attention", "remat", "scan")},
+        **versions(),
+    }
+
+
+def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | None) -> dict[str, Any]:
+    subject, recipe = assembly.subject, assembly.recipe
+    return {
+        "model": subject.model.to_dict(),
+        "grid": subject.model.grid(subject.preprocessing.size),
+        "preprocessing": dataclasses.asdict(subject.preprocessing),
+        "labels": source.class_names and list(source.class_names),
+        "sigmoid": recipe.objective.loss == "sigmoid",
+        "config": recipe.values,
+        "inherited": inherited,
+        "data": {"fingerprint": source.fingerprint},
+        "machine": machine(assembly),
+    }
+
+
+def opening(assembly: Assembly, source: data.Source) -> str:
+    recipe, subject, learner, execution = (
+        assembly.recipe,
+        assembly.subject,
+        assembly.learner,
+        assembly.execution,
+    )
+    model, (height, width) = subject.model, recipe.image_size
+    params = flatten(learner.abstract_variables["params"])
+    frozen = counting.count_params([params[name] for name in learner.frozen])
+    shape = f"depth {model.depth}, width {model.width}" if model.is_transformer else f"units {model.units}"
+    splits = ", ".join(f"{split.count:,} {role}" for role, split in source.splits.items())
+    microbatches = learner.objective.task.microbatches
+    lines = {
+        "model": f"{recipe.model_name or recipe.init_from} ({shape}) at {height}x{width},"
+        f" {counting.count_params(params):,} parameters" + (f", {frozen:,} frozen" if frozen else ""),
+        "data": f"{source.name}: {splits}; "
+        + (f"{source.num_classes:,} classes" if source.labelled else "no labels"),
+        "devices": f"{learner.mesh.size} x {learner.mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s);"
+        f" mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
+        f" {execution.dtype}, {execution.attention} attention",
+        "steps": f"{assembly.total_steps:,} of {recipe.batch_size:,} images"
+        + (f" in {microbatches} microbatches" if microbatches > 1 else "")
+        + f" ({assembly.total_steps * recipe.batch_size / source.splits['train'].count:.3g} epochs),"
+        f" {recipe.objective.name}",
+        "rate": f"{recipe.optimizer.name} at {recipe.optimizer.peak_rate(recipe.batch_size):.3g},"
+        f" {assembly.warmup_steps:,} warm-up steps, then {recipe.schedule.decay}",
+    }
+    return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
+
+
+def summary(assembly: Assembly, row: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    images = row["step"] * assembly.recipe.batch_size
+    return {
+        **row,
+        "best": progress.best,
+        "warnings": progress.warnings,
+        "model": assembly.recipe.model_name,
+        "params": counting.count_params(assembly.learner.abstract_variables["params"]),
+        "train_examples": assembly.subject.num_examples,
+        "images_seen": images,
+        "exaflops": images * assembly.flops_per_image / 1e18,
+        "seconds": progress.seconds,
+    }

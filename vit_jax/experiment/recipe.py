@@ -1,0 +1,158 @@
+"""Reads a ConfigDict into typed, checked settings. Nothing below this layer sees a config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vit_jax import configs
+from vit_jax.configs.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
+from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
+from vit_jax.errors import UserError, check_range
+from vit_jax.models import ModelSpec, model_spec
+from vit_jax.objectives import ObjectiveSpec, objective_class
+from vit_jax.training import sharding
+from vit_jax.training.optimizers import OptimizerSpec
+from vit_jax.training.progress import LoopSpec
+from vit_jax.training.schedules import ScheduleSpec
+
+# What a name says about an architecture that its weights must agree with.
+_SHAPE = ("family", "width", "depth", "mlp_dim", "patch_size", "hybrid", "units", "width_factor")
+# What belongs to a run, and so is not taken over from pretrained weights.
+_NOT_INHERITED = dict(pre_logits=0, head_bias=0.0, dropout=0.0, attention_dropout=0.0, drop_path=0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    values: dict[str, Any]  # The whole config, as JSON holds it.
+    seed: int
+    image_size: tuple[int, int]
+    batch_size: int
+    microbatch_size: int | None
+    epochs: float | None
+    total_steps: int | None
+    init_from: str | None
+    keep_head: bool
+    allow_changes: bool
+    need_validation: bool
+    model_name: str | None
+    model_changes: dict[str, Any]
+    preprocess_changes: dict[str, Any]
+    data: SourceSpec
+    augment: Augmentation
+    objective: ObjectiveSpec
+    optimizer: OptimizerSpec
+    schedule: ScheduleSpec
+    mesh: sharding.MeshSpec
+    execution: ExecutionSpec
+    monitor: MonitorSpec
+    evaluators: EvaluatorsSpec
+    loop: LoopSpec
+
+    def model(self, pretrained: ModelSpec | None = None) -> ModelSpec:
+        """Pretrained weights bring their own architecture, down to the GELU and the epsilons."""
+        if pretrained is None:
+            return model_spec(self.model_name or "", **self.model_changes)
+        inherited = pretrained if self.keep_head else pretrained.replace(**_NOT_INHERITED)
+        spec = inherited.replace(**self.model_changes)
+        named = model_spec(self.model_name, **self.model_changes) if self.model_name else spec
+        for field in _SHAPE:
+            if getattr(named, field) != getattr(pretrained, field):
+                raise UserError(
+                    f"The config's model ({self.model_name or 'as changed'}) has {field} {getattr(named, field)}, but"
+                    f" {self.init_from} has {getattr(pretrained, field)}. With --config.model.name=None and no"
+                    f" model.{field}, the weights decide."
+                )
+        return spec
+
+    def preprocessing(self, channels: int, pretrained: Preprocessing | None = None) -> Preprocessing:
+        base = pretrained or Preprocessing()
+        return dataclasses.replace(base, size=self.image_size, channels=channels, **self.preprocess_changes)
+
+    def steps(self, num_examples: int | None) -> tuple[int, float]:
+        """The run's length, and the steps in one of the recipe's epochs.
+
+        If total_steps overrides epochs, an epoch shrinks with the run, and so does a warm-up in epochs.
+        """
+        if self.total_steps and self.epochs:
+            return self.total_steps, self.total_steps / self.epochs
+        if num_examples is None:
+            if not self.total_steps or self.schedule.warmup_epochs:
+                raise UserError("Epochs need the data's size, which is not at hand; set data.num_examples.")
+            return self.total_steps, 0.0
+        per_epoch = num_examples / self.batch_size
+        return self.total_steps or max(1, round((self.epochs or 0) * per_epoch)), per_epoch
+
+    def microbatches(self, shards: int) -> int:
+        """How many there are, given that each must divide among `shards` groups of devices."""
+        batch, microbatch = self.batch_size, min(self.microbatch_size or self.batch_size, self.batch_size)
+        if batch % shards:
+            nearest = max(1, round(batch / shards)) * shards
+            raise UserError(
+                f"batch_size={batch} does not divide among the mesh's {shards} batch shards (data times fsdp)."
+                f" The nearest that does is {nearest}."
+            )
+        if batch % microbatch or microbatch % shards:
+            raise UserError(
+                f"microbatch_size={microbatch} must divide batch_size={batch} and be a multiple of the mesh's"
+                f" {shards} batch shard(s). The nearest that does is {sharding.nearest_divisor(batch, microbatch, shards)}."
+            )
+        return batch // microbatch
+
+
+def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
+    config = configs.load_config(config)
+    if configs.is_sweep(config):
+        raise UserError("This config is a sweep of several runs; use `vit-jax sweep`.")
+    values = config.to_dict()
+    model = {key: value for key, value in values["model"].items() if value is not None}
+    if not (name := model.pop("name", None)) and not values["init_from"]:
+        raise UserError(
+            "Set model.name (see `vit-jax list models`), or init_from to take the model from weights."
+        )
+    if not values["total_steps"] and not values["epochs"]:
+        raise UserError("Set total_steps or epochs to something above 0.")
+    for key in ("microbatch_size", "epochs", "total_steps"):
+        check_range(key, values[key] or 0, 0)
+    check_range("batch_size", values["batch_size"], 1)
+    check_range("seed", values["seed"], 0, 2**31 - 1)
+    if values["keep_head"] and not values["init_from"]:
+        raise UserError("keep_head needs weights to keep it from; set init_from.")
+    loop = LoopSpec(**{field.name: values[field.name] for field in dataclasses.fields(LoopSpec)})
+    copied = (
+        "seed",
+        "batch_size",
+        "microbatch_size",
+        "epochs",
+        "total_steps",
+        "init_from",
+        "keep_head",
+        "allow_changes",
+    )
+    recipe = Recipe(
+        values=configs.as_json(config),
+        **{key: values[key] for key in copied},
+        image_size=_image_size(values["image_size"]),
+        need_validation=values["need_validation"] or loop.selects,
+        model_name=name,
+        model_changes=model,
+        preprocess_changes={key: value for key, value in values["preprocess"].items() if value is not None},
+        **{
+            section: configs.read_section(kind, values[section]) for section, kind in configs.SECTIONS.items()
+        },
+        loop=loop,
+    )
+    objective_class(recipe.objective.name)
+    if name:
+        recipe.model()
+    return recipe
+
+
+def _image_size(value: Any) -> tuple[int, int]:
+    sides = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise UserError(
+            f"image_size must be a number of pixels, or height and width as in 224x320, not {value!r}."
+        )
+    return sides[0], sides[1]

@@ -1,0 +1,71 @@
+"""Decides whether a run may go on from a checkpoint, and says what will differ."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from flax import traverse_util
+
+from vit_jax import configs, storage
+from vit_jax.experiment.recipe import Recipe
+from vit_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+# These leave what is learned the same, up to rounding. The source is compared by its fingerprint, so that
+# it may move.
+OPERATIONAL = (
+    *("log_every", "eval_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("profile_at", "hang_minutes", "microbatch_size", "allow_changes", "data.source", "data.data_dir"),
+    *("mesh", "execution.remat", "execution.scan", "execution.attention", "about", "evaluators"),
+    *("monitor.every", "monitor.queries", "monitor.neighbours", "monitor.temperature", "monitor.gradients"),
+)
+
+
+def flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    return traverse_util.flatten_dict(dict(values), sep=".")
+
+
+def differences(recipe: Recipe, about: Mapping[str, Any], fingerprint: str) -> list[str]:
+    # A key that is newer than the checkpoint had, in effect, its default.
+    before = flat(configs.as_json(configs.defaults())) | flat(about["config"])
+    free = [key for key in OPERATIONAL if not (key == "eval_every" and recipe.loop.early_stopping)]
+    changed = [
+        f"{key}: was {before[key]!r}, is now {value!r}"
+        for key, value in flat(recipe.values).items()
+        if value != before.get(key, value) and not any(f"{key}.".startswith(f"{name}.") for name in free)
+    ]
+    if fingerprint != about["data"]["fingerprint"]:
+        changed.append(
+            f"data: {recipe.data.source} does not have the examples that {before['data.source']} had"
+        )
+    return changed
+
+
+def check_recipe(recipe: Recipe, about: Mapping[str, Any], fingerprint: str, workdir: storage.Path) -> bool:
+    """Whether the recipe has changed. That is refused unless the config allows it."""
+    if not (changed := differences(recipe, about, fingerprint)):
+        return False
+    listing = "".join(f"\n  {line}" for line in changed)
+    if not recipe.allow_changes:
+        raise hosts.SharedUserError(
+            f"{workdir} holds a run with another recipe:{listing}\nUse a new --workdir, or pass"
+            " --config.allow_changes=True to go on from its checkpoint with these changes."
+        )
+    log.warning(f"Going on with a changed recipe:{listing}")
+    return True
+
+
+def note_new_machine(before: Mapping[str, Any], now: Mapping[str, Any], random_access: bool) -> None:
+    if changed := [
+        f"{key} {before.get(key)} -> {value}" for key, value in now.items() if before.get(key) != value
+    ]:
+        log.info(
+            f"Since the checkpoint: {', '.join(changed)}. Results may differ from an unbroken run's in rounding."
+        )
+    if before["hosts"] != now["hosts"] and not random_access:
+        log.warning(
+            "This source is read in sequence, a share to each host, so with another number of hosts the batches"
+            " from here on differ, and this epoch may repeat or miss examples. `vit-jax data prepare` writes a"
+            " format with no such limit."
+        )

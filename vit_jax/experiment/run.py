@@ -1,0 +1,169 @@
+"""`train`: starts, resumes or recognises as finished the run in a workdir."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+
+from vit_jax import configs, data, inference, logs, storage, weights
+from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import RunFailed, UserError
+from vit_jax.experiment import description, evaluators, resume
+from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_execution
+from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.models import ModelSpec
+from vit_jax.objectives import objective_class
+from vit_jax.training import checkpoints, compilation, feeding, hardware, hosts, lock, sharding
+from vit_jax.training.loop import Loop
+from vit_jax.training.progress import Progress
+from vit_jax.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
+    """Runs `config` (a ConfigDict or a config's name) to its end, and returns what summary.json holds.
+
+    A workdir with checkpoints is resumed, and a finished one is left as it is.
+    """
+    logs.show()
+    recipe, folder = read_recipe(config), storage.as_path(workdir)
+    if not recipe.data.source:
+        raise UserError("This config needs your data: pass --config.data.source=FOLDER, or tfds:NAME.")
+    compilation.enable_cache()
+    hosts.check_same({**resume.flat(recipe.values), **description.versions(), "workdir": str(folder)})
+    mesh = sharding.create_mesh(recipe.mesh)
+    recipe.microbatches(sharding.batch_shards(mesh))
+    try:
+        with contextlib.ExitStack() as stack:
+            hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
+            return _run(recipe, folder, mesh)
+    except OSError as error:
+        if not storage.is_disk_full(error):
+            raise
+        raise RunFailed(
+            f"The disk under {folder} is full. Free some space and rerun; checkpoints are intact."
+        ) from error
+
+
+def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict[str, Any]:
+    stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
+    # On resume the checkpoint stands in for the pretrained weights, which may be gone.
+    pretrained = inference.read_weights(recipe.init_from) if recipe.init_from and not stored else None
+    inherited = stored["inherited"] if stored else pretrained and _inheritance(pretrained)
+    base_model = inherited and ModelSpec.from_dict(inherited["model"])
+    base_preprocessing = inherited and configs.read_section(Preprocessing, inherited["preprocessing"])
+
+    source = _open_source(recipe, base_preprocessing, verify=not stored)
+    changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
+    if stored and not changed and (finished := hosts.on_lead(lambda: _finished(workdir, stored["step"]))):
+        log.info(f"{workdir} has already finished.")
+        return finished
+
+    model, split = recipe.model(base_model), source.splits["train"]
+    preprocessing = recipe.preprocessing(source.channels, base_preprocessing)
+    subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count)
+    execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
+    assembly = assemble(recipe, subject, execution)
+    about = description.about(assembly, source, inherited)
+    hosts.check_same({**about["machine"], "data": source.fingerprint})
+    hooks = evaluators.create_hooks(assembly, source)
+    log.info(description.opening(assembly, source))
+
+    learner = assembly.learner
+    if restored := checkpoints.restore(workdir, learner.abstract_state):
+        state, progress = restored[0], Progress(**restored[1]["progress"])
+        log.info(f"Resuming from step {int(state.step):,}.")
+        resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
+    else:
+        state, progress = _new_state(assembly, source, pretrained), Progress()
+    del pretrained, restored
+    hosts.on_lead(lambda: _begin(workdir, recipe))
+
+    peak = hardware.peak_flops(mesh.devices.flat[0])
+    utilisation = peak and assembly.flops_per_image / (peak * mesh.size)
+    loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, utilisation)
+    rows = data.train_batches(
+        split,
+        learner.objective.views,
+        preprocessing,
+        batch_size=recipe.batch_size,
+        seed=recipe.seed,
+        start_step=int(state.step),
+        **feeding.host_share(mesh),
+    )
+    with contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
+        result = loop.run(state, progress, batches)
+    summary = description.summary(assembly, result["row"], progress)
+    return hosts.on_lead(lambda: _finish(workdir, summary, result["details"]))
+
+
+def _inheritance(pretrained: weights.Weights) -> dict[str, Any]:
+    return {"model": pretrained.spec.to_dict(), "preprocessing": dataclasses.asdict(pretrained.preprocessing)}
+
+
+def _open_source(recipe: Recipe, inherited: Preprocessing | None, verify: bool) -> data.Source:
+    spec = recipe.data
+    if inherited and spec.channels is None:
+        spec = dataclasses.replace(spec, channels=inherited.channels)
+    source = data.open_source(
+        spec,
+        image_size=recipe.image_size,
+        need_validation=recipe.need_validation,
+        need_labels=objective_class(recipe.objective.name).needs_labels,
+        verify=verify,
+    )
+    if "train" not in source.splits:
+        raise UserError(
+            f"{spec.source} has no training split, only {', '.join(source.splits)}; set data.train_split."
+        )
+    return source
+
+
+def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh) -> Recipe:
+    """Kernels round differently, so on the same hardware a run that fell back to plain stays there."""
+    before = stored["machine"] if stored else {}
+    same_hardware = before.get("device") == mesh.devices.flat[0].device_kind
+    if recipe.execution.attention == "auto" and same_hardware and before["attention"] == "plain":
+        return dataclasses.replace(recipe, execution=dataclasses.replace(recipe.execution, attention="plain"))
+    return recipe
+
+
+def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weights | None) -> TrainState:
+    recipe, learner = assembly.recipe, assembly.learner
+    if pretrained is None:
+        return learner.init(recipe.seed)
+    names = source.class_names
+    if recipe.keep_head and pretrained.labels and names and tuple(names) != tuple(pretrained.labels):
+        log.warning(
+            f"keep_head takes the data's classes to be in the order of {pretrained.origin}'s; their names differ."
+        )
+    variables, report = weights.adapt(
+        pretrained,
+        learner.abstract_variables,
+        assembly.subject.model,
+        recipe.image_size,
+        keep_head=recipe.keep_head,
+    )
+    log.info(str(report))
+    return learner.init(recipe.seed, variables)
+
+
+def _finished(workdir: storage.Path, step: int) -> dict[str, Any] | None:
+    summary = storage.read_json(workdir / "summary.json") if (workdir / "summary.json").exists() else None
+    return summary if summary and summary.get("step") == step else None
+
+
+def _begin(workdir: storage.Path, recipe: Recipe) -> None:
+    for name in ("summary.json", "evaluation.json"):  # From before the run was extended.
+        (workdir / name).unlink(missing_ok=True)
+    storage.write_json(workdir / "config.json", recipe.values)
+
+
+def _finish(workdir: storage.Path, summary: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
+    if details:
+        storage.write_json(workdir / "evaluation.json", details)
+    storage.write_json(workdir / "summary.json", summary)  # Last, since it marks the run as finished.
+    return summary

@@ -1,0 +1,150 @@
+"""`vit_jax.load`: any weights, ready to predict and to embed. It does not need TensorFlow."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from vit_jax import storage, weights
+from vit_jax.data import device, images
+from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import UserError, check_choice, check_range
+from vit_jax.models import Classifier, ModelSpec
+from vit_jax.weights.bundle import Weights
+
+_BATCH_SIZE = 32
+
+
+def load(location: storage.PathLike, *, num_heads: int | None = None) -> "Model":
+    """Opens a workdir, one of its checkpoints, `hf:OWNER/NAME`, a Hugging Face folder or a weights file.
+
+    A workdir gives its last checkpoint, and "WORKDIR@best" the one that scored best on validation data.
+    """
+    return Model(read_weights(location, num_heads=num_heads))
+
+
+def read_weights(location: storage.PathLike, num_heads: int | None = None) -> Weights:
+    name = str(location)
+    if not name.startswith("hf:"):
+        path = storage.as_path(name.removesuffix("@best"))
+        if path.is_dir() and any(
+            (path / sign).exists() for sign in ("checkpoints", "metrics.jsonl", "_CHECKPOINT_METADATA")
+        ):
+            return _read_own(path, best=name.endswith("@best"))
+    return weights.read(name, num_heads=num_heads)
+
+
+def _read_own(path: storage.Path, best: bool) -> Weights:
+    from vit_jax.training import checkpoints  # Orbax is slow to import.
+
+    if not checkpoints.is_checkpoint(path):
+        if not (steps := checkpoints.saved_steps(path)):
+            raise UserError(f"{path} has no checkpoint yet; let the run reach its first save.")
+        workdir, path = path, path / checkpoints.FOLDER / str(steps[-1])
+        if best:
+            summary = workdir / "summary.json"
+            record = (
+                storage.read_json(summary) if summary.exists() else checkpoints.read_about(path)["progress"]
+            )
+            if not record["best"]:
+                raise UserError(f"{workdir} has no best checkpoint; train with --config.keep_best=True.")
+            path = path.parent / str(record["best"]["step"])
+    about = checkpoints.read_about(path)
+    group = "average" if any(name.startswith("average/") for name in about["arrays"]) else "params"
+    parts = [f"{group}/{name}" for name in ("backbone", "pre_logits", "head")]
+    arrays = checkpoints.read_arrays(path, [*parts, "objective/batch_stats"])
+    params = arrays[group]
+    spec = ModelSpec.from_dict(about["model"])
+    stored = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in about["preprocessing"].items()
+    }
+    return Weights(
+        spec=spec if "pre_logits" in params else spec.replace(pre_logits=0),
+        params=params,
+        preprocessing=Preprocessing(**stored),  # type: ignore[arg-type]
+        batch_stats=arrays.get("objective", {}).get("batch_stats", {}),
+        labels=tuple(about["labels"]) if about["labels"] and "head" in params else None,
+        sigmoid=about["sigmoid"],
+        origin=str(path),
+    )
+
+
+class Model:
+    """Weights on the default device, in float32. Images may be paths, PIL images or uint8 arrays."""
+
+    def __init__(self, loaded: Weights) -> None:
+        self.weights = loaded
+        self.module = Classifier(loaded.spec, loaded.num_classes)
+        self._logits = jax.jit(self.module.apply)
+        self._features = jax.jit(functools.partial(self.module.apply, method="features"))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.weights.params
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.weights.labels or map(str, range(self.weights.num_classes)))
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Any]:
+        return jax.device_put(self.weights.variables)
+
+    def logits(self, pixels: Any) -> np.ndarray:
+        """For images that are already resized and normalised: [batch, height, width, channels] floats."""
+        weights.require_head(self.weights)
+        preprocessing, pixels = self.weights.preprocessing, np.asarray(pixels)
+        shape = (*preprocessing.size, preprocessing.channels)
+        if pixels.shape[1:] != shape or np.issubdtype(pixels.dtype, np.integer):
+            raise UserError(
+                f"logits takes normalised floats of shape (batch, {str(shape)[1:]}, not {pixels.dtype}"
+                f" {pixels.shape}. `predict` takes pictures as they are."
+            )
+        return self._run(self._logits, pixels)
+
+    def predict(self, pictures: Any, top: int = 5) -> list[list[dict[str, Any]]]:
+        """For each image, its `top` classes as {index, label, probability}, the likeliest first."""
+        check_range("top", top, 1)
+        weights.require_head(self.weights)
+        labels, results = self.labels, []
+        for pixels, count in self._batches(pictures):
+            logits = self._run(self._logits, pixels)[:count]
+            scores = np.asarray(jax.nn.sigmoid(logits) if self.weights.sigmoid else jax.nn.softmax(logits))
+            for row, best in zip(scores, np.argsort(-logits, kind="stable")[:, :top].tolist(), strict=True):
+                results.append([{"index": i, "label": labels[i], "probability": float(row[i])} for i in best])
+        return results
+
+    def features(self, pictures: Any, layer: str = "pooled") -> np.ndarray:
+        """[images, width]: the backbone's output, or with layer="pre_logits" the head's input."""
+        check_choice("layer", layer, ("pooled", "pre_logits"))
+        batches = self._batches(pictures)
+        return np.concatenate(
+            [self._run(self._features, x)[layer == "pre_logits"][:count] for x, count in batches]
+        )
+
+    def _run(self, function: Any, pixels: Any) -> Any:
+        with jax.default_matmul_precision("highest"):  # Accelerators round float32 matmuls by default.
+            return jax.device_get(function(self.variables, pixels))
+
+    def _batches(self, pictures: Any) -> Iterator[tuple[jax.Array, int]]:
+        """Normalised batches of one size, to compile once, and the number of real images in each."""
+        if isinstance(pictures, np.ndarray):
+            is_one = pictures.ndim == 2 or (
+                pictures.ndim == 3 and pictures.shape[-1] <= max(4, self.weights.preprocessing.channels)
+            )
+        else:
+            is_one = isinstance(pictures, str | Image.Image) or hasattr(pictures, "__fspath__")
+        items = [pictures] if is_one else list(pictures)
+        if not items:
+            raise UserError("No images were given.")
+        size, preprocessing = min(_BATCH_SIZE, len(items)), self.weights.preprocessing
+        for start in range(0, len(items), size):
+            batch = [images.prepare(item, preprocessing) for item in items[start : start + size]]
+            yield (
+                device.normalise(np.stack(batch + batch[-1:] * (size - len(batch))), preprocessing),
+                len(batch),
+            )

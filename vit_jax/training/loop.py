@@ -1,0 +1,219 @@
+"""The one training loop.
+
+A checkpoint holds a step whose evaluation and log row are still to come, and a resumed run begins with
+those. So a stop at any moment, in the middle of an evaluation too, needs no special case.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import numbers
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from vit_jax import storage
+from vit_jax.errors import Diverged, Interrupted, unknown
+from vit_jax.training import checkpoints, hosts
+from vit_jax.training.guards import StopSignals, Watchdog
+from vit_jax.training.progress import Hook, LoopSpec, Progress
+from vit_jax.training.reporting import Reporter
+from vit_jax.training.stability import StabilityWatch
+from vit_jax.training.state import TrainState
+from vit_jax.training.step import Learner
+
+log = logging.getLogger(__name__)
+_GO_ON, _SAVE, _STOP = range(3)
+
+
+@dataclasses.dataclass
+class Loop:
+    learner: Learner
+    spec: LoopSpec
+    workdir: storage.Path
+    hooks: Sequence[Hook]
+    about: Mapping[str, Any]  # What checkpoints say about the run.
+    warmup_steps: int = 0
+    utilisation_per_image: float | None = None  # The share of all devices' peak that one image/s uses.
+
+    def run(self, state: TrainState, progress: Progress, batches: Iterator[Any]) -> dict[str, Any]:
+        """Trains to the end, and returns the last row with the evaluators' details."""
+        self._state, self._progress, self._step = state, progress, int(state.step)
+        self._total = self.learner.objective.task.total_steps
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._started_at = time.monotonic() - progress.seconds
+        self._unfetched: list[Any] = []
+        self._vote = hosts.Vote(self.learner.mesh)
+        with contextlib.ExitStack() as stack:
+            self._signals = stack.enter_context(StopSignals())
+            self._watchdog = stack.enter_context(Watchdog(self.spec.hang_minutes))
+            self._reporter = None
+            if hosts.is_lead():
+                self._reporter = Reporter(self.workdir, self._step, self._total, self.learner.batch_size)
+                stack.callback(self._reporter.close)
+            self._saver = checkpoints.Saver(self.workdir, self.spec.keep_checkpoints, self.about)
+            stack.callback(self._saver.close)
+            try:
+                return self._train(batches)
+            except Diverged as error:
+                kept = (
+                    f"The checkpoint of step {self._saved_step} is sound"
+                    if self._saved_step
+                    else "Nothing was saved"
+                )
+                raise Diverged(
+                    f"{error} {kept}. Try a lower optimizer.learning_rate, a longer warm-up or optimizer.clip_norm."
+                ) from None
+
+    def _train(self, batches: Iterator[Any]) -> dict[str, Any]:
+        self._stability = StabilityWatch(max(self.warmup_steps, self._total // 10), self._progress.warnings)
+        profile, step_function = self._profiler(), None
+        self._restart_clock()
+        result = self._finish_step() if self._step else None
+        while result is None:
+            asked_at = time.perf_counter()
+            batch = next(batches)
+            self._input_wait += time.perf_counter() - asked_at
+            if step_function is None:
+                step_function = self._compile(batch)
+            with jax.profiler.StepTraceAnnotation("train", step_num=self._step):
+                self._state, metrics = step_function(self._state, batch)
+            self._step += 1
+            self._unfetched.append(metrics)
+            if profile:
+                profile(self._step)
+            if self._reporter:
+                self._reporter.advance(self._step)
+            result = self._finish_step()
+        return result
+
+    def _compile(self, batch: Any) -> Any:
+        started = time.perf_counter()
+        log.info("Compiling the step...")
+        compiled = self.learner.step.lower(self._state, batch).compile()
+        log.info(f"Compiled in {time.perf_counter() - started:.0f} s.")
+        self._restart_clock()
+        return compiled
+
+    def _finish_step(self) -> dict[str, Any] | None:
+        """Saves, evaluates and logs as due. Returns the result if the run is over."""
+        step, spec, last = self._step, self.spec, self._step >= self._total
+
+        def due(every: int | None) -> bool:
+            return last or bool(every and step % every == 0)
+
+        if due(spec.checkpoint_every) or self._poll() == _SAVE:
+            self._save()
+        hooks = [hook for hook in self.hooks if due(hook.every)]
+        if not hooks and not due(spec.log_every):
+            return None
+
+        self._fetch()
+        row: dict[str, Any] = {"step": step, **self._progress.summarise(), **self._speed()}
+        details = self._evaluate(hooks, row)
+        before, stopping = dataclasses.asdict(self._progress), False
+        if spec.selects and due(spec.eval_every):
+            if spec.select_by not in row:
+                raise unknown("metric in select_by:", spec.select_by, row)
+            improved = self._progress.select(row, spec.select_by)
+            stopping = bool(
+                spec.early_stopping and self._progress.evaluations_since_best >= spec.early_stopping
+            )
+            if improved or stopping:
+                self._save(before)
+            if stopping and not last:
+                log.info(
+                    f"Stopping early: {spec.select_by} has not improved in {spec.early_stopping} evaluations."
+                )
+        if self._reporter:
+            self._reporter.write(row, self._progress.window)
+            self._stability.observe(row, self._progress.window)
+        self._progress.window = []
+        self._restart_clock()
+        if not (last or stopping):
+            return None
+        self._progress.seconds = time.monotonic() - self._started_at
+        return {"row": row, "details": details}
+
+    def _evaluate(self, hooks: Sequence[Hook], row: dict[str, Any]) -> dict[str, Any]:
+        details = {}
+        for hook in hooks:
+            for name, value in hook.evaluator(self._state, self._tick).items():
+                if isinstance(value, numbers.Real):
+                    row[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
+                else:
+                    details[name] = value
+        return details
+
+    def _tick(self) -> None:
+        if self._poll() == _SAVE:
+            self._save()
+
+    def _poll(self) -> int:
+        """What the hosts have agreed to do now. A stop is carried out here."""
+        self._watchdog.beat()
+        self._saver.check()
+        minutes = self.spec.checkpoint_minutes
+        overdue = (
+            minutes and time.monotonic() - self._saved_at > 60 * minutes and self._saved_step != self._step
+        )
+        verdict = self._vote.cast(_STOP if self._signals.received else _SAVE if overdue else _GO_ON)
+        if verdict == _STOP:
+            self._save()
+            self._saver.check(wait=True)
+            raise Interrupted(f"Stopped and saved at step {self._step}. Rerun the same command to go on.")
+        return verdict
+
+    def _fetch(self) -> None:
+        """Waits for the devices. Only logging and saving do this."""
+        for metrics in self._unfetched:
+            self._progress.window.append(
+                {name: float(value) for name, value in jax.device_get(metrics).items()}
+            )
+            self._watchdog.beat()
+        self._unfetched.clear()
+        self._progress.check_finite(self._step)
+
+    def _save(self, progress: dict[str, Any] | None = None) -> None:
+        if self._saved_step == self._step:
+            return
+        self._fetch()
+        if self._reporter:
+            self._reporter.flush()
+        progress = (progress or dataclasses.asdict(self._progress)) | {
+            "seconds": time.monotonic() - self._started_at
+        }
+        best = self._progress.best
+        self._saver.save(self._step, self._state, progress, best["step"] if best else None)
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._vote.forget()
+
+    def _restart_clock(self) -> None:
+        self._clock_step, self._clock, self._input_wait = self._step, time.perf_counter(), 0.0
+
+    def _speed(self) -> dict[str, float]:
+        """Since the last row, with saves counted and evaluation and compilation left out."""
+        steps, seconds = self._step - self._clock_step, time.perf_counter() - self._clock
+        if not steps:
+            return {}
+        images = steps * self.learner.batch_size / seconds
+        speed = {"speed/images_per_second": images, "speed/input_wait": self._input_wait / seconds}
+        if self.utilisation_per_image:
+            speed["speed/utilisation"] = images * self.utilisation_per_image
+        return speed
+
+    def _profiler(self) -> Any:
+        if self.spec.profile_at is None or not hosts.is_lead():
+            return None
+        from clu import periodic_actions
+
+        first = max(self.spec.profile_at, 2)  # CLU spends its first call on starting up.
+        return periodic_actions.Profile(
+            logdir=str(self.workdir),
+            first_profile=first,
+            num_profile_steps=5,
+            profile_duration_ms=None,
+            every_secs=None,
+        )

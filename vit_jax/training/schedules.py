@@ -1,0 +1,60 @@
+"""Learning-rate schedules: a linear warm-up, then a decay."""
+
+import dataclasses
+
+import optax
+
+from vit_jax.errors import check_choice, check_range
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduleSpec:
+    """The `schedule.*` keys."""
+
+    decay: str = "cosine"
+    # The warm-up's length. The first of these that is set decides.
+    warmup_steps: int | None = None
+    warmup_epochs: float | None = None
+    warmup_share: float = 0.0
+    start_rate: float = 0.0
+    end_rate: float = 0.0  # Of linear and cosine decay.
+    drop_at: tuple[float, ...] = (0.3, 0.6, 0.9)  # Step decay: shares of the whole run.
+    drop_factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_choice("schedule.decay", self.decay, ("cosine", "linear", "step", "constant"))
+        for name in ("warmup_steps", "warmup_epochs", "start_rate", "end_rate", "drop_factor"):
+            check_range(f"schedule.{name}", getattr(self, name) or 0, 0)
+        check_range("schedule.warmup_share", self.warmup_share, 0, 1)
+        for share in self.drop_at:
+            check_range("Each of schedule.drop_at", share, 0, 1)
+
+
+def warmup_length(spec: ScheduleSpec, total_steps: int, steps_per_epoch: float) -> int:
+    """A warm-up that would fill the run, as in a short trial of a long recipe, becomes a tenth of it."""
+    if spec.warmup_steps is not None:
+        steps = spec.warmup_steps
+    elif spec.warmup_epochs is not None:
+        steps = round(spec.warmup_epochs * steps_per_epoch)
+    else:
+        steps = round(spec.warmup_share * total_steps)
+    return steps if steps < total_steps else total_steps // 10
+
+
+def create_schedule(spec: ScheduleSpec, peak: float, warmup_steps: int, total_steps: int) -> optax.Schedule:
+    remaining = total_steps - warmup_steps
+    if spec.decay == "cosine":
+        decay = optax.cosine_decay_schedule(peak, remaining, spec.end_rate / peak if peak else 0.0)
+    elif spec.decay == "linear":
+        decay = optax.linear_schedule(peak, spec.end_rate, remaining)
+    else:
+        drops: dict[int, float] = {}
+        for share in spec.drop_at if spec.decay == "step" else ():
+            at = round(share * total_steps) - warmup_steps
+            drops[at] = drops.get(at, 1.0) * spec.drop_factor
+        decay = optax.piecewise_constant_schedule(peak, drops)
+    if not warmup_steps:
+        return decay
+    return optax.join_schedules(
+        [optax.linear_schedule(spec.start_rate, peak, warmup_steps), decay], [warmup_steps]
+    )

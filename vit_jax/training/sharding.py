@@ -1,0 +1,123 @@
+"""The (data, fsdp, tensor) mesh, and where on it each array lives."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from vit_jax.errors import UserError, check_range
+from vit_jax.models.execution import BATCH_AXES, MESH_AXES
+from vit_jax.training.state import TrainState, path_name
+
+# Heads and the MLP's hidden units are split, so a block needs one all-reduce after each half.
+_TENSOR_AXIS = (
+    (re.compile(r"(attention/(query|key|value)|mlp/hidden)/(kernel|bias)$"), -1),
+    (re.compile(r"(attention|mlp)/out/kernel$"), 0),
+    (re.compile(r"kernel$"), -1),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshSpec:
+    """The `mesh.*` keys. The data axis takes the devices that are left."""
+
+    fsdp: int = 1
+    tensor: int = 1
+    shard_optimizer: bool = True  # Also spread the optimizer's state, and so its work, over the data axis.
+
+    def __post_init__(self) -> None:
+        check_range("mesh.fsdp", self.fsdp, 1)
+        check_range("mesh.tensor", self.tensor, 1)
+
+    def shape(self, num_devices: int) -> tuple[int, int, int]:
+        for key, size, room in (
+            ("tensor", self.tensor, num_devices),
+            ("fsdp", self.fsdp, num_devices // self.tensor),
+        ):
+            if room % size:
+                raise UserError(
+                    f"mesh.fsdp={self.fsdp} times mesh.tensor={self.tensor} does not divide the {num_devices}"
+                    f" device(s). The nearest that does is mesh.{key}={nearest_divisor(room, size)}."
+                )
+        return num_devices // (self.fsdp * self.tensor), self.fsdp, self.tensor
+
+
+def nearest_divisor(number: int, near: int, multiple_of: int = 1) -> int:
+    divisors = [n for n in range(multiple_of, number + 1, multiple_of) if number % n == 0]
+    return min(divisors, key=lambda n: abs(n - near))
+
+
+def create_mesh(spec: MeshSpec | None = None, devices: Sequence[Any] | None = None) -> Mesh:
+    """Only the data axis crosses slices, since the network between them is slow."""
+    spec = spec or MeshSpec()
+    devices = list(devices or jax.devices())
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if devices[0].platform != "tpu":
+        grid = np.array(sorted(devices, key=lambda d: (d.process_index, d.id))).reshape(
+            spec.shape(len(devices))
+        )
+    elif slices > 1:
+        shape = spec.shape(len(devices) // slices)
+        grid = mesh_utils.create_hybrid_device_mesh(
+            shape, (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
+    else:
+        grid = mesh_utils.create_device_mesh(
+            spec.shape(len(devices)), devices, allow_split_physical_axes=True
+        )
+    # Explicit axes, the default of jax.make_mesh, fail on sharded convolutions and similarity matrices.
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+
+
+def parameter_sharding(mesh: Mesh, name: str, shape: Sequence[int], over_data: bool = False) -> NamedSharding:
+    """Tensor parallelism by name; then FSDP, and the data axis if asked, on the longest axis that divides."""
+    axes: list[tuple[str, ...]] = [() for _ in shape]
+    left = list(shape)
+
+    def split(mesh_axis: str, candidates: Sequence[int]) -> None:
+        size = mesh.shape[mesh_axis]
+        if size > 1 and (fitting := [axis for axis in candidates if left[axis] % size == 0]):
+            axis = max(fitting, key=lambda axis: left[axis])
+            axes[axis] += (mesh_axis,)
+            left[axis] //= size
+
+    split("tensor", [axis for pattern, axis in _TENSOR_AXIS if shape and pattern.search(name)][:1])
+    if len(shape) > 1:  # Gathering a vector costs more than it saves.
+        split("fsdp", range(len(shape)))
+        if over_data:
+            split("data", range(len(shape)))
+    return NamedSharding(mesh, PartitionSpec(*(names or None for names in axes)))
+
+
+def state_shardings(mesh: Mesh, state: TrainState, shard_optimizer: bool) -> TrainState:
+    def choose(path: Any, leaf: Any) -> NamedSharding:
+        name = path_name(path)
+        if name.startswith("queue/"):
+            return NamedSharding(mesh, PartitionSpec(None, BATCH_AXES))
+        return parameter_sharding(mesh, name, leaf.shape, shard_optimizer and name.startswith("optimizer/"))
+
+    return jax.tree_util.tree_map_with_path(choose, state)
+
+
+def place(array: Any, sharding: NamedSharding) -> jax.Array:
+    """Shards an array that every host has whole."""
+    array = np.asarray(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])

@@ -1,0 +1,200 @@
+"""The one train step, and the state that it starts from."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from vit_jax.errors import UserError
+from vit_jax.objectives import Objective, Outcome, microbatches
+from vit_jax.training import optimizers, sharding
+from vit_jax.training.state import TrainState, Tree, flatten, unflatten
+
+_INIT_STREAM = 2**32 - 1  # No step has this number.
+
+
+class Learner:
+    """An objective and an optimizer on a mesh."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: optimizers.OptimizerSpec,
+        schedule: optax.Schedule,
+        mesh: Mesh,
+        batch_size: int,
+        *,
+        shard_optimizer: bool = True,
+        queue_size: int = 0,
+        watch_gradients: bool = False,
+    ) -> None:
+        self.objective, self.schedule, self.mesh, self.batch_size = objective, schedule, mesh, batch_size
+        self._spec, self._shard_optimizer = optimizer, shard_optimizer
+        self._queue_slots, self._watch_gradients = -(-queue_size // batch_size), watch_gradients
+        self._init_variables = jax.jit(objective.init)  # Traced once, though used three times.
+        self.abstract_variables: Tree = jax.eval_shape(self._init_variables, jax.random.key(0))
+        names = list(flatten(self.abstract_variables["params"]))
+        self.frozen = optimizers.matching((*optimizer.freeze, *objective.frozen), names, "optimizer.freeze")
+        if len(self.frozen) == len(names):
+            raise UserError("optimizer.freeze leaves no parameter to train; narrow it.")
+        decayed = optimizers.matching(optimizer.decay_on, names, "optimizer.decay_on")
+        self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed)
+
+    @functools.cached_property
+    def abstract_state(self) -> TrainState:
+        """Shapes that carry their shardings."""
+        shapes = jax.eval_shape(self._new_state, jax.ShapeDtypeStruct((), jnp.uint32), {})
+        shardings = sharding.state_shardings(self.mesh, shapes, self._shard_optimizer)
+        return jax.tree.map(
+            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
+        )
+
+    @property
+    def abstract_batch(self) -> Tree:
+        task = self.objective.task
+
+        def rows(*shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(
+                (self.batch_size, *shape), dtype, sharding=sharding.batch_sharding(self.mesh)
+            )
+
+        view = rows(*task.preprocessing.size, task.preprocessing.channels, dtype=jnp.uint8)
+        label = rows(*([1] if task.multi_label else []), dtype=jnp.int32)
+        return {"views": (view,) * len(self.objective.views), "label": label, "index": rows(dtype=jnp.int32)}
+
+    @functools.cached_property
+    def _shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+    def init(self, seed: int, pretrained: Tree | None = None) -> TrainState:
+        """A new state, made in its shards. `pretrained` holds any part of the variables."""
+        given = {
+            name: sharding.place(value, sharding.parameter_sharding(self.mesh, name, value.shape))
+            for name, value in flatten(pretrained or {}).items()
+        }
+        return jax.jit(self._new_state, out_shardings=self._shardings)(jnp.uint32(seed), given)
+
+    def _new_state(self, seed: jax.Array, given: Tree) -> TrainState:
+        fresh = flatten(self._init_variables(jax.random.fold_in(jax.random.key(seed), _INIT_STREAM)))
+        variables = unflatten(
+            {name: given.get(name, value).astype(value.dtype) for name, value in fresh.items()}
+        )
+        params = variables["params"]
+        state = TrainState(
+            step=jnp.zeros((), jnp.int32),
+            seed=seed,
+            params=params,
+            optimizer=self._optimizer.init(self._trainable(params)),
+            objective=self.objective.init_state(variables),
+            average=params if self._spec.polyak else {},
+            queue={},
+        )
+        if not self._queue_slots:
+            return state
+        features = jax.eval_shape(self._features, state, self.abstract_batch)
+        if features is None:
+            raise UserError("monitor.queue_size is for the self-supervised objectives; set it to 0.")
+        shape = (self._queue_slots, self.batch_size)
+        queue = {
+            "features": jnp.zeros((*shape, features.shape[-1])),
+            "labels": jnp.full(shape, -1, jnp.int32),
+        }
+        return state._replace(queue=queue)
+
+    def _features(self, state: TrainState, batch: Tree) -> jax.Array | None:
+        examples = self.objective.prepare(batch, jax.random.key(0))
+        return self.objective.loss(state.params, state.objective, examples, state.step)[1].features
+
+    def _trainable(self, params: Tree) -> Tree:
+        return {name: value for name, value in flatten(params).items() if name not in self.frozen}
+
+    @functools.cached_property
+    def step(self) -> Any:
+        """The jitted (state, batch) -> (state, metrics). It donates the state."""
+        return jax.jit(
+            self._step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0
+        )
+
+    def lower(self) -> Any:
+        """The step, traced for this mesh without data or memory."""
+        return self.step.lower(self.abstract_state, self.abstract_batch)
+
+    def gradients(self, state: TrainState, batch: Tree) -> tuple[jax.Array, Outcome, Tree]:
+        """The whole batch's loss, outcome and gradient; frozen parameters have none."""
+        objective, count = self.objective, self.objective.task.microbatches
+        examples = objective.prepare(batch, jax.random.fold_in(jax.random.key(state.seed), state.step))
+        everything, trainable = flatten(state.params), self._trainable(state.params)
+
+        @functools.partial(jax.value_and_grad, has_aux=True)
+        def differentiate(trainable: Tree, part: Tree) -> tuple[jax.Array, Outcome]:
+            return objective.loss(unflatten(everything | trainable), state.objective, part, state.step)
+
+        if count == 1 or not objective.separable:
+            (loss, outcome), gradients = differentiate(trainable, examples)
+            return loss, outcome, gradients
+
+        def accumulate(total: Tree, part: Tree) -> tuple[Tree, Any]:
+            (loss, outcome), gradients = differentiate(trainable, part)
+            return optax.tree.add_scale(total, 1 / count, gradients), (
+                loss,
+                outcome.metrics,
+                outcome.features,
+            )
+
+        zeros, execution = optax.tree.zeros_like(trainable), objective.task.execution
+        gradients, (losses, metrics, features) = microbatches.scan(
+            accumulate, zeros, examples, count, execution
+        )
+        outcome = Outcome(state.objective, jax.tree.map(jnp.mean, metrics), microbatches.join(features))
+        return losses.mean(), outcome, gradients
+
+    def _step(self, state: TrainState, batch: Tree) -> tuple[TrainState, dict[str, jax.Array]]:
+        loss, outcome, gradients = self.gradients(state, batch)
+        trainable = self._trainable(state.params)
+        updates, optimizer = self._optimizer.update(gradients, state.optimizer, trainable)
+        params = unflatten(flatten(state.params) | dict(optax.apply_updates(trainable, updates)))
+        params, objective = self.objective.after_update(params, outcome.state, state.step + 1)
+        metrics = {
+            "loss": loss,
+            "learning_rate": jnp.asarray(self.schedule(state.step), jnp.float32),
+            "gradient_norm": optax.tree.norm(gradients),
+            **outcome.metrics,
+            **(_layer_maxima(gradients) if self._watch_gradients else {}),
+        }
+        queue = state.queue
+        if queue:
+            # The monitor's kNN votes for one class, so rows with several labels give none.
+            labels = batch["label"] if batch["label"].ndim == 1 else jnp.full(self.batch_size, -1, jnp.int32)
+            latest = {"features": outcome.features, "labels": labels}
+            queue = {name: queue[name].at[state.step % self._queue_slots].set(latest[name]) for name in queue}
+        average = self._average(state, params)
+        return TrainState(state.step + 1, state.seed, params, optimizer, objective, average, queue), metrics
+
+    def _average(self, state: TrainState, params: Tree) -> Any:
+        if not self._spec.polyak:
+            return {}
+        # Debiased, as Adam's moments are: at 0.9999 the untrained start would otherwise keep 14% of the
+        # weight after a 20,000-step fine-tuning.
+        forget = 1 - self._spec.polyak
+        share = forget / -jnp.expm1((state.step + 1) * jnp.log1p(-forget))
+        return optax.incremental_update(params, state.average, share)
+
+
+def _layer_maxima(gradients: Tree) -> dict[str, jax.Array]:
+    """The largest gradient entry in the backbone's first and last trainable layers (MoCo v3, Figure 4)."""
+    layer = re.compile(r"backbone/(stem/)?(root_conv|stage_\d+/unit_\d+|patch_embedding|block_\d+)/")
+    kinds = ("root", "stag", "patc", "bloc")
+    by_depth: dict[tuple[int, ...], list[jax.Array]] = {}
+    for name, gradient in gradients.items():
+        if match := layer.match(name):
+            depth = (kinds.index(match[2][:4]), *map(int, re.findall(r"\d+", match[2])))
+            by_depth.setdefault(depth, []).append(gradient)
+    ends = {"first_layer": min(by_depth), "last_layer": max(by_depth)} if by_depth else {}
+    return {
+        f"gradient_max/{name}": jnp.stack([jnp.abs(gradient).max() for gradient in by_depth[depth]]).max()
+        for name, depth in ends.items()
+    }
