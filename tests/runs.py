@@ -1,0 +1,47 @@
+"""The tiny run that tests share. Keeping its shapes lets them share its compiled step too."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import vit_jax
+
+TINY = {
+    "model.depth": 1,
+    "model.width": 16,
+    "model.mlp_dim": 16,
+    "model.num_heads": 2,
+    "augment.mixup": 0.0,
+    "evaluators.batch_size": 128,
+    "batch_size": 16,
+    "total_steps": 6,
+    "log_every": 2,
+    "eval_every": None,
+    "checkpoint_every": None,
+}
+
+
+def tiny(overrides=None, **top_level):
+    return vit_jax.load_config("quickstart", {**TINY, **(overrides or {}), **top_level})
+
+
+def tiny_flags(overrides=None, **top_level):
+    values = {**TINY, **(overrides or {}), **top_level}
+    return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in values.items())]
+
+
+def start(*arguments, devices=1, env=None, **options):
+    """`vit-jax` as a process of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "vit_jax", *map(str, arguments)],
+        env={**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **(env or {})},
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
+    )
+
+
+def rows(workdir, name="metrics.jsonl"):
+    """The logged rows, without the timings."""
+    parsed = map(json.loads, (Path(workdir) / name).read_text().splitlines())
+    return [{key: value for key, value in row.items() if not key.startswith("speed/")} for row in parsed]
