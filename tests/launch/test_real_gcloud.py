@@ -1,0 +1,116 @@
+"""The real gcloud, against a loopback server, with local folders for workers."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.launch.cloud import PROJECT, REGION, ApiError
+from vit_jax.launch import dry_run, supervisor
+from vit_jax.launch.gcloud import CloudError, Gcloud
+from vit_jax.launch.plane import Phase
+from vit_jax.launch.record import Record
+
+pytestmark = pytest.mark.slow
+
+PRIVATE = {
+    "network": "net",
+    "subnetwork": "subnet",
+    "service_account": "runner@test-project.iam.gserviceaccount.com",
+    "internal_ips": True,
+    "create_flags": ["--description=a b"],
+}
+# The first attempt has a crash, and a survivor that ignores SIGTERM: that takes every kind of command.
+TRAINER = """echo "attempt $attempt"
+    ((attempt > 1)) && exit
+    trap '' TERM; touch "$FAKE_CLOUD/deaf-$WORKER"
+    ((WORKER == 0)) && linger
+    exit 1"""
+
+
+def shape(command):
+    """A command without the parts that differ from launch to launch, or from worker to worker."""
+    line = re.sub(r"demo-[0-9a-fx]{8}-vm\d+", "INSTANCE", shlex.join(command))
+    line = re.sub(r"demo-[0-9a-fx]{8}(-\d)?", "NAME", line)
+    return re.sub(r"(--worker=|echo |read_log |run-|setup-)\d+", r"\1N", line)
+
+
+@pytest.mark.parametrize(
+    "machines",
+    [{}, {"queued": True, "slices": 2, **PRIVATE}, {"api": "compute", "tpu": "v5p-16", "project": ""}],
+    ids=["node", "queued-multislice", "instance-group"],
+)
+def test_gcloud_accepts_every_command_and_the_dry_run_lists_just_those(
+    lab, cloud, real_gcloud, monkeypatch, machines
+):
+    monkeypatch.setattr(supervisor, "SAVE_SECONDS", 0)
+    lab.trainer(TRAINER)
+    lab.launch(**machines).result()
+    assert not cloud.ours()
+    assert "attempt 2" in lab.log()
+
+    record = Record.load("demo")
+    listed = dry_run.describe(record.request, lab.bundle(record.request)).splitlines()
+    listed = {shape(shlex.split(line)[1:]) for line in listed if line.startswith("gcloud")}
+    assert {shape(command) for command in real_gcloud if command[0] != "config"} == listed
+
+    if machines.get("api") == "compute":
+        group = cloud.requests["instanceGroupManagers"]["body"]
+        assert (group["targetSize"], group["targetSizePolicy"]["mode"]) == (2, "BULK")
+        assert cloud.requests["resourcePolicies"]["body"]["workloadPolicy"]["acceleratorTopology"] == "2x2x2"
+        machine = cloud.requests["instanceTemplates"]["body"]["properties"]
+        assert (machine["machineType"], machine["scheduling"]["provisioningModel"]) == (
+            "ct5p-hightpu-4t",
+            "SPOT",
+        )
+        assert machine["serviceAccounts"][0]["scopes"] == ["https://www.googleapis.com/auth/cloud-platform"]
+    elif machines.get("queued"):
+        queued = cloud.requests["queuedResources"]["body"]
+        node = queued["tpu"]["nodeSpec"][0]["node"]
+        assert ("spot" in queued, node["runtimeVersion"], node["description"]) == (
+            True,
+            "v2-alpha-tpuv6e",
+            "a b",
+        )
+        assert node["networkConfig"] == {"network": "net", "subnetwork": "subnet", "enableExternalIps": False}
+    else:
+        node = cloud.requests["nodes"]["body"]
+        assert (node["acceleratorType"], node["schedulingConfig"]["spot"]) == ("v6e-16", True)
+
+
+@pytest.mark.parametrize(
+    "machines",
+    [
+        {"spot": False, **PRIVATE},
+        {"spot": False, "queued": True},
+        {"spot": False, "api": "compute", "tpu": "tpu7x-8", **PRIVATE},
+    ],
+    ids=["node", "queued", "instance-group"],
+)
+def test_the_other_flags_and_the_errors_that_we_tell_apart(lab, cloud, real_gcloud, machines):
+    plane = Record(lab.request(**machines), "0123abcd", "").plane(Gcloud(), 0)
+    cloud.create_errors = [ApiError(409, "ABORTED", "There is no more capacity in the zone")]
+    with pytest.raises(CloudError) as failure:
+        plane.create()
+    assert failure.value.no_capacity
+    plane.create()
+    plane.create()  # Already exists.
+    seen = plane.look()
+    assert "Welcome" in plane.gcloud.run(plane.shell_command(seen.workers[0], "true"))
+    plane.gcloud.run(plane.copy_command(seen.workers[0], __file__, "copy"))
+    assert (cloud.homes()[0] / "copy").exists()
+    if machines.get("api") == "compute":
+        (interface,) = cloud.requests["instanceTemplates"]["body"]["properties"]["networkInterfaces"]
+        assert interface["subnetwork"].endswith(f"{PROJECT}/regions/{REGION}/subnetworks/subnet")
+        assert not interface.get("accessConfigs")
+    cloud.preempt()
+    assert plane.look().phase == Phase.LOST
+    plane.delete()
+    plane.delete()  # Not found.
+    assert not cloud.ours()
+
+
+def test_gcloud_does_reject_a_wrong_flag(lab, cloud, real_gcloud):
+    with pytest.raises(AssertionError, match="unrecognized arguments"):
+        lab.launch(create_flags=["--runtime-version=x"]).result()
+    assert not cloud.events

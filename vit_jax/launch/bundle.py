@@ -1,0 +1,160 @@
+"""The files that every worker gets: the running copy of vit_jax, the user's files, and scripts."""
+
+import dataclasses
+import gzip
+import hashlib
+import importlib.metadata
+import io
+import os
+import shlex
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import vit_jax
+from vit_jax.errors import UserError
+from vit_jax.launch.request import Job
+
+HERE = Path(__file__).parent
+MOST_BYTES = 500 * 2**20
+_LEFT_OUT = {"__pycache__", "node_modules"}
+_PREAMBLE = """\
+#!/usr/bin/env bash
+set -eu
+cd "$(dirname "$0")"
+if [ -f env.sh ]; then . ./env.sh; fi
+export PATH="$PWD/venv/bin:$PATH" PYTHONPATH="$PWD/code" PYTHONUNBUFFERED=1
+cd code
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    files: dict[str, bytes]
+    executable: frozenset[str] = frozenset()
+
+    @property
+    def digest(self) -> str:
+        hashed = hashlib.sha256()
+        for name, content in sorted(self.files.items()):
+            hashed.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
+        return hashed.hexdigest()[:10]
+
+    def mode(self, name: str) -> int:
+        return 0o600 if name == "env.sh" else 0o755 if name in self.executable else 0o644
+
+    def archive(self) -> bytes:
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w") as tar:
+            for name, content in sorted(self.files.items()):
+                entry = tarfile.TarInfo(name)
+                entry.size, entry.mode = len(content), self.mode(name)
+                entry.mtime = 86400  # tar warns about a time of 0.
+                tar.addfile(entry, io.BytesIO(content))
+        return gzip.compress(packed.getvalue(), compresslevel=6, mtime=0)
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(self.mode(name))
+            path.write_bytes(content)
+
+
+def build(job: Job) -> Bundle:
+    """Takes the package from wherever it was imported: a checkout, edits and all, or a wheel."""
+    package = Path(vit_jax.__file__).parent
+    sources = included(job)
+    config = _ship_config(job.config, sources)
+    sources |= {f"vit_jax/{path.relative_to(package).as_posix()}": path for path in _files_in(package)}
+    size = sum(path.stat().st_size for path in sources.values())
+    if size > MOST_BYTES:
+        raise UserError(
+            f"--include adds up to {size / 2**20:,.0f} MB for every worker. Keep data in a bucket."
+        )
+    scripts = {
+        "job.sh": job_script(job, config),
+        "progress.sh": _script("echo 0" if job.sweep else _python("vit_jax.launch.progress", job.workdir)),
+        "python-version": f"{job.python}\n",
+        "requirements.txt": "".join(f"{line}\n" for line in [*requirements(), *job.pip]),
+    }
+    if job.env:
+        scripts["env.sh"] = "".join(
+            f"export {name}={shlex.quote(value)}\n" for name, value in job.env.items()
+        )
+    if job.setup:
+        scripts["user-setup.sh"] = f"{job.setup}\n"
+    try:
+        files = {f"code/{name}": path.read_bytes() for name, path in sources.items()}
+    except OSError as error:
+        raise UserError(f"Cannot ship {error.filename}: {error.strerror}.") from None
+    files |= {name: (HERE / name).read_bytes() for name in ("setup.sh", "worker.sh", "constraints.txt")}
+    files |= {name: os.fsencode(text) for name, text in scripts.items()}
+    return Bundle(
+        files, frozenset(f"code/{name}" for name, path in sources.items() if os.access(path, os.X_OK))
+    )
+
+
+def job_script(job: Job, config: str) -> str:
+    """Runs the job with any further arguments that the script is given."""
+    overrides = [f"--config.{key}={value}" for key, value in job.overrides.items()]
+    flags = [f"--config={config}", f"--workdir={job.workdir}", *overrides, "--platform=tpu"]
+    return _script(_python("vit_jax", "sweep" if job.sweep else "train", *flags) + ' "$@"')
+
+
+def requirements() -> list[str]:
+    try:
+        declared = importlib.metadata.requires("vit-jax") or []
+    except importlib.metadata.PackageNotFoundError:  # Run from a checkout that was never installed.
+        tested = (HERE / "constraints.txt").read_text().splitlines()
+        declared = [line for line in tested if not line.startswith(("#", "tensorflow=="))]
+    return ["jax[tpu]", *(line for line in declared if "extra ==" not in line)]
+
+
+def included(job: Job) -> dict[str, Path]:
+    """The --include files, by their path from the current folder, which the workers see too."""
+    files = {}
+    for given in job.include:
+        path = Path(os.path.abspath(given))
+        if not path.exists():
+            raise UserError(f"--include={given} does not exist.")
+        if not path.is_relative_to(Path.cwd()):
+            raise UserError(
+                f"--include={given} is outside the current folder. Launch from a folder above it."
+            )
+        files |= {file.relative_to(Path.cwd()).as_posix(): file for file in _files_in(path)}
+    return files
+
+
+def _ship_config(config: str, sources: dict[str, Path]) -> str:
+    """Adds a config file, and the modules beside it. Returns --config as the workers must spell it."""
+    name, colon, arguments = config.partition(":")
+    if not name.endswith(".py"):
+        return config
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    inside = path.is_relative_to(Path.cwd())
+    folder = path.parent.relative_to(Path.cwd()) if inside else Path("user_config")
+    sources |= {(folder / file.name).as_posix(): file for file in path.parent.glob("*.py") if file.is_file()}
+    return f"{(folder / path.name).as_posix()}{colon}{arguments}"
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    """Hidden files and virtual environments stay behind, unless they are named outright."""
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            unwanted = (
+                child.name.startswith(".") or child.name in _LEFT_OUT or (child / "pyvenv.cfg").exists()
+            )
+            loop = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+            if not unwanted and not loop:
+                yield from _files_in(child)
+
+
+def _python(module: str, *arguments: str) -> str:
+    return shlex.join(["exec", "python", "-m", module, *arguments])
+
+
+def _script(line: str) -> str:
+    return f"{_PREAMBLE}{line}\n"

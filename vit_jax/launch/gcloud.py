@@ -1,0 +1,117 @@
+"""Runs gcloud, and reads its failures."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from vit_jax.errors import UserError
+
+Command = list[str]  # gcloud's arguments.
+SHORT_SECONDS = 600.0
+LONG_SECONDS = 3600.0  # Creating or deleting a large slice.
+
+
+class Cancelled(Exception):
+    """The supervisor is exiting."""
+
+
+class CloudError(Exception):
+    """gcloud failed, or reported that Google could not do as asked."""
+
+    def _says(self, pattern: str) -> bool:
+        return re.search(pattern, str(self), re.IGNORECASE) is not None
+
+    @property
+    def not_found(self) -> bool:
+        return self._says(r"NOT_FOUND|was not found")
+
+    @property
+    def already_exists(self) -> bool:
+        return self._says(r"ALREADY_EXISTS|already exists")
+
+    @property
+    def no_capacity(self) -> bool:
+        """Worth waiting for. Exhausted quota has the same status code, but does not pass by itself."""
+        stockout = r"no more capacity|insufficient capacity|POOL_EXHAUSTED|not have enough resources|stockout"
+        return self._says(stockout)
+
+    @property
+    def passing(self) -> bool:
+        """A fault of the network or the service, rather than of the request."""
+        return self._says(r"UNAVAILABLE|INTERNAL_ERROR|internal error|DEADLINE_EXCEEDED|Connection|timed out")
+
+
+class Gcloud:
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+
+    def execute(self, command: Sequence[str], timeout: float) -> tuple[int, str, str]:
+        """Exit status, stdout and stderr."""
+        program = shutil.which("gcloud")
+        if not program:
+            raise UserError(
+                "gcloud is not on PATH. Install the Google Cloud CLI and run `gcloud auth login`, or "
+                "add --dry-run to see the commands."
+            )
+        deadline = time.monotonic() + timeout
+        # A session of its own lets us end gcloud together with the ssh processes that it starts.
+        with subprocess.Popen(
+            [program, *command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            try:
+                while time.monotonic() < deadline:
+                    if self.cancelled.is_set():
+                        raise Cancelled
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        out, err = process.communicate(timeout=0.5)
+                        return process.returncode, out, err
+                return 124, "", f"gcloud timed out after {timeout:.0f} s."
+            finally:
+                if process.returncode is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+
+    def run(self, command: Command, timeout: float = SHORT_SECONDS) -> str:
+        status, out, err = self.execute(command, timeout)
+        if status:
+            raise CloudError(reason(err) or f"gcloud exited with status {status}.")
+        return out
+
+    def look_up(self, command: Command) -> Any:
+        """The JSON that a command prints, or None if Google says that there is no such thing."""
+        try:
+            return json.loads(self.run(command))
+        except CloudError as error:
+            if error.not_found:
+                return None
+            raise
+        except json.JSONDecodeError as error:
+            raise CloudError(f"gcloud did not print JSON: {error}.") from None
+
+    def default_project(self) -> str:
+        try:
+            project = self.run(["config", "get", "project"]).strip()
+        except CloudError as error:
+            raise UserError(f"gcloud does not work: {error}") from None
+        if not project:
+            raise UserError("No project is set. Give --project, or run `gcloud config set project PROJECT`.")
+        return project
+
+
+def reason(stderr: str) -> str:
+    """gcloud's last lines, without its progress dots."""
+    return "\n".join([line for line in stderr.splitlines() if line.strip(". ")][-20:])

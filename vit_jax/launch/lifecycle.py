@@ -1,0 +1,197 @@
+"""Starting, resuming, stopping and deleting a launch."""
+
+import dataclasses
+import logging
+import secrets
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from vit_jax import storage
+from vit_jax.errors import Interrupted, RunFailed, UserError
+from vit_jax.launch import record as records
+from vit_jax.launch.bundle import Bundle
+from vit_jax.launch.gcloud import Gcloud
+from vit_jax.launch.record import Outcome, Progress, Record
+from vit_jax.launch.request import Request
+from vit_jax.launch.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def start(request: Request, bundle: Bundle, gcloud: Gcloud, detach: bool = False) -> None:
+    """Begins a launch, or picks it up if the same one is under way."""
+    with records.supervising(request.name):
+        record = _enrol(request, bundle, gcloud)
+        if not detach:
+            return _see_through(record, gcloud)
+    _supervise_in_background(record)
+
+
+def resume(name: str, gcloud: Gcloud, detach: bool = False) -> None:
+    """Carries on with the code that was first shipped, after a stop or a failure too."""
+    Record.load(name)
+    with records.supervising(name):
+        record = Record.load(name)
+        for shard, progress in enumerate(record.all_progress()):
+            if progress.outcome not in (Outcome.NONE, Outcome.FINISHED):
+                progress.outcome, progress.message, progress.failures = Outcome.NONE, "", 0
+                progress.attempt += 1
+                record.save_progress(shard, progress)
+        record.give_order("")
+        if not detach:
+            return _see_through(record, gcloud)
+    _supervise_in_background(record)
+
+
+def stop(name: str, gcloud: Gcloud) -> None:
+    """Has the run save and exit, and gives its slices back."""
+    record = _carry_out("stop", name, gcloud)
+    for message in dict.fromkeys(progress.message for progress in record.all_progress()):
+        log.info("%s", message)
+    _check_released(record)
+    if any(progress.outcome == Outcome.STOPPED for progress in record.all_progress()):
+        log.info("Continue with `vit-jax launch resume %s`.", name)
+
+
+def delete(name: str, gcloud: Gcloud) -> None:
+    """Deletes the slices at once, and then the record. The workdir is not touched."""
+    record = _carry_out("delete", name, gcloud)
+    _check_released(record)
+    with records.supervising(name, wait=True):
+        shutil.rmtree(record.folder)
+    log.info("Deleted %s. Its workdir, %s, is untouched.", name, record.request.job.workdir)
+
+
+def _carry_out(order: str, name: str, gcloud: Gcloud) -> Record:
+    """A live supervisor obeys the order and exits. We then do whatever is left."""
+    Record.load(name).give_order(order)
+    if records.is_supervised(name):
+        log.info("Waiting for the supervisor to %s %s.", order, name)
+    with records.supervising(name, wait=True):
+        record = Record.load(name)
+        _supervise(record, gcloud)
+    return record
+
+
+def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud) -> Record:
+    name = request.name
+    earlier = Record.load(name) if name in records.names() else None
+    states = earlier.all_progress() if earlier else []
+    under_way = any(state.requested and not state.outcome for state in states)
+    has_slices = any(state.requested for state in states)
+    if not request.machines.project:
+        project = earlier.request.machines.project if earlier and has_slices else gcloud.default_project()
+        request = dataclasses.replace(
+            request, machines=dataclasses.replace(request.machines, project=project)
+        )
+    if earlier and has_slices:
+        _check_same(earlier.request, request, under_way)
+    if earlier and under_way:
+        if bundle.digest != earlier.digest:
+            log.warning(
+                "Your code has changed. %s goes on with the old: stop it first to ship the new.", name
+            )
+        log.info("Picking up %s.", name)
+        record = dataclasses.replace(earlier, request=request)
+    else:
+        record = Record(
+            request, earlier.token if earlier and has_slices else secrets.token_hex(4), bundle.digest
+        )
+        if not has_slices:
+            shutil.rmtree(record.folder, ignore_errors=True)
+        record.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        storage.write_whole(record.archive, bundle.archive())
+        for shard, old in enumerate(states if has_slices else []):  # Slices left by --keep are used again.
+            record.save_progress(shard, Progress(old.attempt + 1, old.requested, old.held, old.reached))
+    record.save()
+    record.give_order("")
+    return record
+
+
+def _check_same(earlier: Request, request: Request, under_way: bool) -> None:
+    def settings(of: Request) -> dict[str, object]:
+        job = dataclasses.asdict(of.job) if under_way else {"sweep": of.job.sweep}
+        return dataclasses.asdict(of.machines) | job
+
+    old, new = settings(earlier), settings(request)
+    if changed := [key for key in old if old[key] != new[key]]:
+        name = request.name
+        raise UserError(
+            f"A launch called {name} still has slices, and differs in: {', '.join(changed)}. Give this one "
+            f"another --name, or end that one with `vit-jax launch delete {name}`."
+        )
+
+
+def _see_through(record: Record, gcloud: Gcloud) -> None:
+    _supervise(record, gcloud)
+    states = record.all_progress()
+    worst_first = [Outcome.FAILED, Outcome.REFUSED, Outcome.STOPPED, Outcome.FINISHED]
+    worst = min(states, key=lambda state: worst_first.index(Outcome(state.outcome)))
+    if worst.outcome == Outcome.FINISHED:
+        log.info("%s", worst.message)
+    _check_released(record, worst.message)
+    if worst.outcome == Outcome.STOPPED:
+        raise Interrupted(f"{worst.message} Continue with `vit-jax launch resume {record.name}`.")
+    if worst.outcome == Outcome.REFUSED:
+        raise UserError(worst.message)
+    if worst.outcome == Outcome.FAILED:
+        raise RunFailed(f"{worst.message}\nSee `vit-jax launch logs {record.name}`.")
+
+
+def _supervise(record: Record, gcloud: Gcloud) -> None:
+    supervisors = [Supervisor(record, shard, gcloud) for shard in range(record.request.shards)]
+    advice = (
+        f"Any slices of {record.name} are still running and billed. Supervise them again with "
+        f"`vit-jax launch resume {record.name}`, or end them with `vit-jax launch stop {record.name}`."
+    )
+    with ThreadPoolExecutor(len(supervisors)) as pool:
+        try:
+            futures = [pool.submit(supervisor.run) for supervisor in supervisors]
+            for future in as_completed(futures):
+                future.result()
+        except KeyboardInterrupt:
+            gcloud.cancelled.set()
+            raise Interrupted(f"The supervisor has stopped. {advice}") from None
+        except BaseException:
+            gcloud.cancelled.set()
+            if any(progress.requested for progress in record.all_progress()):
+                log.warning("%s", advice)
+            raise
+
+
+def _check_released(record: Record, context: str = "") -> None:
+    if not any(progress.requested for progress in record.all_progress()):
+        return
+    cure = f"`vit-jax launch delete {record.name}`"
+    if record.request.policy.keep and record.order != "delete":
+        log.warning("The slices are kept, and billed, until %s.", cure)
+    else:
+        raise RunFailed(
+            f"{context}\nA slice could not be deleted and may still be billed. Run {cure}.".strip()
+        )
+
+
+def _supervise_in_background(record: Record) -> None:
+    with open(record.folder / "supervisor.log", "ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "vit_jax", "launch", "resume", record.name],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    while not records.is_supervised(record.name):
+        try:
+            status = process.wait(0.1)
+        except subprocess.TimeoutExpired:
+            continue
+        if status:
+            raise RunFailed(f"The supervisor exited at once. See {output.name}.")
+        return
+    log.info(
+        "Supervising in the background (process %d). Watch with `vit-jax launch logs %s --follow`.",
+        process.pid,
+        record.name,
+    )

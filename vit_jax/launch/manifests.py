@@ -1,0 +1,164 @@
+"""The same job as a GKE JobSet or a SkyPilot task, for those whose own scheduler does the supervising."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vit_jax.errors import UserError
+from vit_jax.launch.bundle import Bundle
+from vit_jax.launch.request import Request
+from vit_jax.launch.supervisor import SAVE_SECONDS, shard_arguments
+
+_DOCKERFILE = """\
+FROM python:{python}-slim
+WORKDIR /job
+COPY setup.sh python-version requirements.txt constraints.txt ./
+RUN UV_NO_CACHE=1 bash setup.sh
+COPY . .
+"""
+
+
+def jobset(request: Request, shard: int, image: str) -> dict[str, Any]:
+    machines, accelerator = request.machines, request.machines.accelerator
+    nodes = {
+        "cloud.google.com/gke-tpu-accelerator": accelerator.generation.gke_label,
+        "cloud.google.com/gke-tpu-topology": accelerator.topology,
+    }
+    container = {
+        "name": "vit-jax",
+        "image": image,
+        # exec, so that SIGTERM reaches the trainer. setup.sh has only the user's command left to run.
+        "command": ["bash", "-c", f"bash setup.sh && exec {_job_line(request, shard)}"],
+        # Kubernetes expands $(NAME) in a value, and reads $$ as $.
+        "env": [{"name": name, "value": value.replace("$", "$$")} for name, value in request.job.env.items()],
+        "ports": [{"containerPort": port} for port in (8471, 8080, 8482)],  # TPU, multislice, JAX.
+        "resources": {"limits": {"google.com/tpu": accelerator.chips_per_host}},
+    }
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": int(SAVE_SECONDS),
+        "hostNetwork": True,
+        "dnsPolicy": "ClusterFirstWithHostNet",
+        "nodeSelector": nodes | ({"cloud.google.com/gke-spot": "true"} if machines.spot else {}),
+        **({"serviceAccountName": machines.service_account} if machines.service_account else {}),
+        "containers": [container],
+    }
+    job = {
+        "parallelism": accelerator.hosts,
+        "completions": accelerator.hosts,
+        "completionMode": "Indexed",
+        "backoffLimit": 0,
+        # These two fail the Job with the reason PodFailurePolicy, which restarts the set for free.
+        "podFailurePolicy": {
+            "rules": [
+                {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+                {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [75]}},
+            ]
+        },
+        "template": {"spec": pod},
+    }
+    free_restart = {
+        "action": "RestartJobSetAndIgnoreMaxRestarts",
+        "onJobFailureReasons": ["PodFailurePolicy"],
+    }
+    return {
+        "apiVersion": "jobset.x-k8s.io/v1alpha2",
+        "kind": "JobSet",
+        "metadata": {
+            "name": _name(request, shard),
+            "annotations": {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"},
+        },
+        "spec": {
+            "failurePolicy": {
+                "maxRestarts": request.policy.max_failures - 1,
+                "rules": [{"name": "preempted", **free_restart}],
+            },
+            "replicatedJobs": [
+                {"name": "slice", "replicas": request.slices_per_shard, "template": {"spec": job}}
+            ],
+        },
+    }
+
+
+def skypilot_task(request: Request, shard: int, folder: Path) -> dict[str, Any]:
+    machines, accelerator = request.machines, request.machines.accelerator
+    return {
+        "name": _name(request, shard),
+        "resources": {
+            "infra": f"gcp/{machines.region}/{machines.zone}" if machines.zone else "gcp",
+            "accelerators": f"tpu-{accelerator.api_name}",
+            "accelerator_args": {
+                "runtime_version": machines.runtime or accelerator.generation.runtime_version
+            },
+            "use_spot": machines.spot,
+            "job_recovery": {
+                "max_restarts_on_errors": request.policy.max_failures - 1,
+                "recover_on_exit_codes": [75],
+            },
+        },
+        "workdir": str(folder),
+        "setup": "bash setup.sh",
+        "run": _job_line(request, shard),
+    }
+
+
+def write_jobset(request: Request, bundle: Bundle, out: str, image: str) -> list[str]:
+    """Writes a Docker context and the manifest. Returns the commands that submit them."""
+    if not image:
+        raise UserError("--emit=jobset needs --image, the name under which you will push the container.")
+    if "@" in request.machines.service_account:
+        raise UserError(
+            "With --emit=jobset, --service_account is a Kubernetes service account, not an address."
+        )
+    folder = _write_bundle(bundle, out)
+    (folder / "Dockerfile").write_text(_DOCKERFILE.format(python=request.job.python))
+    (folder / ".dockerignore").write_text("env.sh\njobset.yaml\n")  # Both hold --env's values.
+    manifest = folder / "jobset.yaml"
+    manifest.touch(0o600)
+    sets = [jobset(request, shard, image) for shard in range(request.shards)]
+    manifest.write_text(yaml.safe_dump_all(sets, sort_keys=False))
+    return [
+        shlex.join(["docker", "build", "--platform=linux/amd64", f"--tag={image}", str(folder)]),
+        shlex.join(["docker", "push", image]),
+        shlex.join(["kubectl", "apply", f"--filename={manifest}"]),
+    ]
+
+
+def write_skypilot(request: Request, bundle: Bundle, out: str) -> list[str]:
+    """Writes SkyPilot's workdir and a task a shard. Returns the commands that submit them."""
+    if not request.machines.accelerator.generation.runtime_version:
+        raise UserError(
+            f"The SkyPilot task cannot ask for {request.machines.tpu}. Use --emit=jobset, or no --emit."
+        )
+    if request.slices_per_shard > 1:
+        raise UserError("The SkyPilot task trains on one slice. For several, use --queued or --emit=jobset.")
+    folder = _write_bundle(bundle, out)
+    commands = []
+    for shard in range(request.shards):
+        path = folder / f"{_name(request, shard)}.sky.yaml"
+        path.write_text(yaml.safe_dump(skypilot_task(request, shard, folder), sort_keys=False))
+        commands.append(shlex.join(["sky", "jobs", "launch", "--detach-run", str(path)]))
+    return commands
+
+
+def _write_bundle(bundle: Bundle, out: str) -> Path:
+    if not out:
+        raise UserError("--emit needs --out, a new folder for the manifest and the code.")
+    folder = Path(out).expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--out={out} is not an empty folder. Name a new one, or remove it first.")
+    try:
+        bundle.write(folder)
+    except OSError as error:
+        raise UserError(f"Cannot write to --out={out}: {error.strerror}.") from None
+    return folder
+
+
+def _job_line(request: Request, shard: int) -> str:
+    return shlex.join(["bash", "job.sh", *shard_arguments(shard, request.shards)])
+
+
+def _name(request: Request, shard: int) -> str:
+    return f"{request.name}-s{shard}" if request.shards > 1 else request.name

@@ -1,0 +1,160 @@
+"""What is remembered of a launch on this machine, so that any later command can pick it up."""
+
+import contextlib
+import dataclasses
+import enum
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from vit_jax import storage
+from vit_jax.errors import UserError, unknown
+from vit_jax.launch.compute import InstanceGroup
+from vit_jax.launch.gcloud import Gcloud
+from vit_jax.launch.plane import Plane
+from vit_jax.launch.request import Request, check_name
+from vit_jax.launch.tpu_api import QueuedTpuNodes, TpuNodes
+
+FORMAT = 1
+
+
+class Outcome(enum.StrEnum):
+    NONE = ""
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    REFUSED = "refused"  # The user's mistake.
+    FAILED = "failed"
+
+
+@dataclasses.dataclass
+class Progress:
+    """One shard's story so far. Each change is saved before it is acted on."""
+
+    attempt: int = 1
+    requested: bool = False  # Resources may exist under the shard's name.
+    held: bool = False  # The current slice has been seen ready.
+    reached: bool = False  # Some worker has answered, on this slice or an earlier one.
+    preemptions: int = 0
+    failures: int = 0  # Since the run last got further.
+    furthest_step: int = 0
+    shard_done: bool = False
+    summarising: bool = False  # The sweep's last shard goes on to write the table.
+    log_worker: int = 0
+    log_offset: int = 0
+    outcome: str = Outcome.NONE
+    message: str = ""
+
+
+def home() -> Path:
+    """Not a cache: to lose a record is to lose track of machines that cost money."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return Path(os.environ.get("VIT_JAX_LAUNCHES") or state / "vit-jax/launches").absolute()
+
+
+def names() -> list[str]:
+    return sorted(path.parent.name for path in home().glob("*/launch.json"))
+
+
+@contextlib.contextmanager
+def supervising(name: str, wait: bool = False) -> Iterator[None]:
+    """The right to change a launch. The lock ends with its process, however that ends."""
+    home().mkdir(parents=True, exist_ok=True, mode=0o700)
+    with open(home() / f"{name}.lock", "w") as lock:
+        for tries_left in reversed(range(5)):  # `is_supervised` holds the lock for an instant.
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                break
+            except BlockingIOError:
+                if not tries_left:
+                    raise UserError(
+                        f"{name} already has a supervisor. Watch it with `vit-jax launch logs {name} "
+                        "--follow`, or give this launch another --name."
+                    ) from None
+                time.sleep(0.05)
+        yield
+
+
+def is_supervised(name: str) -> bool:
+    try:
+        with open(home() / f"{name}.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    request: Request
+    token: str  # Random, and part of every resource's name: what bears it, we made.
+    digest: str  # Of the bundle.
+
+    @classmethod
+    def load(cls, name: str) -> "Record":
+        check_name(name)
+        if name not in names():
+            raise (
+                unknown("launch", name, names())
+                if names()
+                else UserError(f"There are no launches in {home()}.")
+            )
+        saved = storage.read_json(home() / name / "launch.json")
+        if saved.get("format") != FORMAT:
+            raise UserError(f"{name} was launched by another version of vit-jax. Use that one to manage it.")
+        return cls(Request.from_dict(saved["request"]), saved["token"], saved["digest"])
+
+    def save(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # --env may hold secrets.
+        storage.write_json(self.folder / "launch.json", {"format": FORMAT, **dataclasses.asdict(self)})
+
+    @property
+    def name(self) -> str:
+        return self.request.name
+
+    @property
+    def folder(self) -> Path:
+        return home() / self.name
+
+    @property
+    def archive(self) -> Path:
+        return self.folder / f"bundle-{self.digest}.tgz"
+
+    @property
+    def remote_folder(self) -> str:
+        return f"vit-jax-{self.digest}"
+
+    def log(self, shard: int) -> Path:
+        return self.folder / f"shard-{shard}.log"
+
+    def plane(self, gcloud: Gcloud, shard: int) -> Plane:
+        machines = self.request.machines
+        kind = (
+            InstanceGroup if machines.plane == "compute" else QueuedTpuNodes if machines.queued else TpuNodes
+        )
+        suffix = f"-s{shard}" if self.request.shards > 1 else ""
+        return kind(gcloud, machines, f"{self.name}-{self.token}{suffix}", self.request.slices_per_shard)
+
+    def progress(self, shard: int) -> Progress:
+        path = self.folder / f"shard-{shard}.json"
+        return Progress(**storage.read_json(path)) if path.exists() else Progress()
+
+    def all_progress(self) -> list[Progress]:
+        return [self.progress(shard) for shard in range(self.request.shards)]
+
+    def save_progress(self, shard: int, progress: Progress) -> None:
+        storage.write_json(self.folder / f"shard-{shard}.json", dataclasses.asdict(progress))
+
+    @property
+    def order(self) -> str:
+        """ "stop" or "delete", left by another command for whoever supervises."""
+        try:
+            return (self.folder / "order").read_text()
+        except FileNotFoundError:
+            return ""
+
+    def give_order(self, order: str) -> None:
+        storage.write_whole(self.folder / "order", order)

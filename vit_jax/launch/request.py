@@ -1,0 +1,151 @@
+"""What the user asked to launch: the machines, and the job to run on them."""
+
+import dataclasses
+import re
+from typing import Any
+
+from vit_jax.errors import UserError, check_choice, check_range
+from vit_jax.launch import accelerators
+
+APIS = ("tpu", "compute")
+PYTHONS = ("3.11", "3.12", "3.13")
+LONGEST_NAME = 36  # Google allows 63 characters, and we and they add suffixes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Machines:
+    tpu: str
+    zone: str = ""
+    project: str = ""
+    api: str = ""  # Empty: the Cloud TPU API, where it has this generation.
+    spot: bool = False
+    queued: bool = False
+    slices: int = 1
+    runtime: str = ""
+    network: str = ""
+    subnetwork: str = ""
+    service_account: str = ""
+    internal_ips: bool = False
+    create_flags: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def accelerator(self) -> accelerators.Accelerator:
+        return accelerators.parse(self.tpu)
+
+    @property
+    def plane(self) -> str:
+        return self.api or ("tpu" if self.accelerator.generation.runtime_version else "compute")
+
+    @property
+    def region(self) -> str:
+        return self.zone.rpartition("-")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: str
+    workdir: str
+    overrides: dict[str, str] = dataclasses.field(default_factory=dict)
+    sweep: bool = False
+    python: str = "3.12"
+    include: list[str] = dataclasses.field(default_factory=list)
+    pip: list[str] = dataclasses.field(default_factory=list)
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    setup: str = ""
+    mounts: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """How to supervise. Unlike the rest, it may change while a launch is live."""
+
+    keep: bool = False
+    max_failures: int = 3
+    poll_seconds: float = 30.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    name: str
+    machines: Machines
+    job: Job
+    policy: Policy = Policy()
+
+    @property
+    def shards(self) -> int:
+        """Separate runs: a sweep has one a slice, whereas training joins its slices into one."""
+        return self.machines.slices if self.job.sweep else 1
+
+    @property
+    def slices_per_shard(self) -> int:
+        return self.machines.slices // self.shards
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Request":
+        return cls(
+            saved["name"], Machines(**saved["machines"]), Job(**saved["job"]), Policy(**saved["policy"])
+        )
+
+    def check(self) -> None:
+        """Checks what matters however the job is submitted."""
+        check_name(self.name)
+        accelerators.parse(self.machines.tpu)
+        check_range("--slices", self.machines.slices, 1, 256)
+        check_range("--max_failures", self.policy.max_failures, 1)
+        check_range("--poll_seconds", self.policy.poll_seconds, 0.01, 3600)
+        check_choice("--python", self.job.python, PYTHONS)
+        zone = self.machines.zone
+        if zone and not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z][a-z0-9]*", zone):
+            raise UserError(f"--zone={zone} is not a zone. One looks like us-east5-a.")
+        for variable in self.job.env:
+            if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):
+                raise UserError(f"--env: {variable!r} is not a variable's name. Use --env=NAME=VALUE.")
+        for mount in self.job.mounts:
+            if not mount.startswith("/"):
+                raise UserError(f"--mount={mount} must be an absolute path on the workers.")
+        for requirement in self.job.pip:
+            if "\n" in requirement or not requirement[:1].isalnum():
+                raise UserError(f"--pip={requirement} is not one requirement, such as --pip=einops==0.8.1.")
+
+    def check_for_gcloud(self) -> None:
+        machines, generation = self.machines, self.machines.accelerator.generation
+        if not machines.zone:
+            raise UserError("Say where to create the TPU, as in --zone=us-east5-a.")
+        check_choice("--api", machines.plane, APIS)
+        if machines.plane == "tpu" and not generation.runtime_version:
+            raise UserError(f"The Cloud TPU API has no {machines.tpu}. Use --api=compute.")
+        if machines.plane == "compute" and not generation.machine_prefix:
+            raise UserError(f"Compute Engine has no {machines.tpu}. Use --api=tpu.")
+        if machines.plane == "compute" and machines.queued:
+            raise UserError(
+                "--queued belongs to --api=tpu. Drop it: an instance group waits for capacity anyway."
+            )
+        if self.slices_per_shard > 1 and not machines.queued:
+            raise UserError("Training across several slices needs --queued (on --api=tpu) or --emit=jobset.")
+        for flag in machines.create_flags:
+            if not flag.startswith("--"):
+                raise UserError(f"{flag!r} is not a flag. Write, for example, --create_flag=--reserved.")
+            if flag.partition("=")[0] in (
+                "--zone",
+                "--project",
+                "--node-id",
+                "--node-prefix",
+                "--node-count",
+            ):
+                raise UserError(
+                    f"--create_flag={flag} would make a TPU that the launcher could not find again."
+                )
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name) or len(name) > LONGEST_NAME:
+        raise UserError(
+            f"{name!r} cannot name a launch. Use up to {LONGEST_NAME} lower-case letters, digits and "
+            "hyphens, starting with a letter."
+        )
+
+
+def default_name(workdir: str) -> str:
+    """The workdir's last part, in the characters that Google allows in a name."""
+    name = re.sub(r"[^a-z0-9]+", "-", workdir.rstrip("/").rpartition("/")[2].lower()).strip("-")
+    return (name if name[:1].isalpha() else f"run-{name}")[:LONGEST_NAME].rstrip("-")

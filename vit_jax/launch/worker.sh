@@ -1,0 +1,81 @@
+#!/usr/bin/env bash
+# The supervisor's hands on a worker. gcloud repeats a command whose connection drops, so each is
+# safe to repeat. A task is setup-N or run-N, and starts at most once.
+set -u
+cd "$(dirname "$0")" || exit 1
+mkdir -p tasks
+
+is_alive() { ! flock --nonblock --shared "tasks/$1.lock" true; }
+put() { printf '%s\n' "$2" >"$1.partial" && mv "$1.partial" "$1"; }
+
+# start TASK [ARG...]: returns once the task is running apart from this ssh session.
+start() {
+  local task=$1 tries
+  if [ -e "tasks/$task.pid" ]; then return; fi
+  # As a systemd unit, the trainer gets SIGTERM at shutdown while the network is still up.
+  if ! { sudo -n systemctl show-environment && sudo -n systemd-run --quiet --collect \
+    --uid="$(id -u)" --gid="$(id -g)" --setenv=HOME="$HOME" --setenv=PATH="$PATH" \
+    --property=EnvironmentFile=-/etc/environment --property=After=network-online.target \
+    --property=KillMode=mixed --property=TimeoutStopSec=300 --property=OOMPolicy=continue \
+    --property=LimitMEMLOCK=infinity --property=LimitNOFILE=1048576 \
+    bash "$PWD/worker.sh" attend "$@"; } >/dev/null 2>&1; then
+    setsid nohup bash "$PWD/worker.sh" attend "$@" </dev/null >/dev/null 2>&1 &
+  fi
+  for ((tries = 0; tries < 1200; tries++)); do
+    if [ "$(cat task 2>/dev/null)" = "$task" ]; then return; fi
+    sleep 0.05
+  done
+  echo "$task did not start." >&2
+  return 1
+}
+
+# attend TASK [ARG...]: runs the task, and records its exit status and the step that it reached.
+attend() {
+  local task=$1 script=job.sh status step=0
+  shift
+  exec 9>"tasks/$task.lock" >>log 2>&1
+  flock 9
+  if [ -e "tasks/$task.pid" ]; then return; fi
+  if [[ $task == setup-* ]]; then script=setup.sh; fi
+  setsid bash "$script" "$@" &
+  child=$!
+  trap 'kill -TERM "$child" 2>/dev/null' TERM
+  put "tasks/$task.pid" "$child"
+  put task "$task"
+  while kill -0 "$child" 2>/dev/null; do wait "$child"; done # A trapped signal ends a wait early.
+  wait "$child"
+  status=$?
+  kill -KILL -- "-$child" 2>/dev/null # A straggler would keep the TPU from the next attempt.
+  if [[ $task == run-* && $status != 0 && $status != 75 ]]; then
+    step=$(timeout 120 bash progress.sh 2>/dev/null) || step=0
+  fi
+  put "tasks/$task.exit" "$status ${step:-0}"
+}
+
+# Prints: @report INDEX TASK LOG_BYTES STATUS STEP. It is one short line, so workers' do not mix.
+report() {
+  local task state="running 0"
+  task=$(cat task 2>/dev/null) || task=none
+  if ! is_alive "$task"; then state="vanished 0"; fi
+  if [ -e "tasks/$task.exit" ]; then state=$(cat "tasks/$task.exit"); fi
+  touch log
+  echo "@report $(cat index) $task $(wc -c <log) $state"
+}
+
+# signal TERM|KILL. Only the trainer is asked to stop; anything else goes with its process group.
+signal() {
+  local task pid
+  task=$(cat task 2>/dev/null) || return 0
+  if [ -e "tasks/$task.exit" ] || ! is_alive "$task"; then return; fi
+  pid=$(cat "tasks/$task.pid")
+  if [[ $1 == KILL || $task == setup-* ]]; then pid=-$pid; fi
+  kill "-$1" -- "$pid" 2>/dev/null || true
+}
+
+# read_log OFFSET: encoded, so that a login banner cannot be taken for part of it.
+read_log() { echo "@log $(tail -c "+$(($1 + 1))" log | head -c 1000000 | base64 | tr -d '\n')"; }
+
+case "${1:-}" in
+  start | attend | report | signal | read_log) "$@" ;;
+  *) echo "Usage: worker.sh start TASK | report | signal TERM | read_log OFFSET" >&2 && exit 2 ;;
+esac
