@@ -6,8 +6,9 @@ from typing import Any
 from vit_jax import data
 from vit_jax.evaluation import classification
 from vit_jax.evaluation.forward import Forward
+from vit_jax.evaluation.monitor import Monitor
 from vit_jax.experiment.assembly import Assembly
-from vit_jax.models import Classifier
+from vit_jax.models import Classifier, create_backbone
 from vit_jax.training.progress import Hook
 from vit_jax.training.state import TrainState
 
@@ -16,7 +17,22 @@ def create_hooks(assembly: Assembly, source: data.Source) -> list[Hook]:
     hooks = []
     if "head" in assembly.learner.abstract_variables["params"] and assembly.recipe.evaluators.classify:
         hooks.append(Hook(_classifier(assembly, source), assembly.recipe.loop.eval_every))
+    if assembly.recipe.monitor.queue_size:
+        hooks.append(Hook(_monitor(assembly, source), assembly.recipe.monitor.every))
     return hooks
+
+
+def _monitor(assembly: Assembly, source: data.Source) -> Monitor:
+    spec, subject = assembly.recipe.monitor, assembly.subject
+    return Monitor(
+        create_backbone(subject.model, assembly.execution),
+        source,
+        subject.preprocessing,
+        assembly.learner.mesh,
+        queries=spec.queries,
+        neighbours=spec.neighbours,
+        temperature=spec.temperature,
+    )
 
 
 def on_held_out(source: data.Source, measure: Callable[[data.Split], dict[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,40 @@
+"""The small CPU preset of each self-supervised method. Give it real images with data.source."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vit_jax.configs.schema import defaults
+from vit_jax.errors import check_choice
+
+_HEADS = dict(hidden_dim=256, output_dim=64)
+_OBJECTIVES: dict[str, dict[str, Any]] = {
+    "moco_v3": dict(_HEADS, momentum=0.95),
+    "simclr": dict(_HEADS, temperature=0.2),
+    "byol": dict(_HEADS, momentum=0.95),
+    "swav": dict(_HEADS, prototypes=64, freeze_prototypes_steps=50, head_norm=True),
+    "masked_patch": dict(target="colour_grid"),
+}
+
+
+def get_config(objective: str = "moco_v3") -> ConfigDict:
+    check_choice("objective", objective, _OBJECTIVES)
+    config = defaults()
+    config.about.summary = f"A few minutes of self-supervision on a CPU; objective={'|'.join(_OBJECTIVES)}."
+    config.data.source = "digits"
+    config.image_size = 32
+    config.model.update(name="MoCo-S/8", depth=3, width=64, mlp_dim=128, num_heads=4)
+    config.objective.update(name=objective, **_OBJECTIVES[objective])
+    config.optimizer.update(learning_rate=2e-3, weight_decay=0.1, clip_norm=3.0)
+    config.schedule.warmup_share = 0.1
+    config.monitor.update(queue_size=4096, every=50, queries=1024, neighbours=20, gradients=True)
+    config.update(batch_size=128, total_steps=1000, log_every=25, eval_every=None)
+    if objective == "masked_patch":
+        config.model.pool = "mean"  # No loss reaches a class token.
+        config.augment.flip = True
+        config.total_steps = 2000  # One view and no teacher make a step cheap.
+    else:
+        # Tiny images have little to spare, so crops are larger and nothing is blurred.
+        config.augment.update(crop="inception", min_area=0.4, flip=True, jitter=0.8, greyscale=0.2)
+        config.objective.update(blur=(0.0, 0.0), solarise=(0.0, 0.0))
+    return config
