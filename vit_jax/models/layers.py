@@ -57,6 +57,19 @@ def dense(width: int, execution: Execution, name: str, bias_std: float = 0.0) ->
     )
 
 
+class Affine(nn.Module):
+    """A dense layer's kernel and bias in the compute dtype, for a caller that applies them itself."""
+
+    width: int
+    execution: Execution
+
+    @nn.compact
+    def __call__(self, inputs: int) -> tuple[jax.Array, jax.Array]:
+        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (inputs, self.width))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        return kernel.astype(self.execution.dtype), bias.astype(self.execution.dtype)
+
+
 class Mlp(nn.Module):
     spec: ModelSpec
     execution: Execution

@@ -8,7 +8,7 @@ GIB = 2**30
 
 @dataclasses.dataclass(frozen=True)
 class Tpu:
-    """One generation. Figures are for one JAX device: a chip, except on v3 and v7, where it is half of one."""
+    """One generation. Figures are for one JAX device: a chip, or on v3 and v7 half of one."""
 
     name: str
     device_kinds: tuple[str, ...]

@@ -1,0 +1,56 @@
+"""How the Pallas kernels cut attention into grid steps."""
+
+import dataclasses
+
+LANES = 128
+MAX_TOKENS = 2048  # Beyond this, one head's scores for one block of queries crowd a v4's on-chip memory.
+_MAX_WHOLE_QUERIES = 3 * LANES
+# A step is straight-line code, so these bound its compile time as well as its memory.
+_SCORES_PER_STEP = 16 * 264 * 384
+_HEADS_PER_STEP = 24
+_SCORES_IN_FLIGHT = 3 * 200 * 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """One grid step takes `images` x `heads` x `queries`, against all the keys."""
+
+    images: int
+    heads: int
+    queries: int
+    head_dim: int
+    lookahead: int  # Heads whose first matmuls are issued early, to overlap the current head's softmax.
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+
+def choose_tiling(batch: int, tokens: int, num_heads: int, head_dim: int) -> Tiling:
+    block = tokens
+    if tokens > _MAX_WHOLE_QUERIES:
+        wastes_little = _round_up(tokens, 2 * LANES) <= 1.1 * _round_up(tokens, LANES)
+        block = 2 * LANES if wastes_little else LANES
+    scores = _round_up(tokens, 8) * _round_up(block, LANES)
+    affordable = min(_HEADS_PER_STEP, _SCORES_PER_STEP // scores)
+    # A block must span the whole width or whole lane tiles.
+    legal = [n for n in _divisors(num_heads) if n == num_heads or n * head_dim % LANES == 0]
+    heads = max((n for n in legal if n <= affordable), default=legal[0])
+    is_small = scores <= LANES * LANES
+    images = max(n for n in _divisors(batch) if n == 1 or (is_small and n * heads <= affordable))
+    return Tiling(images, heads, block, head_dim, lookahead=max(1, min(8, _SCORES_IN_FLIGHT // scores)))
+
+
+def sequences_to_pack(batch: int, tokens: int) -> int:
+    """How many short sequences, such as an axial model's rows, to lay end to end across the lanes."""
+    if tokens > LANES // 4:
+        return 1
+    return max(n for n in _divisors(batch) if n * tokens <= LANES)
+
+
+def _divisors(n: int) -> list[int]:
+    return [d for d in range(1, n + 1) if n % d == 0]
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
