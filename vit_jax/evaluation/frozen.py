@@ -1,0 +1,135 @@
+"""Fixed weights on every device, and the protocols that need no training."""
+
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from vit_jax import data, weights
+from vit_jax.errors import UserError, check_choice, check_range
+from vit_jax.evaluation import classes, classification, fewshot, knn
+from vit_jax.evaluation.forward import Forward, feature_function
+from vit_jax.models import Classifier, Execution
+from vit_jax.training import sharding
+
+log = logging.getLogger(__name__)
+_IMAGES_A_DEVICE = 32
+
+
+class Frozen:
+    """`changes` replace fields of the weights' preprocessing. A new size interpolates the positions."""
+
+    def __init__(
+        self, loaded: weights.Weights, batch_size: int | None = None, dtype: str = "float32", **changes: Any
+    ) -> None:
+        check_choice("dtype", dtype, ("float32", "bfloat16"))
+        self.mesh = sharding.create_mesh()
+        self._batch_size = _IMAGES_A_DEVICE * self.mesh.size if batch_size is None else batch_size
+        check_range("batch_size", self._batch_size, 1)
+        self.model = Classifier(loaded.spec, loaded.num_classes, Execution(dtype=dtype, mesh=self.mesh))
+        self.weights, self.preprocessing = loaded, dataclasses.replace(loaded.preprocessing, **changes)
+
+    @functools.cached_property
+    def variables(self) -> Any:
+        loaded, size = self.weights, self.preprocessing.size
+        variables = loaded.variables
+        if size != loaded.preprocessing.size:
+            blank = jax.ShapeDtypeStruct((1, *size, self.preprocessing.channels), np.float32)
+            shapes = jax.eval_shape(Classifier(loaded.spec, 0).init, jax.random.key(0), blank)
+            resized, _ = weights.adapt(loaded, shapes, loaded.spec, size)
+            variables = {**variables, "params": loaded.params | resized["params"]}
+        return jax.tree.map(lambda array: sharding.place(array, sharding.replicated(self.mesh)), variables)
+
+    def forward(self, function: Callable[..., dict[str, Any]]) -> Forward:
+        # Accelerators round float32 matmuls by default.
+        precision = "highest" if self.model.execution.dtype == "float32" else "default"
+
+        def precise(*arguments: Any) -> dict[str, Any]:
+            with jax.default_matmul_precision(precision):
+                return function(*arguments)
+
+        return Forward(precise, self.preprocessing, self.mesh, self._batch_size)
+
+    def progress(self, images: int) -> Callable[[], None]:
+        """A `tick` that logs twice a minute."""
+        log.info(f"Running the model on {images:,} images.")
+        batches, last = 0, time.monotonic()
+
+        def tick() -> None:
+            nonlocal batches, last
+            if time.monotonic() - last > 30:
+                log.info(f"{min(batches * self._batch_size, images):,} of {images:,} images.")
+                last = time.monotonic()
+            batches += 1
+
+        return tick
+
+    def classify(self, source: data.Source, role: str) -> dict[str, Any]:
+        """Scores the head on one split. Predictions range over all of the model's classes."""
+        weights.require_head(self.weights)
+        split = source.splits[role]
+        model_class_of = classes.match_classes(source.class_names, self.weights, source.name)
+        loss = "sigmoid" if self.weights.sigmoid else "softmax"
+        forward = self.forward(classification.prediction_function(self.model, loss, model_class_of))
+        rows = forward(self.variables, split, self.progress(split.count))
+        if (rows["truth"] < 0).all():
+            raise UserError(f"The {role} split of {source.name} has no labels. Choose another with --split.")
+        names = self.weights.labels or [str(index) for index in range(self.weights.num_classes)]
+        return {
+            **classification.score(rows),
+            **classification.breakdown(rows, names),
+            "mistakes": classification.mistakes(rows, names, split, thumbnails=False),
+        }
+
+    def fewshot(
+        self,
+        source: data.Source,
+        role: str,
+        shots: Sequence[int] | None = None,
+        seeds: int = fewshot.SEEDS,
+        l2: float = fewshot.L2,
+        layer: str = "pre_logits",
+    ) -> dict[str, Any]:
+        """The headline accuracy is the mean over the seeds, at the most shots."""
+        knn.require_single_labels(source, "The few-shot probe")
+        probe, split = fewshot.Probe(source, shots, seeds, l2), source.splits[role]
+        forward = self.forward(feature_function(self.model, layer))
+        tick = self.progress(probe.support.count + split.count)
+        scores = probe.evaluate(forward, self.variables, {role: split}, tick)[role]
+        by_shots = [
+            {"shots": count, "accuracy": float(np.mean(each)), "std": float(np.std(each)), "by_seed": each}
+            for count, each in scores.items()
+        ]
+        return {
+            "accuracy": by_shots[-1]["accuracy"],
+            "count": split.count,
+            "by_shots": by_shots,
+            "layer": layer,
+        }
+
+    def knn(
+        self,
+        source: data.Source,
+        role: str,
+        neighbours: int = knn.NEIGHBOURS,
+        temperature: float = knn.TEMPERATURE,
+        layer: str = "pooled",
+    ) -> dict[str, Any]:
+        knn.require_single_labels(source, "kNN")
+        check_range("neighbours", neighbours, 1)
+        check_range("temperature", temperature, 1e-6)
+        bank, split = source.splits["train"], source.splits[role]
+        forward, tick = (
+            self.forward(feature_function(self.model, layer)),
+            self.progress(bank.count + split.count),
+        )
+        scores = knn.evaluate(
+            forward, self.variables, bank, {role: split}, source.num_classes, neighbours, temperature, tick
+        )
+        neighbours = min(neighbours, bank.count)
+        return {"accuracy": scores[role], "count": split.count, "neighbours": neighbours, "layer": layer}
