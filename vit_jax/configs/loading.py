@@ -15,11 +15,11 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vit_jax import storage
-from vit_jax.configs import schema, values
+from vit_jax.configs import provenance, schema, values
 from vit_jax.errors import UserError, check_choice, unknown
 
 _PACKAGE = "vit_jax.configs"
-_NOT_CONFIGS = {"loading", "schema", "sections", "sweep_format", "values"}
+_NOT_CONFIGS = {"loading", "provenance", "schema", "sections", "sweep_format", "values"}
 
 
 def names() -> list[str]:
@@ -40,11 +40,19 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     given = given.to_dict() if isinstance(given, ConfigDict) else dict(given)
     sweep = given.pop("sweep", None)
     loaded = schema.defaults()
-    for name, value in (traverse_util.flatten_dict(given, sep=".") | dict(overrides or {})).items():
+    overrides = dict(overrides or {})
+    for name, value in traverse_util.flatten_dict(given, sep=".").items():
         set_value(loaded, name, value)
+    provenance.check_published(loaded)
+    for name, value in overrides.items():
+        if sweep is None or not name.startswith("sweep."):
+            set_value(loaded, name, value)
+    provenance.check_published(loaded)
     if sweep is not None:
+        from vit_jax.configs import sweep_format  # It loads configs in its turn.
+
         with loaded.unlocked():
-            loaded.sweep = sweep
+            loaded.sweep = sweep_format.read(sweep, overrides)
     return loaded
 
 
