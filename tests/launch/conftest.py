@@ -14,10 +14,13 @@ from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.record import Record
 from vit_jax.launch.request import Job, Machines, Policy, Request
 
+GCLOUD = shutil.which("gcloud", path=f"{CHECKOUT}/.cache/gcloud/bin{os.pathsep}{os.environ['PATH']}")
+
 
 @pytest.fixture(autouse=True)
-def launches(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("VIT_JAX_LAUNCHES", str(tmp_path / "launches"))
+    monkeypatch.setenv("PATH", f"{STAND_INS}/no_cloud{os.pathsep}{os.environ['PATH']}")
 
 
 @pytest.fixture
@@ -130,17 +133,14 @@ def lab(cloud, monkeypatch):
 @pytest.fixture
 def real_gcloud(cloud, lab, tmp_path, monkeypatch):
     """The real gcloud, aimed at `cloud`. Yields the commands that it has accepted."""
-    program = shutil.which("gcloud", path=f"{CHECKOUT}/.cache/gcloud/bin{os.pathsep}{os.environ['PATH']}")
-    if not program:
+    if not GCLOUD:
         pytest.skip("gcloud is not installed. `make test-all` installs it.")
     server = Server(cloud)
     for name in [name for name in os.environ if name.startswith(("CLOUDSDK_", "GOOGLE_"))]:
         monkeypatch.delenv(name)
     for name, value in server.environment(tmp_path / "home").items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv(
-        "PATH", os.pathsep.join([str(STAND_INS), os.path.dirname(program), os.environ["PATH"]])
-    )
+    monkeypatch.setenv("PATH", os.pathsep.join([str(STAND_INS), os.path.dirname(GCLOUD), os.environ["PATH"]]))
     accepted, execute = [], Gcloud.execute
 
     def recording(self, command, timeout):

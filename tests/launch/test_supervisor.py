@@ -166,6 +166,14 @@ def test_a_refused_login_is_reported_before_anything_is_made(lab, cloud, gcloud)
     assert len(gcloud.commands) == 1
 
 
+def test_lack_of_permission_to_create_is_not_taken_for_a_slice_left_behind(lab, gcloud):
+    denied = (1, "", "ERROR: PERMISSION_DENIED: Permission 'tpu.nodes.create' denied")
+    gcloud.interfere = lambda command: None if "describe" in command else denied
+    with pytest.raises(UserError, match="PERMISSION_DENIED"):
+        lab.launch().result()
+    assert not lab.progress().requested
+
+
 def test_losing_our_own_network_does_not_harm_the_run(lab, cloud, gcloud, monkeypatch):
     monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 0.05)
     lab.trainer(UNTIL_TOLD)

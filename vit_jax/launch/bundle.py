@@ -6,12 +6,14 @@ import hashlib
 import importlib.metadata
 import io
 import os
+import re
 import shlex
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import vit_jax
+from vit_jax import storage
 from vit_jax.errors import UserError
 from vit_jax.launch.request import Job
 
@@ -128,14 +130,15 @@ def included(job: Job) -> dict[str, Path]:
 
 def _ship_config(config: str, sources: dict[str, Path]) -> str:
     """Adds a config file, and the modules beside it. Returns --config as the workers must spell it."""
-    name, colon, arguments = config.partition(":")
-    if not name.endswith(".py"):
+    match = re.fullmatch(r"(.*\.json)()", config) or re.fullmatch(r"(.*?\.py)((?::.*)?)", config)
+    if not match or storage.is_remote(config):
         return config
-    path = Path(os.path.abspath(os.path.expanduser(name)))
+    path = Path(os.path.abspath(os.path.expanduser(match[1])))
     inside = path.is_relative_to(Path.cwd())
     folder = path.parent.relative_to(Path.cwd()) if inside else Path("user_config")
-    sources |= {(folder / file.name).as_posix(): file for file in path.parent.glob("*.py") if file.is_file()}
-    return f"{(folder / path.name).as_posix()}{colon}{arguments}"
+    beside = path.parent.glob("*.py") if path.suffix == ".py" else []
+    sources |= {(folder / file.name).as_posix(): file for file in [path, *beside] if file.is_file()}
+    return f"{(folder / path.name).as_posix()}{match[2]}"
 
 
 def _files_in(path: Path) -> Iterator[Path]:

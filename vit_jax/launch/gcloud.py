@@ -38,6 +38,10 @@ class CloudError(Exception):
         return self._says(r"ALREADY_EXISTS|already exists")
 
     @property
+    def forbidden(self) -> bool:
+        return self._says(r"permission")
+
+    @property
     def no_capacity(self) -> bool:
         """Worth waiting for. Exhausted quota has the same status code, but does not pass by itself."""
         stockout = r"no more capacity|insufficient capacity|POOL_EXHAUSTED|not have enough resources|stockout"

@@ -103,6 +103,7 @@ def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud) -> Record:
             shutil.rmtree(record.folder, ignore_errors=True)
         record.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         storage.write_whole(record.archive, bundle.archive())
+        record.archive.chmod(0o600)  # scp keeps the mode.
         for shard, old in enumerate(states if has_slices else []):  # Slices left by --keep are used again.
             record.save_progress(shard, Progress(old.attempt + 1, old.requested, old.held, old.reached))
     record.save()

@@ -14,22 +14,30 @@ from vit_jax.launch.request import Job, Request
 
 log = logging.getLogger(__name__)
 
-_PATH_KEYS = ("data.source", "data.data_dir", "data.exclude", "init_from")
+_SOURCE_KEYS = ("data.source", "evaluators.fewshot_source")
+_PATH_KEYS = (*_SOURCE_KEYS, "data.data_dir", "data.exclude", "init_from")
 _BUILT_IN_SOURCES = ("synthetic", "digits")
 
 
 def check(request: Request) -> Request:
     """Returns the request, now knowing whether its config is a sweep."""
-    from vit_jax import configs, experiment
-    from vit_jax.studies import sweep
-
     request.check()
     job = request.job
     check_workdir(job)
+
+    import jax
+
+    from vit_jax import configs, experiment
+
+    jax.config.update("jax_platforms", "cpu")  # This machine's own accelerator is not ours to take.
     config = configs.load_config(job.config, job.overrides)
     is_sweep = configs.is_sweep(config)
     request = dataclasses.replace(request, job=dataclasses.replace(job, sweep=is_sweep))
-    runs = [trial.config for trial in sweep.check(config)] if is_sweep else [config]
+    runs = [config]
+    if is_sweep:
+        from vit_jax.studies import sweep
+
+        runs = [trial.config for trial in sweep.check(config)]
     if request.shards > len(runs):
         raise UserError(f"--slices={request.shards} is more than the sweep's {len(runs)} trials.")
     for run in runs:
@@ -53,11 +61,13 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
     shipped = list(bundle.included(job))
     unprepared = set()
     for run in runs:
+        if not run["data.source"]:
+            raise UserError("This config needs your data: pass --config.data.source=gs://BUCKET/FOLDER.")
         for key in _PATH_KEYS:
             value = run[key]
             if not value or value.startswith(("gs://", "hf:")):
                 continue
-            if key == "data.source" and (value in _BUILT_IN_SOURCES or value.startswith("tfds:")):
+            if key in _SOURCE_KEYS and (value in _BUILT_IN_SOURCES or value.startswith("tfds:")):
                 if value.startswith("tfds:") and not run["data.data_dir"] and "TFDS_DATA_DIR" not in job.env:
                     unprepared.add(value)
                 continue

@@ -1,22 +1,15 @@
 """Prints the last step that a workdir has logged. A worker runs it after a crash."""
 
-import json
 import sys
 
 from vit_jax import storage
+from vit_jax.training import journal
 
 
 def last_step(workdir: str) -> int:
-    try:
-        lines = (storage.as_path(workdir) / "metrics.jsonl").read_bytes().splitlines()
-    except FileNotFoundError:
-        return 0
-    for line in reversed(lines):
-        try:
-            return int(json.loads(line)["step"])
-        except (ValueError, KeyError):
-            continue  # The crash tore this row.
-    return 0
+    return max(
+        (row["step"] for row in journal.read_rows(storage.as_path(workdir) / "metrics.jsonl")), default=0
+    )
 
 
 if __name__ == "__main__":

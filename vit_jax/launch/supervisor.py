@@ -4,6 +4,7 @@ Each round looks at the cloud and the workers afresh and takes the one next step
 that is started again needs only the saved `Progress` to carry on.
 """
 
+import contextlib
 import logging
 import threading
 import time
@@ -99,13 +100,14 @@ class Supervisor:
         return self._end(outcome, f"Google did not create {self.plane.name}:\n{error}")
 
     def _replace(self, seen: Sighting) -> int:
-        refused = seen.phase == Phase.REFUSED and not self.progress.held
+        held = self.progress.held
+        refused = seen.phase == Phase.REFUSED and not held
         if not refused:
             self._say(f"{self.plane.name} was taken away ({seen.detail or seen.phase}). Replacing it.")
         self.plane.delete()
-        self.progress.preemptions += not refused
+        self.progress.preemptions += held
         self._start_afresh()
-        return self._creation_failed(CloudError(seen.detail)) if refused else 0
+        return self._creation_failed(CloudError(seen.detail)) if refused else int(not held)
 
     def _start_afresh(self) -> None:
         self.progress.held = False
@@ -237,18 +239,24 @@ class Supervisor:
         if not self.progress.requested or (self.policy.keep and self.record.order != "delete"):
             return
         self._say(f"Deleting {self.plane.name}.")
-        for tries in range(1, DELETE_TRIES + 1):
-            try:
-                self.plane.delete()
-            except CloudError as error:  # A slice cannot be deleted while it is being created.
-                self._say(f"Could not delete {self.plane.name}: {error}", logging.WARNING)
-                if tries < DELETE_TRIES:
-                    self._wait(tries)
-                continue
-            self.progress.requested = self.progress.held = False
-            self.progress.log_worker = self.progress.log_offset = 0
-            self._save()
-            return
+        for tries in range(DELETE_TRIES):  # A slice cannot be deleted while it is being created.
+            self._wait(tries)
+            if self._try_deleting():
+                self.progress.requested = self.progress.held = False
+                self.progress.log_worker = self.progress.log_offset = 0
+                return self._save()
+
+    def _try_deleting(self) -> bool:
+        try:
+            self.plane.delete()
+        except CloudError as error:
+            # Someone who may not create a slice may not delete one either, but then there is none.
+            with contextlib.suppress(CloudError):
+                if error.forbidden and self.plane.look().phase == Phase.ABSENT:
+                    return True
+            self._say(f"Could not delete {self.plane.name}: {error}", logging.WARNING)
+            return False
+        return True
 
     def _next_attempt(self) -> int:
         self.progress.attempt += 1

@@ -1,0 +1,168 @@
+"""`vit-jax launch` up to the point where it would pay for something."""
+
+import json
+import shlex
+import subprocess
+
+import pytest
+import yaml
+
+from tests.launch.cloud import ZONE
+from tests.runs import tiny_flags
+from vit_jax import cli
+from vit_jax.launch import progress, record
+from vit_jax.launch.gcloud import Cancelled, Gcloud
+
+JOB = [*tiny_flags(batch_size=64), "--workdir=gs://bucket/runs/demo", "--tpu=v6e-16"]
+START = ["launch", *JOB, f"--zone={ZONE}"]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--config.optimizer.learnig_rate=1"], "learning_rate"),
+        (["--config.batch_size=24"], "24"),
+        (["--slices=8", "--queued"], "64"),  # The batch has to divide over all of the slices.
+        (["--config=finetune"], "needs your data"),
+        (["--config.data.source=photos"], "photos will not exist on the workers"),
+        (["--config.init_from=/home/me/w.npz", "--mount=/home/m"], "will not exist on the workers"),
+        (["--workdir=runs/demo"], "lost with the slice"),
+        (["--workdir=/mnt/../tmp/demo", "--mount=/mnt"], "lost with the slice"),
+        (["--workdir=gs://"], "bucket's name"),
+        (["--name=a;reboot"], "cannot name a launch"),
+        (["--zone=us-east5"], "not a zone"),
+        (["--zone="], "--zone=us-east5-a"),
+        (["--tpu=v5e-16", "--api=compute"], "--api=tpu"),
+        (["--tpu=tpu7x-8", "--api=tpu"], "--api=compute"),
+        (["--tpu=tpu7x-8", "--queued"], "waits for capacity"),
+        (["--slices=2"], "needs --queued"),
+        (["--slices=0"], "--slices must be"),
+        (["--env=A B=c"], "not a variable's name"),
+        (["--env=A"], "NAME=VALUE"),
+        (["--python=3.10"], "3.12"),
+        (["--pip=--index-url=x"], "not one requirement"),
+        (["--include=no-such-folder"], "does not exist"),
+        (["--create_flag=--zone=other"], "could not find again"),
+        (["--out=folder"], "no effect"),
+        (["--emit=xpk"], "jobset"),
+        (["--emit=skypilot", "--queued"], "--queued would have no effect"),
+        (["--emit=skypilot"], "needs --out"),
+        (["--emit=skypilot", "--out=/"], "not an empty folder"),
+    ],
+)
+def test_mistakes_are_refused_before_gcloud_runs(gcloud, capsys, flags, message):
+    assert cli.main([*START, *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert (gcloud.commands, record.names()) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ([], "needs --config and --workdir and --tpu"),
+        (["delete", "demo", "--dry-run"], "--dry-run would have no effect"),
+        (["stop", "demo"], "no launches"),
+        (["logs"], "no launches"),
+        (["delete", "../demo"], "cannot name a launch"),
+        (["stauts"], "Did you mean 'status'"),
+    ],
+)
+def test_mistakes_in_managing(capsys, words, message):
+    assert cli.main(["launch", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_gcloud_is_explained(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert cli.main(START) == 2
+    assert "gcloud is not on PATH" in capsys.readouterr().err
+    assert not record.names()
+
+
+def test_the_dry_run_runs_nothing_hides_secrets_and_lists_what_a_launch_runs(lab, gcloud, capsys):
+    flags = [*START, "--spot", "--project=p", "--env=HF_TOKEN=hunter2", "--poll_seconds=0.02"]
+    assert cli.main([*flags, "--dry-run"]) == 0
+    printed = capsys.readouterr().out
+    assert (gcloud.commands, record.names()) == ([], [])
+    assert "HF_TOKEN" in printed and "hunter2" not in printed
+    assert "--config.batch_size=64" in printed
+
+    lab.cloud.hosts = 1
+    lab.trainer("")
+    assert cli.main(flags) == 0
+    listed = printed.replace("xxxxxxxx", record.Record.load("demo").token).splitlines()
+    assert len(gcloud.commands) > 8
+    assert [command for command in gcloud.commands if shlex.join(["gcloud", *command]) not in listed] == []
+
+
+def test_shipped_and_mounted_paths_are_accepted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/cat.png").touch()
+    paths = ["--config.data.source=./photos/", "--include=photos", "--workdir=/mnt/a/run", "--mount=/mnt/a/"]
+    assert cli.main([*START, *paths, "--config.init_from=hf:owner/name", "--dry-run"]) == 0
+
+
+def test_jobset(tmp_path, capsys):
+    out = tmp_path / "gke"
+    flags = ["--emit=jobset", f"--out={out}", "--image=registry/vit", "--slices=2", "--spot", "--env=A=$(B)"]
+    assert cli.main(["launch", *JOB, *flags]) == 0
+    assert f"kubectl apply --filename={out}/jobset.yaml" in capsys.readouterr().out
+    (slices,) = yaml.safe_load((out / "jobset.yaml").read_text())["spec"]["replicatedJobs"]
+    job = slices["template"]["spec"]
+    pod = job["template"]["spec"]
+    (container,) = pod["containers"]
+    assert slices["replicas"] * job["completions"] * container["resources"]["limits"]["google.com/tpu"] == 32
+    assert pod["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": "tpu-v6e-slice",
+        "cloud.google.com/gke-tpu-topology": "4x4",
+        "cloud.google.com/gke-spot": "true",
+    }
+    assert container["env"] == [{"name": "A", "value": "$$(B)"}]
+    copied = next(line for line in (out / "Dockerfile").read_text().splitlines() if line.startswith("COPY"))
+    assert all((out / name).exists() for name in copied.split()[1:])
+    assert run_with_echo(out, container["command"])[:3] == ["-m", "vit_jax", "train"]
+
+
+def test_skypilot(tmp_path):
+    out = tmp_path / "sky"
+    assert cli.main([*START, "--tpu=v5e-16", "--emit=skypilot", f"--out={out}", "--spot"]) == 0
+    task = yaml.safe_load((out / "demo.sky.yaml").read_text())
+    assert task["resources"] == {
+        "infra": "gcp/us-east5/us-east5-a",
+        "accelerators": "tpu-v5litepod-16",
+        "accelerator_args": {"runtime_version": "v2-alpha-tpuv5-lite"},
+        "use_spot": True,
+        "job_recovery": {"max_restarts_on_errors": 2, "recover_on_exit_codes": [75]},
+    }
+    assert "--workdir=gs://bucket/runs/demo" in run_with_echo(
+        out, ["bash", "-c", f"{task['setup']}; {task['run']}"]
+    )
+
+
+def run_with_echo(folder, command):
+    """The arguments that a manifest's command gives Python, in a bundle that counts as installed."""
+    (folder / "installed").touch()
+    python = folder / "venv/bin/python"
+    python.parent.mkdir(parents=True, exist_ok=True)
+    python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    python.chmod(0o755)
+    return subprocess.check_output(command, cwd=folder, text=True).splitlines()
+
+
+def test_progress_is_the_last_whole_row(tmp_path):
+    assert progress.last_step(str(tmp_path)) == 0
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 20}) + '\n{"step": 40, "tr')
+    assert progress.last_step(str(tmp_path)) == 20
+
+
+def test_a_hung_gcloud_is_ended(tmp_path, monkeypatch):
+    program = tmp_path / "gcloud"
+    program.write_text("#!/bin/sh\n/bin/sleep 600 &\nwait\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    gcloud = Gcloud()
+    assert gcloud.execute([], timeout=0.1)[0] == 124
+    gcloud.cancelled.set()
+    with pytest.raises(Cancelled):
+        gcloud.execute([], timeout=600)

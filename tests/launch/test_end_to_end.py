@@ -1,0 +1,115 @@
+"""The real program, the real gcloud and the real trainer, with local processes for workers."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import vit_jax
+from tests import runs
+from tests.launch.cloud import STAND_INS, ZONE
+from vit_jax import cli
+from vit_jax.launch import record
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def real_trainer(cloud, monkeypatch):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("FAKE_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("FAKE_PYTHON", str(STAND_INS / "real_python"))
+    monkeypatch.setenv("REAL_PYTHON", sys.executable)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+
+
+def test_a_launch_is_preempted_twice_and_its_supervisor_killed_and_ends_with_the_same_weights(
+    lab, cloud, real_gcloud, real_trainer, tmp_path
+):
+    steps, workdir = 600, tmp_path / "disk/demo"
+    job = runs.tiny_flags(total_steps=steps, checkpoint_every=50, log_every=10)
+    place = [f"--workdir={workdir}", f"--mount={workdir.parent}", "--tpu=v6e-16", f"--zone={ZONE}", "--spot"]
+    cloud.add_foreign("demo")
+    foreign = set(cloud.resources)
+
+    def step():
+        file = workdir / "metrics.jsonl"
+        return (
+            max(map(int, re.findall(r'"step": (\d+),', file.read_text())), default=0) if file.exists() else 0
+        )
+
+    @contextlib.contextmanager
+    def supervisor():
+        with open(tmp_path / "supervisor.log", "a") as log:
+            process = runs.start("launch", *job, *place, "--poll_seconds=3", stdout=log, stderr=log)
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+            print((tmp_path / "supervisor.log").read_text())
+
+    for preempt_at in (120, 340):
+        with supervisor() as process:  # Leaving it is a kill -9.
+            lab.until(lambda at=preempt_at, process=process: step() >= at or process.poll() is not None)
+            cloud.preempt()
+            assert process.poll() is None and step() < steps
+            if preempt_at == 120:
+                lab.until(lambda: sum(verb == "create" for verb, _, _ in cloud.events) == 2)
+    with supervisor() as process:
+        assert process.wait(lab.patience) == 0
+
+    assert (lab.progress().preemptions, lab.progress().failures) == (2, 0)
+    assert [verb for verb, _, _ in cloud.events] == ["create", "delete"] * 3
+    assert set(cloud.resources) == foreign
+    assert "Resuming from step" in lab.log()
+
+    plain = tmp_path / "plain"
+    peers = [f"--coordinator=127.0.0.1:{os.environ['FAKE_PORT']}", "--num_processes=2"]
+    hosts = [runs.start("train", *job, f"--workdir={plain}", *peers, f"--process_id={i}") for i in range(2)]
+    for host in hosts:
+        _, errors = host.communicate(timeout=lab.patience)
+        assert host.returncode == 0, errors
+    jax.tree.map(
+        np.testing.assert_array_equal, vit_jax.load(str(workdir)).params, vit_jax.load(str(plain)).params
+    )
+    assert runs.rows(workdir) == runs.rows(plain)
+    assert json.loads((workdir / "summary.json").read_text())["step"] == steps
+
+
+def test_a_detached_supervisor_outlives_its_command_and_ctrl_c_leaves_the_run_going(
+    lab, cloud, real_gcloud, capsys
+):
+    cloud.hosts = 1
+    lab.trainer("linger")
+    flags = [
+        "--config=quickstart",
+        "--workdir=gs://b/demo",
+        "--tpu=v6e-8",
+        f"--zone={ZONE}",
+        "--poll_seconds=2",
+    ]
+    command = runs.start("launch", *flags, "--detach")
+    _, said = command.communicate(timeout=lab.patience)
+    assert command.returncode == 0, said
+    background = int(re.search(r"process (\d+)", said)[1])
+    try:
+        lab.until(lab.starts)
+    finally:
+        os.kill(background, signal.SIGINT)
+    lab.until(lambda: not record.is_supervised("demo"))
+    output = record.Record.load("demo").folder / "supervisor.log"
+    lab.until(lambda: "still running and billed" in output.read_text())
+    assert cli.main(["launch", "status"]) == 0
+    assert "slice ready, run running" in capsys.readouterr().out
+    assert cli.main(["launch", "stop"]) == 0
+    assert "saved" in lab.log()
+    assert not cloud.ours()

@@ -1,0 +1,341 @@
+"""Examines an installation. Whatever might crash or hang is tried in another process."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+import vit_jax
+from vit_jax import environment
+from vit_jax.errors import UserError
+
+CONSTRAINTS = Path(__file__).parent / "launch" / "constraints.txt"
+PROBE_SECONDS = 180.0
+_LITTLE_SPACE = 2 * 2**30
+_TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "tf-nightly")
+_IMPORTS = """
+import json, tensorflow, tensorflow_datasets, flax.linen, optax, orbax.checkpoint, ml_collections
+from clu import metric_writers
+print(json.dumps(None))
+"""
+_DEVICES = """
+import json, jax
+devices = jax.local_devices()
+assert float(jax.jit(lambda x: x + x)(2.0)) == 4.0
+print(json.dumps([devices[0].platform, devices[0].device_kind, len(devices), jax.device_count()]))
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "note", "problem"]  # A note is worth knowing; a problem would stop a run.
+    topic: str
+    message: str
+    cure: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Package:
+    version: str
+    requires: Sequence[str] = ()
+
+
+def examine(
+    *,
+    config: str | None = None,
+    overrides: Mapping[str, str] | None = None,
+    data: str | None = None,
+    workdir: str | None = None,
+) -> list[Finding]:
+    packages = installed_packages()
+    findings = [*check_versions(packages), *check_conflicts(packages), check_imports()]
+    findings.append(check_devices(attached_accelerator(), packages))
+    if config or data:
+        findings += check_config_and_data(config, dict(overrides or {}), data)
+    if workdir:
+        findings.append(check_writable("workdir", workdir))
+    findings.append(
+        check_writable("cache", str(environment.cache_dir("")), "Set VIT_JAX_CACHE to another folder.")
+    )
+    if program := shutil.which("gcloud"):
+        return [*findings, Finding("ok", "gcloud", program)]
+    return [
+        *findings,
+        Finding("note", "gcloud", "not on PATH", "To use `launch`, install the Google Cloud CLI."),
+    ]
+
+
+def describe(findings: Sequence[Finding]) -> str:
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.level:<8}{finding.topic:<10}{finding.message}")
+        if finding.cure:
+            lines.append(f"{'':<18}{finding.cure}")
+    problems = sum(finding.level == "problem" for finding in findings)
+    return "\n".join([*lines, "", f"{problems} problem(s) found." if problems else "No problems found."])
+
+
+def installed_packages() -> dict[str, Package]:
+    packages: dict[str, Package] = {}
+    for found in importlib.metadata.distributions():  # In sys.path's order, so the first is the one imported.
+        if name := found.metadata.get("Name"):
+            packages.setdefault(canonicalize_name(name), Package(found.version, found.requires or ()))
+    return packages
+
+
+def tested_versions(python: str | None = None) -> dict[str, str]:
+    lines = [line for line in CONSTRAINTS.read_text().splitlines() if line and not line.startswith("#")]
+    where = {"python_version": python} if python else {}
+    pins = [pin for pin in map(Requirement, lines) if not pin.marker or pin.marker.evaluate(where)]
+    return {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in pins}
+
+
+def check_versions(packages: Mapping[str, Package]) -> Iterator[Finding]:
+    python = f"Python {platform.python_version()} ({sys.executable})"
+    yield Finding(
+        "ok", "vit-jax", f"{vit_jax.__version__} on {python}, {platform.system()} {platform.machine()}"
+    )
+    main = [
+        "jax",
+        "jaxlib",
+        "libtpu",
+        "flax",
+        "optax",
+        "orbax-checkpoint",
+        *_TENSORFLOWS,
+        "tensorflow-datasets",
+    ]
+    yield Finding("ok", "versions", ", ".join(f"{n} {packages[n].version}" for n in main if n in packages))
+    untested = [
+        f"{name} {packages[name].version} (tested: {version})"
+        for name, version in tested_versions().items()
+        if name in packages and packages[name].version != version
+    ]
+    if untested:
+        cure = f"If something fails, install again with pip's `-c {CONSTRAINTS}`."
+        yield Finding("note", "versions", ", ".join(untested), cure)
+
+
+def check_conflicts(packages: Mapping[str, Package]) -> Iterator[Finding]:
+    yield from _unmet_requirements(packages)
+    builds = [name for name in _TENSORFLOWS if name in packages]
+    again = f"pip uninstall -y {' '.join(builds)} && pip install tensorflow-cpu"
+    if "tensorflow-tpu" in builds:
+        yield Finding("problem", "conflict", "tensorflow-tpu competes with JAX for the TPU.", again)
+    elif len(builds) > 1:
+        mixed = len({packages[name].version for name in builds}) > 1
+        message = f"{' and '.join(builds)} overwrite each other's files."
+        yield Finding("problem" if mixed else "note", "conflict", message, again)
+    if "libtpu" in packages and "libtpu-nightly" in packages:
+        cure = 'pip uninstall -y libtpu libtpu-nightly && pip install "jax[tpu]"'
+        yield Finding("problem", "conflict", "libtpu and libtpu-nightly overwrite each other's files.", cure)
+    plugins = [name for name in packages if re.fullmatch(r"jax-cuda\d+-plugin", name)]
+    if len(plugins) > 1:
+        cure = f"pip uninstall -y {min(plugins)} {min(plugins).replace('plugin', 'pjrt')}"
+        yield Finding("problem", "conflict", f"{' and '.join(sorted(plugins))} both claim the GPU.", cure)
+    if "jax" in packages:
+        for extra in ["tpu", *(name.split("-")[1] for name in plugins)]:
+            for wanted in _requirements(packages["jax"], extra):
+                name = canonicalize_name(wanted.name)
+                if name in ("libtpu", *plugins) and name in packages and not _allows(wanted, packages[name]):
+                    yield Finding(
+                        "problem",
+                        "conflict",
+                        f"jax {packages['jax'].version} was built for {name}{wanted.specifier}, "
+                        f"not {packages[name].version}.",
+                        f'pip install "jax[{extra}]=={packages["jax"].version}"',
+                    )
+
+
+def _unmet_requirements(packages: Mapping[str, Package]) -> Iterator[Finding]:
+    """Ours and our dependencies', as `pip check` would find them after an install with --no-deps."""
+    for owner in ["vit-jax", *tested_versions()]:
+        for wanted in _requirements(packages[owner]) if owner in packages else ():
+            name = canonicalize_name(wanted.name)
+            alike = _TENSORFLOWS if name in _TENSORFLOWS else (name,)
+            found = next((packages[each] for each in alike if each in packages), None)
+            if found is None or not _allows(wanted, found):
+                need, has = f"{wanted.name}{wanted.specifier}", found.version if found else "none"
+                yield Finding(
+                    "problem", "conflict", f"{owner} needs {need}, but finds {has}.", f'pip install "{need}"'
+                )
+
+
+def _requirements(package: Package, extra: str = "") -> Iterator[Requirement]:
+    for line in package.requires:
+        try:
+            wanted = Requirement(line)
+        except InvalidRequirement:
+            continue
+        if not wanted.marker or wanted.marker.evaluate({"extra": extra}):
+            yield wanted
+
+
+def _allows(wanted: Requirement, package: Package) -> bool:
+    return wanted.specifier.contains(package.version, prereleases=True)
+
+
+def check_imports() -> Finding:
+    _, failure = _probe(_IMPORTS)
+    if not failure:
+        return Finding("ok", "imports", "JAX, Flax, Optax, Orbax, TensorFlow, TFDS and CLU load together")
+    if "protobuf" in failure.lower():
+        cure = "pip install --upgrade protobuf"
+    elif "SIGILL" in failure:
+        cure = "TensorFlow and jaxlib need a processor with AVX. In an emulator, use a native Python instead."
+    else:
+        cure = f"Install vit-jax in a new virtual environment, with pip's `-c {CONSTRAINTS}`."
+    return Finding("problem", "imports", failure, cure)
+
+
+def attached_accelerator() -> str | None:
+    """What the machine has, whatever JAX sees."""
+    if environment.has_tpu_chips():
+        return "tpu"
+    return "gpu" if any(Path("/dev").glob("nvidia[0-9]*")) else None
+
+
+def check_devices(attached: str | None, packages: Mapping[str, Package]) -> Finding:
+    answer, failure = _probe(_DEVICES)
+    if failure:
+        if "in use" in failure or "busy" in failure:
+            cure = (
+                "Another process holds the accelerator. End it; `sudo lsof /dev/accel* /dev/vfio/*` names it."
+            )
+        elif attached == "tpu" and "no answer" in failure:
+            cure = "A pod's TPUs start only together. Run this on all of its workers at once."
+        else:
+            cure = "Reinstall JAX for this machine, or set JAX_PLATFORMS=cpu to do without an accelerator."
+        return Finding("problem", "devices", failure, cure)
+    kind, model, local, total = answer
+    seen = f"{local} x {model}" + (f" on this host, {total} in all" if total > local else "")
+    if kind != "cpu" or not attached:
+        return Finding("ok", "devices", seen)
+    extra = "tpu" if attached == "tpu" else "cuda"
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        cure = "unset JAX_PLATFORMS"
+    elif any(name.startswith("libtpu" if attached == "tpu" else "jax-cuda") for name in packages):
+        cure = f"Run `JAX_PLATFORMS={extra} vit-jax doctor` to see why it does not start."
+    else:
+        cure = f'pip install "jax[{"tpu" if attached == "tpu" else "cuda13"}]"'
+    return Finding("problem", "devices", f"This machine has a {attached.upper()}, but JAX sees {seen}.", cure)
+
+
+def _probe(code: str) -> tuple[Any, str]:
+    """What the code printed as JSON, or else why it failed."""
+    try:  # -P: a file in the current folder must not stand in for a library.
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", code], capture_output=True, errors="replace", timeout=PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return None, f"There was no answer in {PROBE_SECONDS:.0f} s."
+    if done.returncode < 0:
+        return None, f"Python was killed by {signal.Signals(-done.returncode).name}."
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"Python exited with status {done.returncode}."]
+        return None, next((line for line in reversed(lines) if re.match(r"[\w.]*Error\b", line)), lines[-1])
+    return json.loads(done.stdout.splitlines()[-1]), ""
+
+
+def check_config_and_data(
+    config: str | None, overrides: dict[str, str], data: str | None
+) -> Iterator[Finding]:
+    from vit_jax.data.specs import SourceSpec
+
+    keys = {}
+    if config:
+        try:
+            import jax
+
+            from vit_jax import configs, experiment
+
+            jax.config.update("jax_platforms", "cpu")  # A broken accelerator has been reported already.
+            loaded = configs.load_config(config, overrides)
+            if configs.is_sweep(loaded):
+                from vit_jax.studies import sweep
+
+                loaded = sweep.check(loaded)[0].config
+            experiment.check(loaded)
+            keys = {
+                f.name: loaded.data[f.name] for f in dataclasses.fields(SourceSpec) if f.name in loaded.data
+            }
+        except Exception as error:
+            yield _trouble("config", error, "Mend the config, or the problems above.")
+            if not data:
+                return
+        else:
+            yield Finding("ok", "config", config)
+    yield check_data(SourceSpec(**keys | ({"source": data} if data else {})))
+
+
+def check_data(spec: Any) -> Finding:
+    try:
+        from vit_jax import data
+
+        source = data.open_source(spec, need_labels=False, verify=False)
+        batches = data.eval_batches(
+            next(iter(source.splits.values())), data.Preprocessing((32, 32), source.channels), batch_size=1
+        )
+        next(iter(batches))
+    except Exception as error:
+        return _trouble("data", error, _access_cure(f"{spec.source} {spec.data_dir}", "read"))
+    splits = ", ".join(f"{split.count:,} {name}" for name, split in source.splits.items())
+    return Finding("ok", "data", f"{spec.source}: {splits}; {source.num_classes} classes; one image read")
+
+
+def check_writable(topic: str, location: str, cure: str = "") -> Finding:
+    """Leaves nothing behind, and makes no folders."""
+    try:
+        from vit_jax import storage
+
+        folder = storage.as_path(location)
+        remote = storage.is_remote(folder)
+        while not remote and not folder.exists():
+            folder = folder.parent
+        trial = folder / f".vit-jax-doctor-{secrets.token_hex(4)}"
+        if not remote and not folder.is_dir():
+            raise UserError(f"{folder} is a file, not a folder.")
+        try:
+            trial.write_bytes(b"vit-jax")
+            trial.read_bytes()
+        finally:
+            trial.unlink(missing_ok=True)
+    except Exception as error:
+        failure = f"Cannot write to {location}: {str(error) or type(error).__name__}"
+        return Finding("problem", topic, failure, cure or _access_cure(location, "write"))
+    if remote:
+        return Finding("ok", topic, f"{location} is writable")
+    free = shutil.disk_usage(folder).free
+    message = f"{location} is writable, with {free / 2**30:,.1f} GB free"
+    if free < _LITTLE_SPACE:
+        return Finding("note", topic, message, "A ViT-B checkpoint takes about 1 GB. Free some space.")
+    return Finding("ok", topic, message)
+
+
+def _trouble(topic: str, error: Exception, cure: str) -> Finding:
+    if isinstance(error, UserError):  # Its message has the cure in it.
+        return Finding("problem", topic, str(error))
+    return Finding("problem", topic, f"{type(error).__name__}: {error}", cure)
+
+
+def _access_cure(location: str, verb: str) -> str:
+    if "gs://" not in location:
+        return f"Choose a folder that you may {verb}, or change its permissions."
+    role = "objectViewer" if verb == "read" else "objectUser"
+    return (
+        "Check the bucket's name. On your own machine run `gcloud auth application-default login`; on a VM, "
+        f"give its service account roles/storage.{role} on the bucket."
+    )
