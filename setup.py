@@ -38,6 +38,7 @@ setup(
         "etils[epath]",
         "gcsfs",
         "huggingface_hub",
+        "jinja2",
         "matplotlib",
         "numpy",
         "packaging",
