@@ -13,7 +13,7 @@ import numpy as np
 from vit_jax import storage
 from vit_jax.data import order, splits
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import ROLE_NAMES, Example, Ids, Source, Split, Store, as_array
+from vit_jax.data.splits import ROLE_NAMES, Example, Ids, NoLabels, Source, Split, Store, as_array
 from vit_jax.errors import UserError
 
 
@@ -124,7 +124,7 @@ def open_npz(spec: SourceSpec, need_labels: bool) -> Source:
     pixels = _pixels(path, {name: arrays[f"x_{name}"] for name in names})
     missing = [f"y_{name}" for name in names if f"y_{name}" not in arrays]
     if missing and need_labels:
-        raise UserError(f"{path} has no {missing[0]}, the labels of x{missing[0][1:]}.")
+        raise NoLabels(f"{path} has no {missing[0]}, the labels of x{missing[0][1:]}.")
     class_names: tuple[str, ...] = ()
     labels = {name: np.full(len(pixels[name]), -1) for name in names}
     if not missing:

@@ -28,7 +28,7 @@ def make_views(
 ) -> tuple[Tensor, ...]:
     """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot."""
     size, channels = preprocessing.size, preprocessing.channels
-    whole = functools.partial(_decode, example, picture, channels)
+    whole = functools.partial(decode, example, picture, channels)
     view_seeds = tf.unstack(seeds)
     # Several views share one decoding of the whole image, which is cheaper than a crop for each.
     fused = "content" in example and all(
@@ -55,11 +55,11 @@ def make_views(
     return tuple(made)
 
 
-def _decode(
+def decode(
     example: dict[str, Tensor],
     picture: Callable[[bytes], images.Picture],
     channels: int,
-    at_least: tuple[int, int] | None,
+    at_least: tuple[int, int] | None = None,
 ) -> Tensor:
     """The whole image. With `at_least`, a JPEG may come smaller, down to twice that size."""
     if "pixels" in example:
@@ -105,10 +105,10 @@ def _with_channels(pixels: Tensor, channels: int) -> Tensor:
     return tf.ensure_shape(converted, [*pixels.shape[:2], channels])
 
 
-def _at_reduced_scale(decode: Callable[[int], Tensor], extent: Tensor, size: tuple[int, int]) -> Tensor:
+def _at_reduced_scale(decoder: Callable[[int], Tensor], extent: Tensor, size: tuple[int, int]) -> Tensor:
     """Decodes at the smallest of JPEG's scales that leaves `extent` no smaller than `size`."""
     choice = tf.reduce_sum(tf.cast(tf.reduce_min(extent // size) >= _SCALES[1:], tf.int32))
-    return tf.switch_case(choice, [functools.partial(decode, scale) for scale in _SCALES])
+    return tf.switch_case(choice, [functools.partial(decoder, scale) for scale in _SCALES])
 
 
 def inception_box(
@@ -141,14 +141,14 @@ def _decode_crop(content: Tensor, view: Augmentation, preprocessing: Preprocessi
     )
     window = tf.gather(tf.concat([begin, extent], 0), [0, 1, 3, 4])
 
-    def decode(scale: int) -> Tensor:
+    def crop_at(scale: int) -> Tensor:
         scaled = window
         if scale > 1:
             start, stop = ((edge + scale // 2) // scale for edge in (window[:2], window[:2] + window[2:]))
             scaled = tf.concat([start, stop - start], 0)
         return tf.io.decode_and_crop_jpeg(content, scaled, preprocessing.channels, ratio=scale, **_JPEG)
 
-    return _at_reduced_scale(decode, extent[:2], preprocessing.size) if view.fast_decode else decode(1)
+    return _at_reduced_scale(crop_at, extent[:2], preprocessing.size) if view.fast_decode else crop_at(1)
 
 
 def _crop(pixels: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
@@ -200,9 +200,8 @@ def resize(pixels: Tensor, size: tuple[int, int], interpolation: str, antialias_
 
     def plain() -> Tensor:
         operation = tf.raw_ops.ResizeBilinear if interpolation == "bilinear" else tf.raw_ops.ResizeBicubic
-        resized = tf.squeeze(
-            operation(images=tf.expand_dims(pixels, 0), size=size, half_pixel_centers=True), 0
-        )
+        floats = tf.cast(tf.expand_dims(pixels, 0), tf.float32)  # The kernel is vectorised for floats only.
+        resized = tf.squeeze(operation(images=floats, size=size, half_pixel_centers=True), 0)
         return _rounded(resized, clip=interpolation == "bicubic")
 
     if interpolation == "area":

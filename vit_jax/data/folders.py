@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from vit_jax.data import files, listing
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import ROLE_NAMES, Source
-from vit_jax.errors import UserError
+from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ def _is_labelled(root: str, splits: dict[str, Tree], need_labels: bool) -> bool:
     if not need_labels:  # Labels are a bonus then, never a reason to leave images out.
         return all("" not in tree for tree in trees) and any(len(tree) > 1 for tree in trees)
     if not any(name for tree in trees for name in tree):
-        raise UserError(
+        raise NoLabels(
             f"The images in {root} have no labels. Put each class's images in a folder named after it, "
             "or give a CSV file of paths and labels as the source."
         )

@@ -88,7 +88,6 @@ def opened(source: storage.PathLike | bytes) -> Iterator[tuple[Image.Image, IO[b
 def open_image(source: storage.PathLike | bytes, *, upright: bool = True) -> Image.Image:
     """A file's picture, in mode RGB or L. `upright` applies its EXIF orientation."""
     with opened(source) as (image, _):
-        image.load()
         return as_seen(image, upright=upright)
 
 
@@ -102,6 +101,7 @@ def orientation(image: Image.Image) -> int:
 
 def as_seen(image: Image.Image, *, upright: bool = True) -> Image.Image:
     """Applies EXIF orientation, scales deep pixels to 8 bits and puts transparency on white."""
+    image.load()  # First, because a TIFF turns itself as it loads.
     if upright and (turn := orientation(image)) != 1:
         # Pillow rewrites the other tags as it turns an image, and fails on odd ones.
         bare = image.copy()

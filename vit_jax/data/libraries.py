@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -22,3 +23,8 @@ def tensorflow_datasets() -> Any:
     import tensorflow_datasets as tfds
 
     return tfds
+
+
+def unconverted(function: Callable[..., Any]) -> Any:
+    """For tf.data, whose AutoGraph would rewrite every function that this one calls, taking seconds."""
+    return tensorflow().autograph.experimental.do_not_convert(function)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import re
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.data import order
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.splits import Ids, as_array
 from vit_jax.errors import UserError
 
@@ -116,6 +117,8 @@ def iterate(dataset: Any) -> Iterator[Any]:
     try:
         yield from dataset.as_numpy_iterator()
     except tf.errors.OpError as error:
+        if check := re.search(r"assertion failed: \[(.*?)\]", error.message):  # One of ours.
+            raise UserError(f"{check[1]}.") from None
         raise damaged(summarise(error)) from None
 
 
@@ -158,13 +161,14 @@ class _Selection:
         )
         # A file cut short at the end of a record would otherwise pass for a whole one.
         rows = rows.apply(tf.data.experimental.assert_cardinality(tf.size(positions, tf.int64)))
-        return rows.filter(lambda row: row["index"] >= 0)
+        return rows.filter(unconverted(lambda row: row["index"] >= 0))
 
 
 def in_order(shards: Shards, ids: Ids) -> Any:
     """A tf.data.Dataset of {index, record}, in stored order, from only the files that hold `ids`."""
     selection = _Selection(shards, ids)
-    return tensorflow().data.Dataset.from_tensor_slices(selection.shards).flat_map(selection.read)
+    files = tensorflow().data.Dataset.from_tensor_slices(selection.shards)
+    return files.flat_map(unconverted(lambda shard: selection.read(shard)))
 
 
 def shuffled(shards: Shards, ids: Ids, *, seed: int, skip: int, buffer: int) -> Any:
@@ -196,4 +200,4 @@ def shuffled(shards: Shards, ids: Ids, *, seed: int, skip: int, buffer: int) -> 
         )
         return tf.data.experimental.from_variant(shuffling, rows.element_spec)
 
-    return tf.data.Dataset.range(first_epoch, 2**62).flat_map(one_epoch).skip(within)
+    return tf.data.Dataset.range(first_epoch, 2**62).flat_map(unconverted(one_epoch)).skip(within)

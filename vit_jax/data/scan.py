@@ -49,7 +49,6 @@ def inspect(path: str) -> Encoding | str:
         with images.opened(path) as (image, file):
             if image.format == "JPEG":
                 image.draft(None, (1, 1))  # An eighth of the size still reads every byte.
-            image.load()
             images.as_seen(image, upright=False)
             return _encoding(image, file)
     except images.UnreadableImage as error:

@@ -11,7 +11,7 @@ import numpy as np
 from vit_jax import storage
 from vit_jax.data import arrays, folders, listing, tables, tfds_source
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import ROLE_NAMES, Source, Split, as_array
+from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source, Split, as_array
 from vit_jax.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
@@ -65,6 +65,14 @@ def open_source(
         multi_label=multi_label,
         held_out=held_out,
     )
+
+
+def open_with_any_labels(spec: SourceSpec) -> Source:
+    """Opens a source as supervised training would, or without labels if it has none."""
+    try:
+        return open_source(spec)
+    except NoLabels:
+        return open_source(spec, need_labels=False)
 
 
 def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, verify: bool) -> Source:
@@ -196,11 +204,11 @@ def _thin(split: Split, spec: SourceSpec) -> Split:
         lines = storage.as_path(spec.exclude).read_bytes().decode("utf-8-sig", "surrogateescape").splitlines()
     except OSError as error:
         raise UserError(f"data.exclude={spec.exclude} cannot be read: {error.strerror or error}.") from None
-    keys = {line.split("\t")[0] for line in lines if line.strip() and not line.startswith("# ")}
+    keys = {line.split("\t")[0] for line in lines if line.strip()}
     ids = split.store.find(keys)
-    if keys and not len(ids):
+    if not len(ids) and not all(key.startswith("#") for key in keys):
         raise UserError(
-            f"None of the {len(keys):,} examples in data.exclude={spec.exclude}, such as {min(keys)!r}, is "
+            f"None of the {len(keys):,} examples in data.exclude={spec.exclude}, such as {max(keys)!r}, is "
             f"in the training data of {spec.source}. Make the list with `vit-jax data dedup` on this source."
         )
     kept = split.select(~np.isin(as_array(split.ids), ids)) if len(ids) else split

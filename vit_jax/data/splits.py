@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vit_jax.data import images, order
+from vit_jax.errors import UserError
 
 Ids = range | np.ndarray  # A range wherever possible, since a split may have 300 million examples.
 
@@ -19,6 +20,10 @@ ROLE_NAMES = {
     "validation": ("validation", "val", "valid"),
     "test": ("test", "testing"),
 }
+
+
+class NoLabels(UserError):
+    """Labels are needed, and the source has none at all."""
 
 
 class Encoding(enum.IntEnum):
@@ -40,6 +45,7 @@ class Store(abc.ABC):
 
     count: int
     random_access = True
+    stores_pictures = True  # Whether encoded content is the picture as it stands, with no transform.
     remote = False  # Whether `picture` waits for a bucket.
     shuffled = False  # Whether any stretch of the examples is already a random sample.
     multi_label = False
@@ -75,6 +81,10 @@ class Store(abc.ABC):
     def stream(self, ids: Ids, *, seed: int, skip: int) -> Any:
         """Without random access: an endless, shuffled tf.data.Dataset of rows with their `index` in ids."""
         raise TypeError(f"{type(self).__name__} has random access; use `rows`.")
+
+    def as_arrays(self) -> "Store | None":
+        """The same examples as an `ArrayStore`, if they have one shape and are few enough to hold."""
+        return None
 
     def name(self, id_: int) -> str:
         return self.key(id_)

@@ -14,13 +14,14 @@ from typing import NamedTuple
 from vit_jax import storage
 from vit_jax.data import files, listing, threads
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import ROLE_NAMES, Source
+from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source
 from vit_jax.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _LABEL_HEADER = re.compile(r"(label|class|category|categorie|tag|target)(s|es)?[ _-]?(name|names|\d+)?")
+_PLURAL_HEADERS = ("labels", "classes", "categories", "tags")
 _SPLIT_HEADERS = ("split", "set", "subset", "partition")
 _ROLES = {alias: role for role, aliases in ROLE_NAMES.items() for alias in aliases}
 
@@ -45,8 +46,13 @@ def open_table(spec: SourceSpec, *, need_labels: bool, verify: bool) -> Source:
     root = str(location.parent)
     header, rows, path_column = _read(spec.source, _decode(spec.source, location.read_bytes()))
     columns = _columns(spec, header, rows, path_column)
-    listed = _gather(spec, rows, columns, need_labels)
-    paths = sorted(listed)
+    if need_labels and not columns.labels:
+        raise NoLabels(f"{spec.source} has no labels. Add a column of them.")
+    titles = [header.cell(column).casefold() for column in columns.labels] if header else []
+    # ImageNet's class names have commas in them, so commas separate labels only where lists are announced.
+    lists = spec.multi_label or any(title in _PLURAL_HEADERS for title in titles)
+    listed = _gather(spec, rows, columns, "[;|,]" if lists else "[;|]", need_labels)
+    paths = sorted(listed, key=files.composed)
     found = threads.map_ahead(
         lambda path: _locate(root, path), paths, remote=storage.is_remote(root), chunk=64
     )
@@ -112,7 +118,7 @@ def _read(name: str, text: str) -> tuple[Row | None, list[Row], int]:
             body.append(row)
         elif row.cells[0].startswith("#") or (header and row.cells == header.cells):
             continue
-        elif sum(map(bool, row.cells)) == 1 and not paths_in([row]):
+        elif not any(row.cells[1:]) and not paths_in([row]):  # A footnote.
             logger.warning("%s, line %d: ignoring %r.", name, row.line, "".join(row.cells))
         else:
             raise UserError(
@@ -156,11 +162,9 @@ def _columns(spec: SourceSpec, header: Row | None, rows: Sequence[Row], path: in
 
 
 def _gather(
-    spec: SourceSpec, rows: Sequence[Row], columns: Columns, need_labels: bool
+    spec: SourceSpec, rows: Sequence[Row], columns: Columns, separators: str, need_labels: bool
 ) -> dict[str, tuple[str, tuple[str, ...]]]:
     """Each path's split and labels. A path on several rows has the labels of them all."""
-    # ImageNet's class names have commas in them, so commas separate labels only if that is asked for.
-    separators = "[;|,]" if spec.multi_label else "[;|]"
     listed: dict[str, tuple[str, tuple[str, ...]]] = {}
     for row in rows:
         where = f"{spec.source}, line {row.line}"
@@ -186,8 +190,6 @@ def _gather(
     if not spec.multi_label and not all(labels for _, labels in listed.values()):
         return {path: (split, ()) for path, (split, _) in listed.items()}
     _warn_of_near_twins(spec.source, {label for _, labels in listed.values() for label in labels})
-    if need_labels and not any(labels for _, labels in listed.values()):
-        raise UserError(f"{spec.source} has no labels. Add a column of them.")
     return listed
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import math
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -11,13 +12,15 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.data import derived, images, records
-from vit_jax.data.libraries import tensorflow, tensorflow_datasets
+from vit_jax.data.arrays import ArrayStore
+from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import (
     ROLE_NAMES,
     Encoding,
     Example,
     Ids,
+    NoLabels,
     Source,
     Split,
     Store,
@@ -29,6 +32,7 @@ from vit_jax.errors import UserError, unknown
 logger = logging.getLogger(__name__)
 
 _SHUFFLE_BYTES = 2 * 2**30
+_DECODED_BYTES = 256 * 2**20  # Small images of one shape, such as CIFAR's, are decoded once up to this.
 _PARSE_BATCH = 256
 
 
@@ -52,10 +56,12 @@ class Schema:
         image = self._features[self._image_key][0]
         self.channels = 1 if image.shape[-1] == 1 else 3
         self._plain = image.np_dtype == np.uint8 and image.shape[-1] in (1, 3)
+        self.fixed_shape = tuple(image.shape) if self._plain and None not in image.shape else None
         self.derived: derived.DerivedLabel | None = None
         self._label_key = self._choose_label(spec, supervised, need_labels)
         self.multi_label = self._label_key is not None and self._features[self._label_key][1]
-        self._max_labels = int((info.metadata or {}).get("max_labels", spec.max_labels))
+        metadata = {} if info.metadata is None else dict(info.metadata.items())  # `items` loads it.
+        self._max_labels = int(metadata.get("max_labels", spec.max_labels))
         self.class_names = self._class_names(spec)
 
     def _choose_label(self, spec: SourceSpec, supervised: list[str], need_labels: bool) -> str | None:
@@ -79,7 +85,7 @@ class Schema:
         key = next(iter(usual or (classes if len(classes) == 1 else [])), None)
         if need_labels and key is None:
             choices = f" Set data.label_key to one of: {', '.join(whole_numbers)}." if whole_numbers else ""
-            raise UserError(f"{spec.source} has no feature that is plainly its label.{choices}")
+            raise NoLabels(f"{spec.source} has no feature that is plainly its label.{choices}")
         return key if need_labels or key in classes else None
 
     def _class_names(self, spec: SourceSpec) -> tuple[str, ...]:
@@ -149,7 +155,7 @@ class TfdsStore(Store):
     def __init__(self, info: Any, split: str, schema: Schema, shuffle_buffer: int | None):
         self._shards = records.Shards(info.splits[split].file_instructions)
         self._schema = schema
-        self._identity = f"{info.full_name} {int(info.dataset_size)} {schema.identity()}"
+        self._identity = f"{info.full_name} {info.description} {int(info.dataset_size)} {schema.identity()}"
         self._shuffle_buffer = shuffle_buffer
         self.count = self._shards.count
         # Two splits joined, as in "train+validation", are not one random order.
@@ -160,6 +166,8 @@ class TfdsStore(Store):
         elif self.count * self._shards.record_bytes <= records.IN_MEMORY_BYTES:
             self._records = records.HeldRecords(self._shards)
         self.random_access = self._records is not None
+        self.stores_pictures = not (schema.derived and schema.derived.image)
+        self._decoded: ArrayStore | None = None
 
     def key(self, id_: int) -> str:
         return self._shards.key(id_)
@@ -181,7 +189,7 @@ class TfdsStore(Store):
         buffer = self._shuffle_buffer or max(int(_SHUFFLE_BYTES / self._shards.record_bytes), 1)
         return records.shuffled(self._shards, ids, seed=seed, skip=skip, buffer=buffer)
 
-    def _parsed(self, ids: Ids) -> Iterator[dict[str, np.ndarray]]:
+    def _parsed(self, ids: Ids, decode: bool = False) -> Iterator[dict[str, np.ndarray]]:
         """Batches of index, content and label."""
         tf = tensorflow()
         if not len(ids):
@@ -197,9 +205,30 @@ class TfdsStore(Store):
                 )
                 return {"index": index, "record": tf.ensure_shape(record, [None])}
 
-            rows = tf.data.Dataset.range(len(ids)).batch(_PARSE_BATCH).map(read).unbatch()
-        parsed = rows.map(lambda row: {**self.parse(row), "index": row["index"]})
-        yield from records.iterate(parsed.batch(_PARSE_BATCH))
+            rows = tf.data.Dataset.range(len(ids)).batch(_PARSE_BATCH).map(unconverted(read)).unbatch()
+
+        def parse(row: dict[str, Any]) -> dict[str, Any]:
+            from vit_jax.data import crops
+
+            example = self.parse(row)
+            content = (
+                crops.decode(example, self.picture, self._schema.channels) if decode else example["content"]
+            )
+            return {"index": row["index"], "content": content, "label": example["label"]}
+
+        yield from records.iterate(rows.map(unconverted(parse)).batch(_PARSE_BATCH))
+
+    def as_arrays(self) -> ArrayStore | None:
+        shape = self._schema.fixed_shape
+        if self._decoded or not shape or not self.random_access or self._schema.derived:
+            return self._decoded
+        if self.count * math.prod(shape) <= _DECODED_BYTES:
+            pixels, labels = np.empty((self.count, *shape), np.uint8), []
+            for batch in self._parsed(range(self.count), decode=True):
+                pixels[batch["index"]] = batch["content"]
+                labels.append(batch["label"])
+            self._decoded = ArrayStore("decoded", pixels, np.concatenate(labels), checksum=0)
+        return self._decoded
 
     def labels(self, ids: Ids) -> np.ndarray:
         batches = [(batch["index"], batch["label"]) for batch in self._parsed(ids)]

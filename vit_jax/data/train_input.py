@@ -9,7 +9,7 @@ import numpy as np
 
 from vit_jax.data import eval_input, images, order, records, threads
 from vit_jax.data.arrays import ArrayStore
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.specs import Augmentation, Preprocessing
 from vit_jax.data.splits import Split, take
 from vit_jax.errors import RunFailed, UserError
@@ -61,6 +61,9 @@ def train_batches(
         raise ValueError("At least one view is needed.")
     if split.count < (1 if split.random_access else num_hosts):
         raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
+    if arrays := split.store.as_arrays():
+        arrays.multi_label = split.store.multi_label
+        split = Split(arrays, split.ids)
     feed = _Feed(split, views, preprocessing, batch_size, seed, rows)
     return Batches(feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step))
 
@@ -144,7 +147,7 @@ class _Feed:
             return {"views": views, "label": example["label"], "index": row["index"]}
 
         rows = _by_step(self.read, start_step) if store.random_access else self._streamed(start_step)
-        prepared = rows.prefetch(1).unbatch().map(_unconverted(prepare), tf.data.AUTOTUNE)
+        prepared = rows.prefetch(1).unbatch().map(unconverted(prepare), tf.data.AUTOTUNE)
         options = tf.data.Options()
         options.deterministic = True
         options.threading.max_intra_op_parallelism = 1
@@ -167,12 +170,7 @@ class _Feed:
             return {**rows, **seeds, "index": rows["index"] + first}
 
         batches = stream.batch(distinct, drop_remainder=True)
-        return tf.data.Dataset.zip(batches, _by_step(self.seeds, start_step)).map(_unconverted(combine))
-
-
-def _unconverted(function: Callable[..., Any]) -> Any:
-    """AutoGraph would rewrite every function that this one calls, which takes seconds."""
-    return tensorflow().autograph.experimental.do_not_convert(function)
+        return tf.data.Dataset.zip(batches, _by_step(self.seeds, start_step)).map(unconverted(combine))
 
 
 def _by_step(function: Callable[[int], dict[str, np.ndarray]], start_step: int) -> Any:
@@ -188,7 +186,7 @@ def _by_step(function: Callable[[int], dict[str, np.ndarray]], start_step: int) 
         )
         return {key: tf.ensure_shape(value, shapes[key]) for key, value in zip(shapes, values, strict=True)}
 
-    return tf.data.Dataset.range(start_step, 2**62).map(_unconverted(call))
+    return tf.data.Dataset.range(start_step, 2**62).map(unconverted(call))
 
 
 def _shift(pixels: np.ndarray, padding: int, seeds: np.ndarray) -> np.ndarray:
