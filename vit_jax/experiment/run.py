@@ -15,7 +15,7 @@ from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_exe
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import ModelSpec
 from vit_jax.objectives import objective_class
-from vit_jax.training import checkpoints, compilation, feeding, hardware, hosts, lock, sharding
+from vit_jax.training import checkpoints, compilation, feeding, hardware, hosts, lock, out_of_memory, sharding
 from vit_jax.training.loop import Loop
 from vit_jax.training.progress import Progress
 from vit_jax.training.state import TrainState
@@ -73,12 +73,13 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     log.info(description.opening(assembly, source))
 
     learner = assembly.learner
-    if restored := checkpoints.restore(workdir, learner.abstract_state):
-        state, progress = restored[0], Progress(**restored[1]["progress"])
-        log.info(f"Resuming from step {int(state.step):,}.")
-        resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
-    else:
-        state, progress = _new_state(assembly, source, pretrained), Progress()
+    with out_of_memory.explained(learner):
+        if restored := checkpoints.restore(workdir, learner.abstract_state):
+            state, progress = restored[0], Progress(**restored[1]["progress"])
+            log.info(f"Resuming from step {int(state.step):,}.")
+            resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
+        else:
+            state, progress = _new_state(assembly, source, pretrained), Progress()
     del pretrained, restored
     hosts.on_lead(lambda: _begin(workdir, recipe))
 
@@ -94,7 +95,7 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
         start_step=int(state.step),
         **feeding.host_share(mesh),
     )
-    with contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
+    with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
         result = loop.run(state, progress, batches)
     summary = description.summary(assembly, result["row"], progress)
     return hosts.on_lead(lambda: _finish(workdir, summary, result["details"]))

@@ -1,0 +1,170 @@
+"""`plan`: what a config would cost on a TPU slice, by compiling the step that `train` would run there."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vit_jax import configs
+from vit_jax.data import device
+from vit_jax.errors import UserError
+from vit_jax.experiment.assembly import Assembly, abstract_step
+from vit_jax.experiment.recipe import read_recipe
+from vit_jax.models import Classifier
+from vit_jax.training import sharding
+from vit_jax.training.planning import memory, search
+from vit_jax.training.planning.estimate import Estimate, estimate
+from vit_jax.training.planning.slices import Slice, find_slice
+
+log = logging.getLogger(__name__)
+
+BASIS = "compiler estimates, not measurements"
+
+
+def plan_training(config: Any, tpu: str, *, find_fit: bool = True) -> dict[str, Any]:
+    """What `vit-jax plan --json` prints. If the step does not fit, `suggestion` is the plan of one that does."""
+    target = find_slice(tpu)
+    config, knows_length = _with_a_length(config)
+    assembly, result = _estimate_step(config, target)
+    report = _training_report(assembly, result, knows_length)
+    if result.fits or not find_fit:
+        return report
+    start, assemblies = _layout(assembly), {}
+
+    def trial(layout: search.Layout) -> Estimate | None:
+        try:
+            assemblies[layout], tried = _estimate_step(
+                configs.load_config(config, layout.overrides()), target
+            )
+        except UserError as error:
+            log.info(f"Skipping {_flags(start, layout)}: {error}")
+            return None
+        return tried
+
+    log.info(f"It needs {result.memory}, which does not fit. Searching for settings that do.")
+    if not (found := search.cheapest_layout(start, result, trial)):
+        return report | {"suggestion": None}
+    layout, fitting = found
+    suggestion = _training_report(assemblies[layout], fitting, knows_length)
+    return report | {"suggestion": {"flags": _flags(start, layout), **suggestion}}
+
+
+def plan_inference(config: Any, tpu: str, *, find_largest: bool = True) -> dict[str, Any]:
+    """The forward pass from uint8 pixels to logits, at the config's batch and at the largest that fits."""
+    target = find_slice(tpu)
+    config, _ = _with_a_length(configs.load_config(config, {"microbatch_size": None}))
+    assembly = abstract_step(config, target.devices)
+    result = _estimate_forward(assembly, target, assembly.recipe.batch_size)
+    report = _report(assembly, result, 2.0 * assembly.macs)
+    if not find_largest:
+        return report
+    best = search.largest_batch(result, lambda n: _estimate_forward(assembly, target, n * target.num_devices))
+    return report | {"largest_batch": best and _report(assembly, best, 2.0 * assembly.macs)}
+
+
+def _with_a_length(config: Any) -> tuple[Any, bool]:
+    """A run in epochs of data of unknown size has no length, but its step costs the same at any."""
+    recipe = read_recipe(config)
+    try:
+        recipe.steps(recipe.data.num_examples)
+    except UserError:
+        return configs.load_config(config, {"data.num_examples": 1000 * recipe.batch_size}), bool(
+            recipe.total_steps
+        )
+    return config, True
+
+
+def _layout(assembly: Assembly) -> search.Layout:
+    recipe = assembly.recipe
+    microbatch_size = recipe.batch_size // assembly.learner.objective.task.microbatches
+    return search.Layout(recipe.mesh.fsdp, recipe.mesh.tensor, recipe.execution.remat, microbatch_size)
+
+
+def _flags(start: search.Layout, layout: search.Layout) -> str:
+    changed = (item for item in layout.overrides().items() if item not in start.overrides().items())
+    return " ".join(f"--config.{key}={value}" for key, value in changed)
+
+
+def _estimate_step(config: Any, target: Slice) -> tuple[Assembly, Estimate]:
+    assembly = abstract_step(config, target.devices)
+    learner = assembly.learner
+    settings = ", ".join(f"{key}={value}" for key, value in _layout(assembly).overrides().items())
+    log.info(f"Compiling for {target.name} with {settings}. The first time takes minutes.")
+    inputs = memory.held_by(learner.abstract_state, learner.abstract_batch)
+    return assembly, estimate(learner.lower(), target, learner.batch_size, inputs)
+
+
+def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int) -> Estimate:
+    subject, mesh = assembly.subject, assembly.learner.mesh
+    state, preprocessing = assembly.learner.abstract_state, subject.preprocessing
+    model = Classifier(
+        subject.model, subject.num_classes if "head" in state.params else 0, assembly.execution
+    )
+    shape = (batch_size, *preprocessing.size, preprocessing.channels)
+    images = jax.ShapeDtypeStruct(shape, jnp.uint8, sharding=sharding.batch_sharding(mesh))
+
+    def placed(path: Any, x: Any) -> jax.ShapeDtypeStruct:
+        where = sharding.parameter_sharding(
+            mesh, jax.tree_util.keystr(path, simple=True, separator="/"), x.shape
+        )
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
+
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jax.ShapeDtypeStruct(shape, jnp.float32))
+    variables = jax.tree_util.tree_map_with_path(placed, shapes)
+    forward = jax.jit(lambda variables, x: model.apply(variables, device.normalise(x, preprocessing)))
+    log.info(f"Compiling the forward pass for {target.name} at a batch of {batch_size:,}.")
+    inputs = memory.Memory(memory.shard_bytes(variables), batch=memory.shard_bytes(images))
+    return estimate(forward.lower(variables, images), target, batch_size, inputs)
+
+
+def _training_report(assembly: Assembly, result: Estimate, knows_length: bool) -> dict[str, Any]:
+    report = _report(assembly, result, assembly.flops_per_image)
+    hours = assembly.total_steps * result.step_seconds / 3600 if result.fits and knows_length else None
+    return report | {
+        "microbatch_size": _layout(assembly).microbatch_size,
+        "remat": assembly.execution.remat,
+        "views": len(assembly.learner.objective.views),
+        "total_steps": assembly.total_steps if knows_length else None,
+        "hours": hours,
+        "chip_hours": hours and hours * result.target.chips,
+    }
+
+
+def _report(assembly: Assembly, result: Estimate, flops_per_image: float) -> dict[str, Any]:
+    target, execution = result.target, assembly.execution
+    report = {
+        "basis": BASIS,
+        "tpu": target.name,
+        "chips": target.chips,
+        "hosts": target.hosts,
+        "model": assembly.recipe.model_name or assembly.recipe.init_from,
+        "batch_size": result.images,
+        "mesh": dict(assembly.learner.mesh.shape),
+        **{name: getattr(execution, name) for name in ("dtype", "attention", "scan")},
+        "fits": result.fits,
+        "hbm_bytes": result.memory.total,
+        "hbm_capacity_bytes": target.tpu.hbm_bytes,
+        "hbm_breakdown": dataclasses.asdict(result.memory),
+    }
+    if (cost := result.cost) is None:
+        return report | dict.fromkeys(("cycles_per_image", "images_per_second", "mfu"))
+    rate, peak = result.images / result.step_seconds, target.tpu.peak_flops * target.num_devices
+    return report | {
+        "cycles_per_image": result.cycles_per_image,
+        "cycles_breakdown": {kind: result.per_image(cost.cycles(kind)) for kind in ("xla", "kernel", "copy")},
+        "collective_cycles_per_image": result.per_image(cost.cycles("collective")),
+        "collective_bytes": cost.traffic(),
+        "step_seconds": result.step_seconds,
+        "images_per_second": rate,
+        "images_per_second_if_overlapped": result.images
+        * target.tpu.clock_hz
+        / max(cost.compute_cycles, cost.cycles("collective")),
+        "images_per_second_per_host": rate / target.hosts,
+        "mfu": rate * flops_per_image / peak,
+        "costliest": [
+            {"name": name, "cycles_per_image": result.per_image(n)} for name, n in cost.costliest(12)
+        ],
+        "caveats": cost.caveats,
+    }
