@@ -34,7 +34,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _dispatch([*(sys.argv[1:] if argv is None else argv)])  # Importing cli.list hides `list`.
     except errors.UserError as error:
         return _fail(f"error: {error}", 2)
     except errors.Interrupted as error:

@@ -28,6 +28,22 @@ def names() -> list[str]:
     return sorted(m.name for m in modules if m.name not in _NOT_CONFIGS and not m.name.startswith("_"))
 
 
+def arguments(name: str) -> dict[str, Any]:
+    """An installed config's arguments, with their defaults."""
+    parameters = inspect.signature(_module(name).get_config).parameters
+    return {key: parameter.default for key, parameter in parameters.items()}
+
+
+def variants(name: str) -> list[str]:
+    """The rows of an installed config's table, each as `load_config` takes it."""
+    return [f"{name}:{text}" for text in getattr(_module(name), "VARIANTS", ())] or [name]
+
+
+def _module(name: str) -> Any:
+    check_choice("config", name, names())
+    return importlib.import_module(f"{_PACKAGE}.{name}")
+
+
 def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """A complete config with checked keys and types.
 
@@ -75,9 +91,8 @@ def _read(text: str) -> Any:
         return storage.read_json(text)
     match = re.fullmatch(r"(.*?\.py)(?::(.*))?", text)
     if not match:
-        name, _, arguments = text.partition(":")
-        check_choice("config", name, names())
-        return _call(importlib.import_module(f"{_PACKAGE}.{name}").get_config, name, arguments)
+        name, _, given = text.partition(":")
+        return _call(_module(name).get_config, name, given)
     path = pathlib.Path(match[1]).expanduser()
     if not path.is_file():
         raise UserError(
@@ -106,7 +121,7 @@ def _call(get_config: Callable[..., Any], name: str, text: str) -> Any:
     parameters = inspect.signature(get_config).parameters
     if list(parameters) in (["arg"], ["config_string"]):  # ml_collections' own convention.
         return get_config(text) if text else get_config()
-    arguments: dict[str, Any] = {}
+    keywords: dict[str, Any] = {}
     for part in re.split(r",(?=\s*\w+=)", text) if text else ():
         key, equals, value = (word.strip() for word in part.partition("="))
         if not parameters:
@@ -115,5 +130,5 @@ def _call(get_config: Callable[..., Any], name: str, text: str) -> Any:
             raise UserError(f"Give {name}'s arguments as key=value, with keys from: {', '.join(parameters)}.")
         if key not in parameters:
             raise unknown(f"argument of {name}:", key, parameters)
-        arguments[key] = values.like(parameters[key].default, key, value)
-    return get_config(**arguments)
+        keywords[key] = values.like(parameters[key].default, key, value)
+    return get_config(**keywords)

@@ -1,17 +1,28 @@
 """Parameters and multiply-accumulates, counted by tracing the real modules."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
+import logging
 import math
+import pathlib
+from collections.abc import Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jax.extend import core
 
+from vit_jax import environment, storage
 from vit_jax.models.classifier import Classifier
 from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,33 +40,54 @@ def measure(
     spec: ModelSpec, image_size: tuple[int, int] = (224, 224), channels: int = 3, num_classes: int = 1000
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
-    if spec.is_transformer and spec.depth > 2:  # Blocks are all alike, and tracing 32 takes seconds.
-        one, two = (measure(spec.replace(depth=depth), image_size, channels, num_classes) for depth in (1, 2))
-        more = spec.depth - 1
-        return Size(one.params + more * (two.params - one.params), one.macs + more * (two.macs - one.macs))
-    model = Classifier(spec, num_classes, Execution())
+    # Tracing 200 layers takes seconds, so one of each kind is traced and counted as often as it occurs.
+    short = spec.replace(depth=1, units=tuple(min(units, 2) for units in spec.units))
+    copies = {"block_0": spec.depth} | {f"stage_{i}/unit_1": units - 1 for i, units in enumerate(spec.units)}
+    model = Classifier(short, num_classes, Execution())
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
     variables = jax.eval_shape(model.init, jax.random.key(0), image)
 
     def encode(variables: Any, images: jax.Array) -> Any:
         return model.apply(variables, method=lambda bound: bound.backbone(images, grid=True))
 
-    return Size(count_params(variables["params"]), count_macs(jax.make_jaxpr(encode)(variables, image).jaxpr))
+    def occurrences(path: object) -> int:
+        return next((count for name, count in copies.items() if f"/{name}/" in f"/{path}/"), 1)
+
+    with nn.override_named_call(True):  # Each equation is then labelled with its module's path.
+        equations = jax.make_jaxpr(encode)(variables, image).jaxpr.eqns
+    params = traverse_util.flatten_dict(variables["params"], sep="/")
+    return Size(
+        sum(occurrences(path) * leaf.size for path, leaf in params.items()),
+        sum(occurrences(equation.source_info.name_stack) * _macs(equation) for equation in equations),
+    )
+
+
+def measure_all(specs: Sequence[ModelSpec]) -> list[Size]:
+    """`measure` at its defaults, remembered on disk for as long as the models' code stays the same."""
+    code = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.glob("*.py")))
+    path = environment.cache_dir("sizes") / f"{hashlib.sha256(code + repr(specs).encode()).hexdigest()}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return [Size(**size) for size in json.loads(path.read_bytes())]
+    log.info("Counting, which takes a few seconds the first time...")
+    sizes = [measure(spec) for spec in specs]
+    with contextlib.suppress(OSError):  # A read-only home only costs time.
+        storage.write_json(path, [dataclasses.asdict(size) for size in sizes])
+    return sizes
 
 
 def count_macs(jaxpr: Any) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        options = equation.params
-        if equation.primitive.name == "dot_general":
-            contracted = options["dimension_numbers"][0][0]
-            inner = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-            total += equation.outvars[0].aval.size * inner
-        elif equation.primitive.name == "conv_general_dilated":
-            kernel = equation.invars[1].aval
-            inner = kernel.size // kernel.shape[options["dimension_numbers"].rhs_spec[0]]
-            total += equation.outvars[0].aval.size * inner
-        else:
-            trips = options["length"] if equation.primitive.name == "scan" else 1
-            total += trips * sum(count_macs(inner) for inner in core.jaxprs_in_params(options))
-    return total
+    return sum(map(_macs, jaxpr.eqns))
+
+
+def _macs(equation: Any) -> int:
+    options = equation.params
+    if equation.primitive.name == "dot_general":
+        contracted = options["dimension_numbers"][0][0]
+        inner = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+        return equation.outvars[0].aval.size * inner
+    if equation.primitive.name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        inner = kernel.size // kernel.shape[options["dimension_numbers"].rhs_spec[0]]
+        return equation.outvars[0].aval.size * inner
+    trips = options["length"] if equation.primitive.name == "scan" else 1
+    return trips * sum(count_macs(inner) for inner in core.jaxprs_in_params(options))

@@ -1,0 +1,76 @@
+"""`vit-jax list`."""
+
+import argparse
+from typing import Any
+
+from vit_jax.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("what", choices=("models", "configs"))
+    parser.add_argument(
+        "names", nargs="*", help="only these: any models, or configs with their variants, sources and results"
+    )
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    flags.print_result(args, *(_models if args.what == "models" else _configs)(args.names))
+
+
+def _models(chosen: list[str]) -> tuple[Any, str]:
+    from vit_jax.models import counting, names
+
+    chosen = chosen or list(names.MODEL_NAMES)
+    sizes = counting.measure_all([names.model_spec(name) for name in chosen])
+    rows = [
+        {"name": name, "params": size.params, "gmacs": round(size.macs / 1e9, 3)}
+        for name, size in zip(chosen, sizes, strict=True)
+    ]
+    lines = [
+        f"{'model':<16}{'parameters':>13}{'GMACs':>10}",
+        *(f"{row['name']:<16}{row['params']:>13,}{row['gmacs']:>10.2f}" for row in rows),
+        "\nAt 224 px with 1,000 classes. Other names of the same forms work too, such as S/8 or R26x2.",
+    ]
+    return rows, "\n".join(lines)
+
+
+def _configs(chosen: list[str]) -> tuple[Any, str]:
+    from vit_jax import configs
+
+    if chosen:
+        rows = [
+            _about(one) for name in chosen for one in ([name] if _is_one(name) else configs.variants(name))
+        ]
+        return rows, "\n\n".join(map(_in_full, rows))
+    rows = [
+        _about(name) | {"arguments": configs.arguments(name), "variants": configs.variants(name)}
+        for name in configs.names()
+    ]
+    lines = [
+        f"{row['name']:<20}{'sweep' if row['sweep'] else 'run':<7}{row['summary']}"
+        + (f"  [{', '.join(row['arguments'])}]" if row["arguments"] else "")
+        for row in rows
+    ]
+    advice = (
+        "\nGive the arguments in brackets as in --config=pretrain:model=L/16,dataset=imagenet21k."
+        "\n`vit-jax list configs NAME` shows a config's variants, with their sources and published results."
+    )
+    return rows, "\n".join([*lines, advice])
+
+
+def _is_one(name: str) -> bool:
+    return ":" in name or name.endswith((".py", ".json"))
+
+
+def _about(name: str) -> dict[str, Any]:
+    from vit_jax import configs
+
+    config = configs.load_config(name)
+    return {"name": name, "sweep": configs.is_sweep(config), **config.about.to_dict()}
+
+
+def _in_full(row: dict[str, Any]) -> str:
+    facts = {key: row[key] for key in ("summary", "source", "published", "assumed", "status")}
+    facts["assumed"] = ", ".join(row["assumed"])
+    return "\n".join([row["name"], *(f"  {key:<11}{text}" for key, text in facts.items() if text)])

@@ -1,0 +1,19 @@
+"""Every model family and every position embedding, small, on Fashion-MNIST with one budget."""
+
+from ml_collections import ConfigDict
+
+from vit_jax.configs import family_member
+from vit_jax.configs.sweep_format import grid, sweep
+from vit_jax.models.spec import CHOICES, LEARNED_POSITIONS
+
+POSITIONS = grid({"model.position": CHOICES["position"]}) + grid(
+    {"model.position": LEARNED_POSITIONS, "model.position_at": ("each_layer", "each_layer_shared")}
+)
+
+
+def get_config() -> ConfigDict:
+    others = [family for family in family_member.MEMBERS if family != "vit"]
+    trials = grid({"args.family": ["vit"]}, POSITIONS) + grid({"args.family": others})
+    config = sweep("family_member", trials, seeds=(0, 1))
+    config.about.summary = "A tiny model of every family, and every position embedding, on Fashion-MNIST."
+    return config

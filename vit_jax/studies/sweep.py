@@ -1,0 +1,183 @@
+"""Runs a sweep's trials one after another, each in a workdir of its own, and ranks them."""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from vit_jax import configs, experiment, logs, storage
+from vit_jax.configs import provenance, sweep_format
+from vit_jax.configs.sweep_format import Trial
+from vit_jax.errors import Diverged, RunFailed, UserError
+from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.studies import sweep_table
+from vit_jax.training import hosts
+
+log = logging.getLogger(__name__)
+
+_DIVERGED = "diverged.json"
+# Reading the recipe checks these in full, so trials that differ only here need the model built just once.
+_PLAIN_NUMBERS = ("seed", "optimizer.learning_rate", "optimizer.weight_decay", "epochs", "total_steps")
+
+
+def check(config: Any) -> list[Trial]:
+    """The sweep's trials. Raises `UserError` for any mistake that shows without the data or the devices."""
+    config = configs.load_config(config)
+    if not configs.is_sweep(config):
+        raise UserError(
+            "This config is one run, not a sweep; use `vit-jax train`. `vit-jax list configs` marks the"
+            " sweeps, and docs/configs.md says how to write one."
+        )
+    trials = sweep_format.expand(config)
+    distinct: dict[str, Trial] = {}
+    for trial in trials:
+        with _naming(trial):
+            recipe = read_recipe(trial.config)
+            if not recipe.data.source:
+                raise UserError(
+                    "There is no data. Pass --config.data.source=FOLDER, or, if the sweep uses several data"
+                    " sets, the arguments that `vit-jax list configs` shows for it."
+                )
+            _check_metric(config.sweep.metric, recipe)
+        values = provenance.flat(trial.config)
+        shape = {k: v for k, v in values.items() if k not in _PLAIN_NUMBERS and not k.startswith("about.")}
+        distinct.setdefault(provenance.checksum(shape), trial)
+    for trial in distinct.values():
+        with _naming(trial):
+            experiment.check(trial.config)
+    return trials
+
+
+def run(config: Any, workdir: storage.PathLike, shard: tuple[int, int] = (0, 1)) -> dict[str, Any]:
+    """Finishes every trial, and returns what sweep.json holds.
+
+    Finished and diverged trials are skipped, and a started one is resumed. With `shard=(i, n)`, only every
+    nth trial from the ith is run, so that n machines can share the workdir.
+    """
+    logs.show()
+    index, count = shard
+    if not 0 <= index < count:
+        raise UserError(f"A shard I/N needs I from 0 to N - 1, not {index}/{count}.")
+    config, folder = configs.load_config(config), storage.as_path(workdir)
+    log.info("Checking the trials...")
+    trials, metric = check(config), config.sweep.metric
+    hosts.check_same({"trials": [trial.id for trial in trials], "shard": shard, "workdir": str(folder)})
+    hosts.on_lead(lambda: _check_workdir(folder))
+    entries = hosts.on_lead(lambda: [_entry(trial, folder) for trial in trials])
+    own = [i for i in range(index, len(trials), count) if entries[i]["status"] == "pending"]
+    _check_runnable([trials[i] for i in own])
+    log.info(f"{len(trials)} trials, of which {len(own)} are left to run here.")
+
+    def publish() -> dict[str, Any]:
+        for i, trial in enumerate(trials):  # Other shards may have got further too.
+            if entries[i]["status"] == "pending":
+                entries[i] = _entry(trial, folder)
+        return sweep_table.write(folder, metric, entries)
+
+    result = hosts.on_lead(publish)
+    for i in own:
+        log.info(f"\nTrial {i + 1} of {len(trials)}: {trials[i]}")
+        summary = _run_trial(trials[i], folder / entries[i]["workdir"])
+        gc.collect()  # The next trial needs this one's device memory.
+        result = hosts.on_lead(publish)
+        if summary:
+            _check_reported(metric, trials[i], summary)
+    for trial, entry in zip(trials, result["trials"], strict=True):
+        if entry["summary"]:
+            _check_reported(metric, trial, entry["summary"])
+    if all(entry["status"] == "diverged" for entry in result["trials"]):
+        raise RunFailed(
+            f"Every trial diverged; see {folder / 'sweep.json'}. Try a lower optimizer.learning_rate, a longer"
+            " warm-up or optimizer.clip_norm."
+        )
+    return result
+
+
+@contextlib.contextmanager
+def _naming(trial: Trial) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"In trial {trial}: {error}") from None
+
+
+def _check_metric(metric: str, recipe: Recipe) -> None:
+    name, evaluators = metric.removeprefix("validation/"), recipe.evaluators
+    shots = name.removeprefix("fewshot_")
+    if name in ("accuracy", "top5", "loss"):
+        if recipe.objective.name == "supervised" and evaluators.classify:
+            return
+        cure = (
+            "It needs a supervised objective and evaluators.classify. Without a classifier, use"
+            " --config.sweep.metric=validation/knn --config.evaluators.knn=True."
+        )
+    elif name == "knn":
+        if evaluators.knn:
+            return
+        cure = "Set evaluators.knn=True."
+    elif name.startswith("fewshot_") and shots.isdigit():
+        if int(shots) in evaluators.fewshot:
+            return
+        cure = f"Add {shots} to evaluators.fewshot."
+    else:
+        return  # Perhaps a new evaluator's. The first trial's summary will tell.
+    raise UserError(f"Nothing measures {metric}, which ranks the trials. {cure}")
+
+
+def _check_reported(metric: str, trial: Trial, summary: dict[str, Any]) -> None:
+    if metric not in summary:
+        reported = ", ".join(name for name in summary if name.startswith("validation/")) or "nothing"
+        raise hosts.SharedUserError(
+            f"Trial {trial} finished without {metric}; on validation data it measured {reported}. Rank by one"
+            f" of those with --config.sweep.metric, or delete trials/{trial.id} to run it again."
+        )
+
+
+def _check_workdir(folder: storage.Path) -> None:
+    if folder.exists() and not storage.is_remote(folder) and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose another --workdir.")
+    if (folder / "config.json").exists():
+        raise UserError(f"{folder} holds a single run. Give the sweep another --workdir.")
+
+
+def _check_runnable(trials: Sequence[Trial]) -> None:
+    """What depends on this machine, so that the last trial does not fail days after the first began."""
+    for trial in trials:
+        with _naming(trial):
+            recipe = read_recipe(trial.config)
+            data, fsdp, _ = recipe.mesh.shape(jax.device_count())
+            recipe.microbatches(data * fsdp)
+            source = recipe.data.source
+            is_path = source not in ("digits", "synthetic") and not source.startswith("tfds:")
+            if is_path and not storage.as_path(source).exists():
+                raise UserError(f"The data source {source} does not exist.")
+
+
+def _run_trial(trial: Trial, workdir: storage.Path) -> dict[str, Any] | None:
+    try:
+        with _naming(trial):
+            return experiment.train(trial.config, workdir)
+    except Diverged as error:
+        log.warning(f"Trial {trial} diverged, and the sweep goes on. {error}")
+        record = {"error": str(error)}
+        hosts.on_lead(lambda: storage.write_json(workdir / _DIVERGED, record))
+        return None
+
+
+def _entry(trial: Trial, folder: storage.Path) -> dict[str, Any]:
+    """A trial's own files are the only record of its state, so no kill can put two records at odds."""
+    workdir = f"trials/{trial.id}"
+    path = folder / workdir / "summary.json"
+    summary = storage.read_json(path) if path.exists() else None
+    status = "finished" if summary else "diverged" if (folder / workdir / _DIVERGED).exists() else "pending"
+    return {
+        "id": trial.id,
+        "settings": trial.settings,
+        "seed": trial.seed,
+        "status": status,
+        "workdir": workdir,
+        "summary": summary,
+    }

@@ -1,0 +1,134 @@
+"""A sweep's results: trials grouped over seeds and ranked, as sweep.json, results.csv and text."""
+
+import collections
+import json
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vit_jax import storage
+from vit_jax.analysis import output
+from vit_jax.errors import RunFailed, UserError
+from vit_jax.training.progress import is_better
+
+Entry = Mapping[str, Any]  # One of sweep.json's "trials".
+_SCORES = ("mean", "std", "test_mean", "test_std")
+
+
+def write(folder: storage.Path, metric: str, entries: Sequence[Entry]) -> dict[str, Any]:
+    result = {"metric": metric, "trials": list(entries), "table": rank(metric, entries)}
+    try:
+        storage.write_json(folder / "sweep.json", result)
+        storage.write_whole(folder / "results.csv", _as_csv(result))
+    except OSError as error:
+        if storage.is_disk_full(error):
+            raise RunFailed(f"The disk under {folder} is full. Free some space and rerun.") from error
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --workdir.") from None
+    return json.loads(json.dumps(result))
+
+
+def rank(metric: str, entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """A row for each group of settings, best first. Ties keep the sweep's order.
+
+    Settings that diverged with any seed come after those that never did, since the mean of the survivors
+    flatters them. Settings with no result yet come last, with no rank.
+    """
+    groups: dict[str, list[Entry]] = collections.defaultdict(list)
+    for entry in entries:
+        groups[json.dumps(entry["settings"], sort_keys=True)].append(entry)
+    sign = -1 if is_better(metric, 1, than=0) else 1
+
+    def order(pair: tuple[dict[str, Any], list[Entry]]) -> tuple[bool, bool, float]:
+        row, group = pair
+        return not row["runs"], any(e["status"] == "diverged" for e in group), sign * (row["mean"] or 0)
+
+    ordered = sorted(((_row(metric, group), group) for group in groups.values()), key=order)
+    return [{"rank": place if row["runs"] else None, **row} for place, (row, _) in enumerate(ordered, 1)]
+
+
+def _row(metric: str, group: Sequence[Entry]) -> dict[str, Any]:
+    # A run that selects a checkpoint is as good as that checkpoint, not as its last step.
+    results = [entry["summary"].get("best") or entry["summary"] for entry in group if entry["summary"]]
+    results = [result for result in results if math.isfinite(result.get(metric, math.nan))]
+    test_metric = metric.replace("validation/", "eval/", 1)
+    tests = [result[test_metric] for result in results if test_metric in result and _has_test_split(result)]
+    scores = (*_mean_and_spread([result[metric] for result in results]), *_mean_and_spread(tests))
+    return {
+        "settings": group[0]["settings"],
+        "runs": len(results),
+        **dict(zip(_SCORES, scores, strict=True)),
+        "trials": [entry["id"] for entry in group],
+    }
+
+
+def _has_test_split(result: Mapping[str, Any]) -> bool:
+    """Without one, every "eval/" figure repeats the validation split's."""
+    names = [name.removeprefix("eval/") for name in result if name.startswith("eval/")]
+    return any(result[f"eval/{name}"] != result.get(f"validation/{name}") for name in names)
+
+
+def _mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """The spread is the sample standard deviation, which one run does not have."""
+    if not values or not all(map(math.isfinite, values)):
+        return None, None
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def _setting_names(result: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(name for entry in result["trials"] for name in entry["settings"]))
+
+
+def _entries(result: Mapping[str, Any], row: Mapping[str, Any]) -> list[Entry]:
+    return [entry for entry in result["trials"] if entry["id"] in row["trials"]]
+
+
+def _setting(row: Mapping[str, Any], name: str) -> Any:
+    """Empty if the trial leaves the key alone, which is not the same as setting it to None."""
+    value = row["settings"].get(name, "")
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(str, value))})"
+    return "None" if value is None else value
+
+
+def _as_csv(result: Mapping[str, Any]) -> bytes:
+    names, rows = _setting_names(result), []
+    header = ["rank", *names, "metric", "runs", "diverged", "pending", *_SCORES]
+    for row in result["table"]:
+        entries = _entries(result, row)
+        statuses = [entry["status"] for entry in entries]
+        counts = (row["runs"], statuses.count("diverged"), statuses.count("pending"))
+        settings, scores = (_setting(row, name) for name in names), (row[name] for name in _SCORES)
+        workdirs = " ".join(entry["workdir"] for entry in entries)
+        rows.append([row["rank"], *settings, result["metric"], *counts, *scores, workdirs])
+    text = output.csv_text([*header, "workdirs"], rows)
+    return text.encode(
+        "ascii" if text.isascii() else "utf-8-sig", "backslashreplace"
+    )  # Excel needs the mark.
+
+
+def as_text(result: Mapping[str, Any]) -> str:
+    names = _setting_names(result)
+    rows = [["rank", *names, "runs", result["metric"], "test", "workdir"]]
+    for row in result["table"]:
+        entries = _entries(result, row)
+        statuses = [entry["status"] for entry in entries]
+        notes = [
+            f"{statuses.count(status)} {status}" for status in ("diverged", "pending") if status in statuses
+        ]
+        rows.append(
+            [
+                str(row["rank"] or "-"),
+                *(str(_setting(row, name)) for name in names),
+                str(row["runs"]) + (f" ({', '.join(notes)})" if notes else ""),
+                _with_spread(row["mean"], row["std"]),
+                _with_spread(row["test_mean"], row["test_std"]),
+                entries[0]["workdir"] + (", ..." if len(entries) > 1 else ""),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _with_spread(mean: float | None, spread: float | None) -> str:
+    return "-" if mean is None else f"{mean:.4f}" + ("" if spread is None else f" +- {spread:.4f}")
