@@ -1,0 +1,65 @@
+"""One self-contained HTML page about a run, a sweep or a VTAB evaluation."""
+
+import html
+
+from vit_jax import storage
+from vit_jax.analysis import output
+from vit_jax.analysis.reports import page, run, sweep, vtab
+from vit_jax.errors import UserError
+
+__all__ = ["show_report", "write_report"]
+
+# The file that marks each kind of folder. A sweep may have a config.json too, so runs come last.
+_KINDS = {"sweep.json": sweep, "vtab.json": vtab, "metrics.jsonl": run}
+
+
+def write_report(workdir: storage.PathLike, out: storage.PathLike | None = None) -> storage.Path:
+    """Writes `out`, by default report.html in `workdir`. A run or sweep that is still going shows so far."""
+    folder = storage.as_path(workdir)
+    marker = _marker(folder)
+    target = storage.as_path(out) if out else folder / "report.html"
+    if target.is_dir():
+        target /= "report.html"
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"A report is a web page, so --out must end in .html, unlike {target.name}.")
+    try:
+        described = _KINDS[marker].describe(folder)
+    except KeyError as error:
+        raise UserError(
+            f"The results in {folder} lack {error}: they are damaged, or not written by vit-jax."
+        ) from error
+    output.write(target, page.render(described))
+    return target
+
+
+class Shown:
+    """A report as a notebook's output. The frame keeps its styles and the notebook's apart."""
+
+    def __init__(self, path: storage.Path) -> None:
+        self.path = path
+
+    def __repr__(self) -> str:
+        return f"Wrote {self.path}"
+
+    def _repr_html_(self) -> str:
+        document = html.escape(self.path.read_bytes().decode())
+        return f'<iframe srcdoc="{document}" style="width: 100%; height: 760px; border: 0"></iframe>'
+
+
+def show_report(workdir: storage.PathLike) -> Shown:
+    """`write_report`, and as a notebook cell's last line it shows the page too."""
+    return Shown(write_report(workdir))
+
+
+def _marker(folder: storage.Path) -> str:
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {problem}. Give the --workdir of a run or a sweep.")
+    for name in _KINDS:
+        if (folder / name).exists():
+            return name
+    if (folder / "config.json").exists() and not (folder / "model.safetensors").exists():
+        raise UserError(f"{folder} has no metrics.jsonl. If a run is starting there, try again in a moment.")
+    inside = sorted({str(found.parent) for name in _KINDS for found in folder.glob(f"*/{name}")})
+    cure = f"Give one of the workdirs in it, such as {inside[0]}." if inside else "Give a run's --workdir."
+    raise UserError(f"{folder} has no {', '.join(_KINDS)}, so there is nothing to report. {cure}")

@@ -1,0 +1,200 @@
+"""The page about one run."""
+
+import base64
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vit_jax import storage
+from vit_jax.analysis.reports import charts
+from vit_jax.analysis.reports.page import (
+    Chart,
+    Matrix,
+    Page,
+    Picture,
+    Section,
+    Table,
+    as_text,
+    cell,
+    data_address,
+    share,
+)
+from vit_jax.analysis.style import COLOURS
+from vit_jax.training.journal import read_rows
+
+Rows = Sequence[Mapping[str, Any]]
+
+_MOST_NAMED_CLASSES = 24
+_SPLITS = {"train": "Training", "validation": "Validation", "eval": "Test"}
+_COLLAPSE = {
+    "monitor/effective_rank": ("Effective rank", "Directions that the features use. Near 1 is collapse."),
+    "monitor/feature_spread": ("Feature spread", "How much the backbone's features differ between images."),
+    "train/embedding_spread": ("Embedding spread", "Near 0, all images get the same embedding."),
+    "train/loss_over_chance": ("Loss over chance", "At 1, the model does no better than guessing."),
+    "train/prototype_use": ("Prototype use", "Near 0, a few prototypes take every image."),
+}
+
+
+def describe(folder: storage.Path) -> Page:
+    rows = read_rows(folder / "metrics.jsonl")
+    config, summary, details = (
+        read_optional(folder / f"{name}.json") for name in ("config", "summary", "evaluation")
+    )
+    warnings = summary.get("warnings", [])
+    # A source with no test split reports its validation scores as eval/ too.
+    scored = [
+        (row[key], row.get(key.replace("validation/", "eval/")))
+        for row in rows
+        for key in row
+        if key.startswith("validation/")
+    ]
+    has_test = not scored or any(validation != test for validation, test in scored)
+    splits = {prefix: name for prefix, name in _SPLITS.items() if has_test or prefix != "eval"}
+    sections = [
+        Section("Warnings", warnings=[f"Step {w['step']:,}: {w['message']}" for w in warnings]),
+        Section("Training", charts=_training_charts(rows, splits)),
+        Section("Stability", charts=_stability_charts(rows, read_rows(folder / "gradients.jsonl"), warnings)),
+        Section("Speed", charts=_speed_charts(rows)),
+        _classes(details.get("eval/per_class", []), details.get("eval/confusion", [])),
+        _mistakes(details.get("eval/mistakes", [])),
+        config_section(config),
+    ]
+    state = "finished" if summary else "not finished" if rows else "nothing logged yet"
+    model = config.get("model", {}).get("name") or config.get("init_from")
+    facts = (model, config.get("objective", {}).get("name"), config.get("data", {}).get("source"), state)
+    return Page(
+        "Run", folder.name, " · ".join(filter(None, facts)), _headlines(rows, summary, splits), sections
+    )
+
+
+def read_optional(path: storage.Path) -> dict[str, Any]:
+    return storage.read_json(path) if path.exists() else {}
+
+
+def config_section(config: Mapping[str, Any], title: str = "Config") -> Section:
+    def shown(values: Mapping[str, Any]) -> dict[str, str]:
+        return {
+            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for key, value in values.items()
+            if value not in (None, "", []) and not isinstance(value, Mapping)
+        }
+
+    groups = {"": config, **{key: value for key, value in config.items() if isinstance(value, Mapping)}}
+    settings = {name: shown(values) for name, values in groups.items() if shown(values)}
+    return Section(title, "Keys that are not set are left out.", settings=settings)
+
+
+def _headlines(rows: Rows, summary: Mapping[str, Any], splits: Mapping[str, str]) -> list[tuple[str, str]]:
+    latest = {key: value for row in (*rows, summary) for key, value in row.items()}
+    scores = {
+        f"{prefix}/accuracy": f"{splits[prefix]} accuracy"
+        for prefix in ("eval", "validation")
+        if prefix in splits
+    }
+    scores |= {"eval/knn": "kNN accuracy", "monitor/knn": "kNN monitor"}
+    found = [(name, f"{latest[key]:.2%}") for key, name in scores.items() if key in latest]
+    plain = {
+        "train/loss": "Training loss",
+        "step": "Steps",
+        "params": "Parameters",
+        "images_seen": "Images seen",
+    }
+    found += [(name, as_text(latest[key])) for key, name in plain.items() if key in latest]
+    if "seconds" in summary:
+        found.append(("Time", str(datetime.timedelta(seconds=round(summary["seconds"])))))
+    return found
+
+
+def _one(rows: Rows, key: str, title: str, **options: Any) -> list[Chart]:
+    series = charts.series_of(rows, key, "", COLOURS[0])
+    return charts.curves(title, [series], percent=charts.is_share(key), **options)
+
+
+def _training_charts(rows: Rows, splits: Mapping[str, str]) -> list[Chart]:
+    def by_split(measure: str, title: str) -> list[Chart]:
+        series = [
+            charts.series_of(rows, f"{prefix}/{measure}", name, COLOURS[list(_SPLITS).index(prefix)])
+            for prefix, name in splits.items()
+        ]
+        return charts.curves(title, series, percent=charts.is_share(measure))
+
+    shots = sorted({key for row in rows for key in row if "fewshot" in key}, key=lambda key: (len(key), key))
+    fewshot = [charts.series_of(rows, key, key, colour) for key, colour in zip(shots, COLOURS, strict=False)]
+    return [
+        *by_split("loss", "Loss"),
+        *by_split("accuracy", "Accuracy"),
+        *by_split("knn", "kNN accuracy"),
+        *charts.curves("Few-shot accuracy", fewshot, percent=True),
+        *_one(rows, "train/learning_rate", "Learning rate", scale="from_zero"),
+        *_one(rows, "train/gradient_norm", "Gradient norm", scale="log"),
+    ]
+
+
+def _stability_charts(rows: Rows, gradients: Rows, warnings: Rows) -> list[Chart]:
+    def marks(kind: str) -> list[int]:
+        return [warning["step"] for warning in warnings if warning["kind"] == kind]
+
+    layers = [
+        charts.series_of(gradients, f"gradient_max/{layer}_layer", f"{layer.title()} layer", colour)
+        for layer, colour in zip(("first", "last"), COLOURS, strict=False)
+    ]
+    note = "At every step. In MoCo v3's study, a spike starts in the first layer and comes with a kNN dip."
+    found = _one(
+        rows, "monitor/knn", "kNN monitor", marks=marks("dip"), note="Dips are a sign of instability."
+    )
+    found += charts.curves("Largest gradient", layers, scale="log", marks=marks("spike"), note=note)
+    for key, (title, meaning) in _COLLAPSE.items():
+        found += _one(rows, key, title, scale="from_zero", marks=marks("collapse"), note=meaning)
+    return found
+
+
+def _speed_charts(rows: Rows) -> list[Chart]:
+    measures = {
+        "images_per_second": ("Throughput", "Images a second over all devices, without evaluation."),
+        "input_wait": ("Input wait", "The share of time that the loop waited for the next batch."),
+        "utilisation": ("Utilisation", "The model's FLOPs as a share of the devices' peak."),
+    }
+    return [
+        chart
+        for key, (title, note) in measures.items()
+        for chart in _one(rows, f"speed/{key}", title, scale="from_zero", note=note)
+    ]
+
+
+def _classes(per_class: Rows, confusion: Sequence[Sequence[int]]) -> Section:
+    section, names = Section("Classes"), [entry["label"] for entry in per_class]
+    if not confusion:
+        return section
+    present = sorted({index for true, predicted, _ in confusion for index in (true, predicted)})
+    if len(present) <= _MOST_NAMED_CLASSES:
+        counts = {(true, predicted): count for true, predicted, count in confusion}
+        matrix = [[counts.get((true, predicted), 0) for predicted in present] for true in present]
+        section.matrix = Matrix([names[index] for index in present], matrix)
+    else:
+        section.charts = [charts.large_confusion(confusion, len(names))]
+    ranked = sorted((entry for entry in per_class if entry["count"]), key=lambda entry: entry["accuracy"])
+    accuracies = [[cell(entry["label"]), cell(entry["count"]), share(entry["accuracy"])] for entry in ranked]
+    section.tables = [
+        Table("classes.csv", ("Class", "Images", "Accuracy"), accuracies, "Classes, worst first")
+    ]
+    errors = sorted((entry for entry in confusion if entry[0] != entry[1]), key=lambda entry: -entry[2])
+    if errors and not section.matrix:
+        pairs = [[cell(names[true]), cell(names[predicted]), cell(n)] for true, predicted, n in errors[:200]]
+        section.tables.append(
+            Table("confusions.csv", ("Class", "Taken for", "Images"), pairs, "Commonest confusions")
+        )
+    return section
+
+
+def _mistakes(mistakes: Rows) -> Section:
+    pictures = [
+        Picture(
+            data_address("image/jpeg", base64.b64decode(m["thumbnail"])) if m.get("thumbnail") else None,
+            *(m[key] for key in ("name", "label", "predicted", "probability")),
+        )
+        for m in mistakes
+    ]
+    return Section(
+        "Worst mistakes", "The most confident errors, which is where wrong labels show.", pictures=pictures
+    )

@@ -1,0 +1,176 @@
+"""Runs images through a model and reduces each one's attention weights on the device."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from vit_jax import inference
+from vit_jax.analysis import attention
+from vit_jax.analysis.attention import Layer
+from vit_jax.data import device, images
+from vit_jax.errors import UserError, check_range
+from vit_jax.models import ModelSpec
+from vit_jax.models.attention import MAPS
+from vit_jax.models.axial_resnet import by_offset
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    names: list[str]  # Of every image: its path, or "image 3".
+    captions: list[str]  # Each image's likeliest class; empty strings if the model has no head.
+    layers: list[str]  # "1", "2", ...; an axial model has "1 row", "1 column", ...
+    distance: np.ndarray  # [layers, heads], in pixels, averaged over the images.
+    stride: int  # Pixels along one side of a cell of the maps.
+    pixels: np.ndarray  # uint8 [shown, height, width, channels], as the model saw them.
+    # An AxialResNet changes its grid between layers, and has neither of these.
+    rollout: np.ndarray | None  # [images, rows, columns]; what is missing from 1 went to the class token.
+    heads: np.ndarray | None  # [shown, layers, heads, rows, columns]
+    query: str  # Whose attention `heads` shows, in words.
+
+
+def trace_attention(
+    model: inference.Model, pictures: Any, *, show: int = 6, query: tuple[int, int] | None = None
+) -> Trace:
+    """Rollout for every image, attention distance over all of them, and single heads for the first `show`.
+
+    Single heads' maps start from the patch at `query`, a (row, column) counted from 1. Without one they
+    start, like the rollout, from what the classifier reads: the class token, or all patches alike.
+    """
+    spec, preprocessing = model.weights.spec, model.weights.preprocessing
+    if not has_attention(spec):
+        raise UserError("A ResNet has no attention; `filter_components` is the figure that applies to it.")
+    check_range("show", show, 1)
+    grid = spec.grid(preprocessing.size)
+    if query:
+        check_range("The query's row", query[0], 1, grid[0])
+        check_range("The query's column", query[1], 1, grid[1])
+    is_one = isinstance(pictures, str | os.PathLike | Image.Image) or getattr(pictures, "ndim", 4) < 4
+    items = [pictures] if is_one else list(pictures)
+    if not items:
+        raise UserError("No images were given.")
+    # One image at a time: ViT-H/14's weights for one at 518 pixels are already 3.8 GB.
+    reduce = jax.jit(functools.partial(_reduce, model, query))
+    results, shown = [], []
+    for index, item in enumerate(tqdm(items, unit="image", leave=False, disable=None)):
+        pixels = images.prepare(item, preprocessing)
+        with jax.default_matmul_precision("highest"):
+            result = jax.device_get(reduce(model.variables, pixels))
+        if index < show:
+            shown.append(pixels)
+        else:
+            result.pop("heads", None)
+        results.append(result)
+
+    def stacked(key: str) -> np.ndarray | None:
+        return np.stack([result[key] for result in results if key in result]) if key in results[0] else None
+
+    labels, depth = model.labels, len(results[0]["distance"])
+    pooled = "the class token" if spec.pool == "token" else "all patches"
+    return Trace(
+        names=[
+            str(item) if isinstance(item, str | os.PathLike) else f"image {number}"
+            for number, item in enumerate(items, 1)
+        ],
+        captions=[f"{r['score']:.0%} {labels[r['label']]}" if labels else "" for r in results],
+        layers=_layer_names(spec, depth),
+        distance=np.mean([result["distance"] for result in results], axis=0),
+        stride=spec.stride,
+        pixels=np.stack(shown),
+        rollout=stacked("rollout"),
+        heads=stacked("heads"),
+        query=f"the patch at row {query[0]}, column {query[1]}" if query else pooled,
+    )
+
+
+def has_attention(spec: ModelSpec) -> bool:
+    return spec.is_transformer or spec.family == "axial_resnet"
+
+
+def _reduce(
+    model: inference.Model, query: tuple[int, int] | None, variables: Any, pixels: jax.Array
+) -> dict[str, jax.Array]:
+    spec, preprocessing = model.weights.spec, model.weights.preprocessing
+    output: Any
+    output, state = model.module.apply(
+        variables,
+        device.normalise(pixels[None], preprocessing),
+        mutable=[MAPS, "intermediates"],
+        capture_intermediates=lambda module, _: module.name == "qkv_norm",
+    )
+    scores = jax.nn.sigmoid(output[0]) if model.weights.sigmoid else jax.nn.softmax(output[0])
+    grid = spec.grid(preprocessing.size)
+    if spec.is_transformer:
+        layers = _transformer_layers(spec, grid, state[MAPS]["backbone"])
+    else:
+        layers = _resnet_layers(spec, variables["params"]["backbone"], state["intermediates"]["backbone"])
+    distances = [attention.mean_distance(layer) for layer in layers]
+    most = max(map(len, distances))  # A narrow AxialResNet has fewer heads in its first stages.
+    result = {
+        "label": output[0].argmax(),
+        "score": scores.max(),
+        "distance": jnp.stack([jnp.pad(d, (0, most - len(d)), constant_values=jnp.nan) for d in distances]),
+    }
+    if not spec.is_transformer:
+        return result
+    patches, first = grid[0] * grid[1], int(spec.pool == "token")
+    readout = jax.nn.one_hot(0, 1 + patches) if first else jnp.full(patches, 1 / patches)
+    start = readout
+    if query:
+        start = jax.nn.one_hot(first + (query[0] - 1) * grid[1] + query[1] - 1, first + patches)
+    heads = jnp.stack([attention.attended(layer, start) for layer in layers])
+    return result | {
+        "rollout": attention.rollout(layers, readout)[first:].reshape(grid),
+        "heads": heads[..., first:].reshape(*heads.shape[:2], *grid),
+    }
+
+
+def _transformer_layers(spec: ModelSpec, grid: tuple[int, int], maps: Mapping[str, Any]) -> list[Layer]:
+    blocks = [maps[f"block_{index}"] for index in range(spec.depth)]
+    if spec.family == "vit":
+        return [Layer(block["attention"]["weights"][0], grid, spec.stride) for block in blocks]
+    return [
+        Layer(block[along]["attention"]["weights"], grid, spec.stride, along)
+        for block in blocks
+        for along in ("row", "column")
+    ]
+
+
+def _resnet_layers(spec: ModelSpec, params: Mapping[str, Any], captured: Mapping[str, Any]) -> list[Layer]:
+    layers = []
+    for stage, units in enumerate(spec.units):
+        for unit in range(units):
+            # A stage's first unit attends before it halves the grid.
+            stride = 4 * 2 ** (stage - (stage > 0 and unit == 0))
+            for name, along in (("height", "column"), ("width", "row")):
+                tables, seen = (tree[f"stage_{stage}"][f"unit_{unit}"][name] for tree in (params, captured))
+                qkv = seen["qkv_norm"]["__call__"][0][0]
+                weights = _axis_weights(qkv.swapaxes(0, 1) if along == "column" else qkv, tables)
+                layers.append(Layer(weights, qkv.shape[:2], stride, along))
+    return layers
+
+
+def _axis_weights(qkv: jax.Array, tables: Mapping[str, jax.Array]) -> jax.Array:
+    """`AxisAttention` does not keep its weights, so they are made again from its queries and keys."""
+    depth = tables["relative_key"].shape[1]
+    by_head = qkv.reshape(*qkv.shape[:2], -1, 2 * depth + tables["relative_value"].shape[1])
+    q, k = by_head[..., :depth], by_head[..., depth : 2 * depth]
+    return jax.nn.softmax(
+        jnp.einsum("nihd,njhd->nhij", q, k)
+        + jnp.einsum("nihd,ijd->nhij", q, by_offset(tables["relative_query"]))
+        + jnp.einsum("njhd,jid->nhij", k, by_offset(tables["relative_key"]))
+    )
+
+
+def _layer_names(spec: ModelSpec, count: int) -> list[str]:
+    if spec.family == "vit":
+        return [str(index + 1) for index in range(count)]
+    order = ("row", "column") if spec.is_transformer else ("column", "row")
+    return [f"{index // 2 + 1} {order[index % 2]}" for index in range(count)]
