@@ -43,6 +43,6 @@ def run(args: argparse.Namespace) -> None:
         advice = (
             "Other shards' trials are pending. Once they are done, rerun without --shard for the whole table."
             if pending
-            else f"The table is also in {workdir}/results.csv. Try next:\n  vit-jax report {shlex.quote(workdir)}"
+            else f"Saved as {workdir}/results.csv. Try next:\n  vit-jax report {shlex.quote(workdir)}"
         )
         flags.print_result(args, result, f"{sweep_table.as_text(result)}\n\n{advice}")

@@ -90,8 +90,8 @@ def run(config: Any, workdir: storage.PathLike, shard: tuple[int, int] = (0, 1))
             _check_reported(metric, trial, entry["summary"])
     if all(entry["status"] == "diverged" for entry in result["trials"]):
         raise RunFailed(
-            f"Every trial diverged; see {folder / 'sweep.json'}. Try a lower optimizer.learning_rate, a longer"
-            " warm-up or optimizer.clip_norm."
+            f"Every trial diverged; see {folder / 'sweep.json'}. Try a lower optimizer.learning_rate,"
+            " a longer warm-up or optimizer.clip_norm."
         )
     return result
 
