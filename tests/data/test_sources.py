@@ -291,6 +291,11 @@ def test_several_labels_a_row(content, options, tmp_path):
     assert labels_of(tmp_path, content, **options) == {"train": [["cat", "dog"], ["dog"]]}
 
 
+def test_class_numbers_in_a_table(tmp_path):
+    content = "file,class_id,remarks\na.jpg,12.0,blurred\né.jpg,12\0,\n"
+    assert labels_of(tmp_path, content) == {"train": [["12"], ["12"]]}
+
+
 def test_a_table_with_splits_and_commas_in_names(tmp_path):
     content = 'file,split,label\na.jpg,Train,"tench, Tinca tinca"\né.jpg,val,dog\n'
     assert labels_of(tmp_path, content) == {"train": [["tench, Tinca tinca"]], "validation": [["dog"]]}

@@ -60,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if hasattr(sys.stdout, "reconfigure"):  # File names need not be valid text.
-        sys.stdout.reconfigure(errors="surrogateescape")
+        sys.stdout.reconfigure(
+            errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace"
+        )
     {"check": _check, "prepare": _prepare, "dedup": _dedup}[args.action](args)
 
 

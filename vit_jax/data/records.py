@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import order
+from vit_jax.data import order, threads
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.splits import Ids, as_array
 from vit_jax.errors import UserError
@@ -26,6 +26,7 @@ class Shards:
 
     def __init__(self, instructions: Sequence[Any]):
         self.paths = [str(piece.filename) for piece in instructions]
+        self.remote = any(map(storage.is_remote, self.paths))
         self.skips = [int(piece.skip) for piece in instructions]
         self.starts = np.cumsum([0, *(piece.take for piece in instructions)])
         self.count = int(self.starts[-1])
@@ -88,13 +89,16 @@ class ArrayRecords:
     def read(self, ids: np.ndarray) -> np.ndarray:
         records = np.empty(len(ids), object)
         shards, places = self._shards.locate(ids)
-        for shard in np.unique(shards).tolist():
+
+        def read_shard(shard: int) -> None:
             rows = np.flatnonzero(shards == shard)
             try:
                 with self._locks[shard]:
                     records[rows] = np.array(self._reader(shard).read(places[rows].tolist()), object)
             except (RuntimeError, IndexError) as error:
                 raise damaged(f"{self._shards.paths[shard]} cannot be read ({error})") from None
+
+        list(threads.map_ahead(read_shard, np.unique(shards).tolist(), remote=self._shards.remote, chunk=1))
         return records
 
 

@@ -46,7 +46,7 @@ class Store(abc.ABC):
     count: int
     random_access = True
     stores_pictures = True  # Whether encoded content is the picture as it stands, with no transform.
-    remote = False  # Whether `picture` waits for a bucket.
+    remote = False  # Whether reading waits for a bucket.
     shuffled = False  # Whether any stretch of the examples is already a random sample.
     multi_label = False
 

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _LABEL_HEADER = re.compile(r"(label|class|category|categorie|tag|target)(s|es)?[ _-]?(name|names|\d+)?")
+_NUMBER_HEADER = re.compile(r"(label|class|category)[ _-]?(id|idx|index|number)")
+_NOISE = re.compile(r"\x1b\[[\d;]*m|[\0\x1a\u200b\ufeff]")  # Invisible, but it would make a new class.
 _PLURAL_HEADERS = ("labels", "classes", "categories", "tags")
 _SPLIT_HEADERS = ("split", "set", "subset", "partition")
 _ROLES = {alias: role for role, aliases in ROLE_NAMES.items() for alias in aliases}
@@ -74,7 +76,7 @@ def _rows(name: str, text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            cells = [cell.strip().strip("\ufeff\u200b\x1a") for cell in cells]
+            cells = [_NOISE.sub("", cell).strip() for cell in cells]
             if any(cells):
                 yield Row(reader.line_num, cells)
     except csv.Error as error:
@@ -148,6 +150,7 @@ def _columns(spec: SourceSpec, header: Row | None, rows: Sequence[Row], path: in
         labels = others
     else:
         labels = [column for column in others if _LABEL_HEADER.fullmatch(titles[column])]
+        labels = labels or [column for column in others if _NUMBER_HEADER.fullmatch(titles[column])]
         if len({re.sub(r"[ _-]?\d+$", "", titles[column]) for column in labels}) != 1 and others:
             raise UserError(
                 f"{spec.source} has several columns that could hold the label: "
@@ -172,7 +175,7 @@ def _gather(
         cells = [row.cell(column) for column in columns.labels]
         if spec.multi_label is not False:
             cells = [part for cell in cells for part in re.split(separators, cell)]
-        labels = [files.composed(" ".join(cell.split())) for cell in cells if cell.strip()]
+        labels = [_class_name(cell) for cell in cells if cell.strip()]
         split = "train" if columns.split is None else row.cell(columns.split).casefold()
         if split not in _ROLES:
             raise UserError(f"{where}: {unknown('split', split, ROLE_NAMES)}")
@@ -191,6 +194,11 @@ def _gather(
         return {path: (split, ()) for path, (split, _) in listed.items()}
     _warn_of_near_twins(spec.source, {label for _, labels in listed.values() for label in labels})
     return listed
+
+
+def _class_name(cell: str) -> str:
+    """A column of class numbers often comes back from pandas or a spreadsheet as 12.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", files.composed(" ".join(cell.split())))
 
 
 def _warn_of_near_twins(name: str, labels: set[str]) -> None:

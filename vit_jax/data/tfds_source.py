@@ -158,6 +158,7 @@ class TfdsStore(Store):
         self._identity = f"{info.full_name} {info.description} {int(info.dataset_size)} {schema.identity()}"
         self._shuffle_buffer = shuffle_buffer
         self.count = self._shards.count
+        self.remote = self._shards.remote
         # Two splits joined, as in "train+validation", are not one random order.
         self.shuffled = not info.disable_shuffling and "+" not in split
         self._records: records.ArrayRecords | records.HeldRecords | None = None
@@ -260,7 +261,8 @@ def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source
     schema = Schema(info, spec, need_labels)
     asked = [text for text in (spec.train_split, spec.validation_split, spec.test_split) if text]
     stores = {}
-    for name in dict.fromkeys([*info.splits, *asked]):
+    usual = [name for name in info.splits if any(name in names for names in ROLE_NAMES.values())]
+    for name in dict.fromkeys([*(usual or info.splits), *asked]):
         for part in name.split("+"):
             if (base := re.sub(r"\[.*\]$", "", part.strip())) not in (*info.splits, "all"):
                 raise unknown(f"split of {spec.source}", base, info.splits)

@@ -16,6 +16,8 @@ from vit_jax.errors import RunFailed, UserError
 
 Batch = dict[str, Any]
 
+_REMOTE_STEPS = 4  # Batches fetched at once, to hide a bucket's latency.
+
 
 class Batches:
     """An endless iterator of batches. `close` stops its threads, as does the end of the program."""
@@ -146,12 +148,15 @@ class _Feed:
             views = crops.make_views(example, store.picture, self.views, self.preprocessing, row["seeds"])
             return {"views": views, "label": example["label"], "index": row["index"]}
 
-        rows = _by_step(self.read, start_step) if store.random_access else self._streamed(start_step)
+        if store.random_access:
+            rows = _by_step(self.read, start_step, at_once=_REMOTE_STEPS if store.remote else None)
+        else:
+            rows = self._streamed(start_step)
         prepared = rows.prefetch(1).unbatch().map(unconverted(prepare), tf.data.AUTOTUNE)
         options = tf.data.Options()
         options.deterministic = True
         options.threading.max_intra_op_parallelism = 1
-        options.threading.private_threadpool_size = threads.cores()
+        options.threading.private_threadpool_size = threads.cores() + (_REMOTE_STEPS if store.remote else 0)
         return prepared.batch(len(self.rows), drop_remainder=True).prefetch(2).with_options(options)
 
     def _streamed(self, start_step: int) -> Any:
@@ -173,7 +178,9 @@ class _Feed:
         return tf.data.Dataset.zip(batches, _by_step(self.seeds, start_step)).map(unconverted(combine))
 
 
-def _by_step(function: Callable[[int], dict[str, np.ndarray]], start_step: int) -> Any:
+def _by_step(
+    function: Callable[[int], dict[str, np.ndarray]], start_step: int, at_once: int | None = None
+) -> Any:
     """The tf.data.Dataset of `function(step)`, for every step from `start_step`."""
     tf = tensorflow()
     first = function(start_step)
@@ -186,7 +193,7 @@ def _by_step(function: Callable[[int], dict[str, np.ndarray]], start_step: int) 
         )
         return {key: tf.ensure_shape(value, shapes[key]) for key, value in zip(shapes, values, strict=True)}
 
-    return tf.data.Dataset.range(start_step, 2**62).map(unconverted(call))
+    return tf.data.Dataset.range(start_step, 2**62).map(unconverted(call), at_once)
 
 
 def _shift(pixels: np.ndarray, padding: int, seeds: np.ndarray) -> np.ndarray:
