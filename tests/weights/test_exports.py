@@ -16,7 +16,7 @@ from vit_jax import UserError, cli, weights
 from vit_jax.data import images
 from vit_jax.data.specs import Preprocessing
 
-CROPPED = Preprocessing((12, 12), 3, "short_side", 0.7, "bicubic", (0.4, 0.5, 0.6), (0.2,))
+CROPPED = Preprocessing((12, 12), 3, "short_side", 0.72, "bicubic", (0.4, 0.5, 0.6), (0.2,))
 STEM = dict(depth=1, units=(), patch_size=2)
 
 

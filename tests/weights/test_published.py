@@ -12,7 +12,8 @@ import vit_jax
 from tests.weights.examples import outputs
 
 pytestmark = pytest.mark.slow
-PHOTOS = [Image.fromarray(photo) for photo in load_sample_images().images]
+# At 3:2 the centre crop's margins are whole pixels; transformers and timm round a half differently.
+PHOTOS = [Image.fromarray(photo[:400, :600]) for photo in load_sample_images().images]
 
 
 def assert_same(ours, pixels, expected):

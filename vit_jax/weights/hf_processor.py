@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.folders import Settings
 
@@ -61,7 +62,7 @@ def _size(
 
 def write(preprocessing: Preprocessing) -> dict[str, Any]:
     height, width = preprocessing.size
-    resized = [round(side / preprocessing.crop_fraction) for side in preprocessing.size]
+    resized = enlarged(preprocessing.size, preprocessing.crop_fraction)
     keeps_aspect = preprocessing.resize == "short_side"
     crops = keeps_aspect or preprocessing.crop_fraction < 1
     repeats = preprocessing.channels

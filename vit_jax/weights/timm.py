@@ -10,6 +10,7 @@ from typing import Any
 
 import safetensors.numpy
 
+from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import ModelSpec
 from vit_jax.weights import constants, layout, moco, notes, position_tables, timm_layouts
@@ -45,7 +46,7 @@ _BITS = {
 }
 _FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "box": "area"}
 _USUAL = {
-    "vit": Preprocessing(resize="short_side", crop_fraction=224 / 248, interpolation="bicubic"),
+    "vit": Preprocessing(resize="short_side", crop_fraction=0.9, interpolation="bicubic"),
     "deit": dataclasses.replace(moco.IMAGENET, interpolation="bicubic"),
     "bit": Preprocessing(resize="short_side", crop_fraction=0.875),
     "resnet": moco.IMAGENET,
@@ -127,7 +128,7 @@ def _read_preprocessing(data: Settings) -> Preprocessing:
         size=(height, width),
         channels=channels,
         resize=data.choose("crop_mode", "center", {"center": "short_side", "squash": "squash"}),
-        crop_fraction=height / math.floor(height / fraction),  # timm rounds the resized side down.
+        crop_fraction=fraction,
         interpolation=data.choose("interpolation", "bicubic", _FILTERS),
         mean=data.numbers("mean", moco.IMAGENET.mean, 1, 3, channels)[:channels],
         std=data.numbers("std", moco.IMAGENET.std, 1, 3, channels)[:channels],
@@ -136,12 +137,13 @@ def _read_preprocessing(data: Settings) -> Preprocessing:
 
 def _write_preprocessing(preprocessing: Preprocessing) -> dict[str, Any]:
     channels, (height, width) = preprocessing.channels, preprocessing.size
-    resized = round(height / preprocessing.crop_fraction)
-    fraction = height / resized
+    fraction = preprocessing.crop_fraction
+    if math.floor(height / fraction) < enlarged((height, width), fraction)[0]:
+        fraction -= 1e-9  # timm rounds the resized side down, even from 247.999...
     return {
         "input_size": [channels, height, width],
         "crop_mode": "center" if preprocessing.resize == "short_side" else "squash",
-        "crop_pct": fraction if math.floor(height / fraction) == resized else fraction - 1e-9,
+        "crop_pct": fraction,
         "interpolation": {ours: theirs for theirs, ours in _FILTERS.items()}[preprocessing.interpolation],
         "mean": (list(preprocessing.mean) * channels)[:channels],
         "std": (list(preprocessing.std) * channels)[:channels],
