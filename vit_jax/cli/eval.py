@@ -1,22 +1,118 @@
 """`vit-jax eval`."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 from vit_jax.cli import flags
+
+_PROTOCOLS = ("classify", "fewshot", "knn", "linear", "finetune", "vtab", "real", "objectnet")
+_WORST_CLASSES = 10
+
+
+def _list_of(kind: type) -> Callable[[str], tuple[Any, ...]]:
+    def parse(text: str) -> tuple[Any, ...]:
+        return tuple(kind(item.strip()) for item in text.split(","))
+
+    parse.__name__ = f"comma-separated {kind.__name__}"  # For argparse's message.
+    return parse
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "split": dict(help="classify, fewshot, knn: what to score; the default is test, or else validation"),
+    "shots": dict(type=_list_of(int), metavar="N[,N...]", help="fewshot: images a class (1,5,10,25)"),
+    "seeds": dict(type=int, help="fewshot: how many draws to average (3)"),
+    "l2": dict(type=float, help="fewshot: the ridge penalty (1024)"),
+    "layer": dict(
+        choices=("pooled", "pre_logits"), help="the features of fewshot (pre_logits) and of knn (pooled)"
+    ),
+    "neighbours": dict(type=int, help="knn: how many vote (200)"),
+    "temperature": dict(type=float, help="knn: a vote weighs exp(cosine / temperature) (0.07)"),
+    "labels": dict(metavar="FILE", help="real: real.json, if --data is a folder of images"),
+    "workdir": dict(help="linear, finetune, vtab: where to train and resume; the default is under runs/"),
+    "config": dict(metavar="NAME[:ARGS]", help="linear, finetune: a recipe to use instead of the paper's"),
+    "rates": dict(
+        type=_list_of(float), metavar="R[,R...]", help="linear, finetune: the learning rates to try"
+    ),
+    "rule": dict(
+        choices=("vit", "bit"),
+        help="finetune: ViT's Table 4 (the default), or BiT's rule for the data's size",
+    ),
+    "tasks": dict(type=_list_of(str), metavar="T[,T...]", help="vtab: tasks or groups (all 19)"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(parser)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--protocol", default="classify", choices=("classify", "fewshot", "knn"))
+    parser.add_argument(
+        "--data", help="tfds:NAME, a folder, a .csv or .npz file, or digits; for vtab, TFDS's data folder"
+    )
+    parser.add_argument("--protocol", default="classify", help=f"one of {', '.join(_PROTOCOLS)}")
+    group = parser.add_argument_group(
+        "protocols' options",
+        "Protocols that train take any --config.KEY=VALUE. The others take --config.data.*,"
+        " --config.preprocess.*, --config.image_size, --config.batch_size and --config.execution.dtype.",
+    )
+    for name, settings in _OPTIONS.items():
+        group.add_argument(f"--{name}", **settings)
+    flags.add_hosts(parser)
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from vit_jax import data, inference
-    from vit_jax.evaluation.frozen import Frozen
+    from vit_jax.studies import protocols
+    from vit_jax.training import hosts
 
-    frozen = Frozen(inference.read_weights(args.weights, args.num_heads))
-    source = data.open_source(data.SourceSpec(args.data, holdout=0 if args.protocol == "classify" else 0.1))
-    result = getattr(frozen, args.protocol)(source, list(source.splits)[-1])
-    flags.print_result(args, result, f"Accuracy: {result['accuracy']:.2%} of {result['count']:,} images.")
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    hosts.start(args.coordinator, args.num_processes, args.process_id, args.platform)
+    with hosts.exiting_at_once_on_failure():
+        result = protocols.evaluate(
+            args.weights, args.data, args.protocol, args.overrides, args.num_heads, **options
+        )
+    if hosts.is_lead():
+        flags.print_result(args, result, "\n".join(_describe(result)))
+
+
+def _describe(result: dict[str, Any]) -> list[str]:
+    if "tasks" in result:
+        lines = [f"{task['accuracy']:8.2%}  {task['name']}" for task in result["tasks"]]
+        lines += ["", *(f"{mean:8.2%}  {group}" for group, mean in result["groups"].items())]
+        return [*lines, f"{result['mean']:8.2%}  mean of {len(result['tasks'])} of the 19 tasks"]
+    lines = [f"Accuracy: {result['accuracy']:.2%} of {result['count']:,} images."]
+    if "top5" in result:
+        lines[0] += f" Top-5: {result['top5']:.2%}."
+    if held_out := result.get("held_out"):
+        lines.append(
+            f"The model was trained on most of them. On the {held_out['count']:,} that it was not:"
+            f" {held_out['accuracy']:.2%}."
+        )
+    for row in result.get("by_shots", ()):
+        lines.append(f"{row['accuracy']:8.2%} +- {row['std']:.2%}  {row['shots']}-shot")
+    for row in result.get("rates", ()):
+        score = "diverged" if row["accuracy"] is None else f"{row['accuracy']:8.2%}"
+        chosen = " (chosen)" if row["learning_rate"] == result["learning_rate"] else ""
+        lines.append(f"{score}  on development data at the rate {row['learning_rate']:g}{chosen}")
+    if "per_class" in result:
+        lines += _classes(result["per_class"], result["confusion"])
+    if "workdir" in result:
+        lines.append(f"The run is in {result['workdir']}.")
+    return lines
+
+
+def _classes(per_class: list[dict[str, Any]], confusion: list[list[int]]) -> list[str]:
+    commonest = {
+        true: f", {count:,} taken for {per_class[predicted]['label']}"
+        for true, predicted, count in sorted(confusion, key=lambda cell: cell[2])
+        if true != predicted
+    }
+    scored = [(entry["accuracy"], index, entry) for index, entry in enumerate(per_class) if entry["count"]]
+    heading = (
+        "Classes, worst first" if len(scored) <= _WORST_CLASSES else f"The {_WORST_CLASSES} worst classes"
+    )
+    return [
+        f"\n{heading} (--json has them all, with the confusion matrix):",
+        *(
+            f"{accuracy:8.2%}  {entry['label']} ({entry['count']:,} images{commonest.get(index, '')})"
+            for accuracy, index, entry in sorted(scored)[:_WORST_CLASSES]
+        ),
+    ]

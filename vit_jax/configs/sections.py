@@ -57,3 +57,13 @@ class EvaluatorsSpec:
     knn: bool = False
     fewshot: tuple[int, ...] = ()  # Shots a class.
     fewshot_source: str | None = None  # None is the run's own data.
+    fewshot_seeds: int = 3
+    fewshot_l2: float = 1024.0
+    neighbours: int = 200  # Of the kNN, as is temperature.
+    temperature: float = 0.07
+
+    def __post_init__(self) -> None:
+        for name, low in dict(fewshot_seeds=1, fewshot_l2=1e-9, neighbours=1, temperature=1e-6).items():
+            check_range(f"evaluators.{name}", getattr(self, name), low)
+        check_range("evaluators.batch_size", self.batch_size or 0, 0)
+        check_range("Each of evaluators.fewshot", min(self.fewshot, default=1), 1)

@@ -47,24 +47,24 @@ def prediction_function(
     return predict
 
 
-def _hits(rows: Rows) -> np.ndarray:
+def hits(rows: Rows) -> np.ndarray:
     """[examples, ranks]. With several labels an example, a prediction is right if it is any of them."""
     return (rows["top"][:, :, None] == rows["truth"][:, None]).any(-1)
 
 
 def score(rows: Rows) -> dict[str, Any]:
-    hits = _hits(rows)
+    right = hits(rows)
     return {
-        "accuracy": float(hits[:, 0].mean()),
-        "top5": float(hits.any(-1).mean()),
+        "accuracy": float(right[:, 0].mean()),
+        "top5": float(right.any(-1).mean()),
         "loss": float(rows["loss"].mean(dtype=np.float64)),
-        "count": len(hits),
+        "count": len(right),
     }
 
 
 def _true_class(rows: Rows) -> np.ndarray:
     """One class an example: of several labels, the predicted one if it is among them, else the first."""
-    return np.where(_hits(rows)[:, 0], rows["top"][:, 0], rows["truth"][:, 0])
+    return np.where(hits(rows)[:, 0], rows["top"][:, 0], rows["truth"][:, 0])
 
 
 def breakdown(rows: Rows, names: Sequence[str]) -> dict[str, Any]:
@@ -75,13 +75,13 @@ def breakdown(rows: Rows, names: Sequence[str]) -> dict[str, Any]:
     example, slot = np.nonzero(rows["truth"] >= 0)
     labels = rows["truth"][example, slot]
     counts = np.bincount(labels, minlength=len(names)).tolist()
-    right = np.bincount(labels, _hits(rows)[example, 0], minlength=len(names)).tolist()
+    right = np.bincount(labels, hits(rows)[example, 0], minlength=len(names)).tolist()
     pairs = np.stack([_true_class(rows), rows["top"][:, 0]], axis=1)
     cells, sizes = np.unique(pairs[pairs[:, 0] >= 0], axis=0, return_counts=True)
     return {
         "per_class": [
-            {"label": name, "count": count, "accuracy": hits / count if count else None}
-            for name, count, hits in zip(names, counts, right, strict=True)
+            {"label": name, "count": count, "accuracy": won / count if count else None}
+            for name, count, won in zip(names, counts, right, strict=True)
         ],
         "confusion": np.column_stack([cells, sizes]).tolist(),
     }

@@ -68,14 +68,15 @@ class Probe:
         check_range("l2", l2, 1e-9)
         self._num_classes, self._l2 = source.num_classes, l2
         pool, labels = _pool(source.splits["train"], source.num_classes, max(shots or SHOTS))
-        members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
-        members = [indices for indices in members if len(indices)]
+        by_class = np.argsort(labels, kind="stable")[(labels < 0).sum() :]
+        members = np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1)
         rarest = min(members, key=len)
         self.shots = sorted(set(shots or (count for count in SHOTS if count <= len(rarest))))
         if self.shots[-1] > len(rarest):
             raise UserError(
                 f"{self.shots[-1]} shots need as many training images of every class, but "
-                f"{source.class_names[labels[rarest[0]]]!r} of {source.name} has {len(rarest)}. Ask for fewer."
+                f"{source.class_names[labels[rarest[0]]]!r} of {source.name} has {len(rarest)}. "
+                "Ask for fewer shots."
             )
         generators = map(np.random.RandomState, range(seeds))  # Whose stream no NumPy release changes.
         draws = [[rng.permutation(indices)[: self.shots[-1]] for indices in members] for rng in generators]
@@ -113,6 +114,6 @@ def _pool(train: data.Split, num_classes: int, shots: int) -> tuple[data.Split, 
     if train.store.shuffled and train.count > _POOL >= num_classes * shots:
         start = train.select(range(_POOL))
         labels = start.labels()
-        if np.bincount(labels, minlength=num_classes).min() >= shots:
+        if np.bincount(labels[labels >= 0], minlength=num_classes).min() >= shots:
             return start, labels
     return train, train.labels()

@@ -82,15 +82,15 @@ def knn_predict(
     return nearest.predict(num_classes, temperature)
 
 
-def require_single_labels(source: data.Source, protocol: str) -> None:
+def require_single_labels(source: data.Source, protocol: str, cure: str = "Use other data.") -> None:
     """What kNN and the few-shot probe need of their data."""
     if not source.labelled or source.multi_label:
         has = "several labels an image" if source.multi_label else "no labels"
-        raise UserError(f"{protocol} needs one label an image, but {source.name} has {has}. Use other data.")
+        raise UserError(f"{protocol} needs one label an image, but {source.name} has {has}. {cure}")
     if "train" not in source.splits or len(source.splits) < 2:
         raise UserError(
             f"{protocol} needs a training split and a held-out one, but {source.name} has only "
-            f"{', '.join(source.splits)}. Give a folder with train and test folders, or more images a class."
+            f"{', '.join(source.splits)}. Give it train and test folders, or more images a class. {cure}"
         )
 
 

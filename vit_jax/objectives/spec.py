@@ -14,6 +14,9 @@ class ObjectiveSpec:
     loss: str = "softmax"
     label_smoothing: float = 0.0
 
+    # linear_probe, which takes those two as well: a probe for each of these multiples of the learning rate.
+    rate_factors: tuple[float, ...] = (1.0,)
+
     # moco_v3, simclr, byol, swav. None takes the method's own value.
     temperature: float | None = None
     hidden_dim: int | None = None
@@ -50,6 +53,8 @@ class ObjectiveSpec:
         for name, low in lowest.items():
             if getattr(self, name) is not None:
                 check_range(f"objective.{name}", getattr(self, name), low)
+        if not self.rate_factors or not all(0 < factor < float("inf") for factor in self.rate_factors):
+            raise UserError(f"objective.rate_factors needs one or more above 0, not {self.rate_factors}.")
         for name in ("blur", "solarise"):
             if len(getattr(self, name)) != 2:
                 raise UserError(f"objective.{name} needs two probabilities, one for each view.")

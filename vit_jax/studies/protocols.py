@@ -1,0 +1,173 @@
+"""`evaluate`: weights and data to a result, by any protocol."""
+
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vit_jax import data, inference, logs, storage
+from vit_jax.configs import values
+from vit_jax.data.splits import ROLE_NAMES
+from vit_jax.errors import UserError, check_choice
+from vit_jax.evaluation import fewshot, imagenet, knn
+from vit_jax.evaluation.frozen import Frozen
+from vit_jax.studies import finetune, linear, vtab
+from vit_jax.studies.request import Request
+from vit_jax.training import checkpoints, compilation, hosts
+
+log = logging.getLogger(__name__)
+_KEYS_WITHOUT_TRAINING = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype")
+
+
+def evaluate(
+    weights: storage.PathLike,
+    source: storage.PathLike | None,
+    protocol: str = "classify",
+    overrides: Mapping[str, Any] | None = None,
+    num_heads: int | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `vit-jax eval --json` prints. `overrides` are config keys, and `options` the protocol's flags."""
+    logs.show()
+    check_choice("protocol", protocol, PROTOCOLS)
+    for name in options:
+        if protocol not in (takers := [p for p, run in PROTOCOLS.items() if name in _options_of(run)]):
+            cure = f"It is for --protocol={' or '.join(takers)}." if takers else "See `vit-jax eval --help`."
+            raise UserError(f"The protocol {protocol} has no --{name}. {cure}")
+    converted = {name: values.convert(name, value) for name, value in (overrides or {}).items()}
+    for name, flag in (("init_from", "--weights"), ("data.source", "--data")):
+        if name in converted:
+            raise UserError(f"Use {flag} instead of --config.{name}.")
+    if "workdir" not in _options_of(PROTOCOLS[protocol]):
+        for name in converted:
+            if not name.startswith(_KEYS_WITHOUT_TRAINING):
+                taken = ", ".join(key + "*" * key.endswith(".") for key in _KEYS_WITHOUT_TRAINING)
+                raise UserError(
+                    f"The protocol {protocol} does not train, so has no {name}. It takes: {taken}."
+                )
+    if not source and protocol != "vtab":
+        raise UserError("Say what to score with --data: tfds:NAME, a folder, a .csv or .npz file, or digits.")
+    compilation.enable_cache()
+    loaded = inference.read_weights(weights, num_heads)
+    request = Request(str(weights), loaded, str(source or ""), converted, num_heads)
+    return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}
+
+
+def _options_of(run: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(run).parameters)[1:]
+
+
+def _section(request: Request, prefix: str) -> dict[str, Any]:
+    given = request.overrides.items()
+    return {name.removeprefix(prefix): v for name, v in given if name.startswith(prefix) and v is not None}
+
+
+def _frozen(request: Request, **preprocessing: Any) -> Frozen:
+    preprocessing |= _section(request, "preprocess.")
+    if size := request.overrides.get("image_size"):
+        preprocessing["size"] = size if isinstance(size, tuple) else (size, size)
+    dtype = request.overrides.get("execution.dtype", "float32")
+    return Frozen(request.weights, request.overrides.get("batch_size"), dtype, **preprocessing)
+
+
+def _source_spec(request: Request) -> data.SourceSpec:
+    return data.SourceSpec(request.source, **_section(request, "data."))
+
+
+def _open(spec: data.SourceSpec, frozen: Frozen, split: str | None) -> tuple[data.Source, str]:
+    """The source, and the role of the split to score."""
+    role = next((role for role, names in ROLE_NAMES.items() if split and split.casefold() in names), None)
+    if split and not role:
+        spec, role = dataclasses.replace(spec, test_split=split), "test"
+    source = data.open_source(
+        spec, image_size=frozen.preprocessing.size, need_validation=role == "validation"
+    )
+    role = role or list(source.splits)[-1]
+    check_choice(f"split of {source.name}", role, source.splits)
+    hosts.check_same({"data": source.fingerprint, "split": role})
+    return source, role
+
+
+def _about(source: data.Source, role: str, split: str | None) -> dict[str, Any]:
+    name = split or (role if len(source.splits) > 1 or role != "train" else "all")
+    return {"split": name, **({"skipped": len(source.skipped)} if source.skipped else {})}
+
+
+def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
+    frozen, spec = _frozen(request), _source_spec(request)
+    # Nothing is learned here, so nothing is held out: data with no splits is scored whole.
+    whole = split is None or split.casefold() not in ROLE_NAMES["validation"]
+    source, role = _open(dataclasses.replace(spec, holdout=0) if whole else spec, frozen, split)
+    result = frozen.classify(source, role) | _about(source, role, split)
+    if list(source.splits) == ["train"] and (seen := _as_trained_on(request, spec)):
+        log.warning(f"The weights were trained on {source.name}; only its held-out images test them.")
+        scores = frozen.classify(seen, "validation")
+        result["held_out"] = {name: scores[name] for name in ("accuracy", "top5", "loss", "count")}
+    return result
+
+
+def _as_trained_on(request: Request, spec: data.SourceSpec) -> data.Source | None:
+    """The source with the split that the weights' own run held out of it, if this was that run's data."""
+    origin = request.checkpoint
+    if origin is None:
+        return None
+    about = checkpoints.read_about(origin)
+    theirs = about["config"]["data"]
+    source = data.open_source(dataclasses.replace(spec, holdout=theirs["holdout"]), verify=False)
+    same_place = storage.as_path(theirs["source"]) == storage.as_path(spec.source)
+    same = same_place or source.fingerprint == about["data"]["fingerprint"]
+    return source if same and source.held_out and not theirs["train_split"] else None
+
+
+def _for_features(request: Request, split: str | None) -> tuple[Frozen, data.Source, str]:
+    frozen = _frozen(request)
+    source, role = _open(_source_spec(request), frozen, split)
+    if split and role == "train":
+        raise UserError("This protocol learns from the training split, so cannot score it; drop --split.")
+    return frozen, source, role
+
+
+def _fewshot(
+    request: Request,
+    split: str | None = None,
+    shots: Sequence[int] | None = None,
+    seeds: int = fewshot.SEEDS,
+    l2: float = fewshot.L2,
+    layer: str = "pre_logits",
+) -> dict[str, Any]:
+    frozen, source, role = _for_features(request, split)
+    return frozen.fewshot(source, role, shots, seeds, l2, layer) | _about(source, role, split)
+
+
+def _knn(
+    request: Request,
+    split: str | None = None,
+    neighbours: int = knn.NEIGHBOURS,
+    temperature: float = knn.TEMPERATURE,
+    layer: str = "pooled",
+) -> dict[str, Any]:
+    frozen, source, role = _for_features(request, split)
+    return frozen.knn(source, role, neighbours, temperature, layer) | _about(source, role, split)
+
+
+def _real(request: Request, labels: str | None = None) -> dict[str, Any]:
+    return imagenet.real(_frozen(request), _source_spec(request), labels)
+
+
+def _objectnet(request: Request) -> dict[str, Any]:
+    if keys := list(_section(request, "data.")):
+        raise UserError(f"ObjectNet is read as it was released, so data.{keys[0]} has no effect; drop it.")
+    return imagenet.objectnet(_frozen(request, **imagenet.OBJECTNET_CROP), request.source)
+
+
+PROTOCOLS: dict[str, Callable[..., dict[str, Any]]] = {
+    "classify": _classify,
+    "fewshot": _fewshot,
+    "knn": _knn,
+    "linear": linear.run,
+    "finetune": finetune.run,
+    "vtab": vtab.run,
+    "real": _real,
+    "objectnet": _objectnet,
+}
