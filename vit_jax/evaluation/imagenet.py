@@ -45,8 +45,8 @@ def real(frozen: Frozen, spec: data.SourceSpec, labels_file: str | None = None) 
     if listed is None:
         if not source.multi_label:
             raise UserError(
-                f"{source.name} does not have the ReaL labels. Use --data=tfds:imagenet2012_real, or a folder "
-                "of the validation images with --labels=real.json."
+                f"{source.name} does not have the ReaL labels. Use --data=tfds:imagenet2012_real, or a "
+                "folder of the validation images with --labels=real.json."
             )
         model_class_of = classes.match_classes(source.class_names, frozen.weights, source.name)
 
