@@ -51,7 +51,8 @@ def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
 def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict[str, Any]:
     stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
-    pretrained = inference.read_weights(recipe.init_from) if recipe.init_from and not stored else None
+    heads = recipe.model_changes.get("num_heads")  # Some files do not say.
+    pretrained = inference.read_weights(recipe.init_from, heads) if recipe.init_from and not stored else None
     inherited = stored["inherited"] if stored else pretrained and _inheritance(pretrained)
     base_model = inherited and ModelSpec.from_dict(inherited["model"])
     base_preprocessing = inherited and configs.read_section(Preprocessing, inherited["preprocessing"])
