@@ -103,6 +103,12 @@ def test_a_broken_import_is_named(monkeypatch):
     )
 
 
+def test_a_slow_import_is_not_called_broken(monkeypatch):
+    monkeypatch.setattr(doctor, "_IMPORTS", "import time; time.sleep(600)")
+    monkeypatch.setattr(doctor, "PROBE_SECONDS", 0.1)
+    assert doctor.check_imports().level == "note"
+
+
 def test_workdirs(tmp_path):
     assert doctor.check_writable("workdir", str(tmp_path / "new/run")).level != "problem"
     assert list(tmp_path.iterdir()) == []

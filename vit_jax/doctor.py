@@ -192,6 +192,8 @@ def check_imports() -> Finding:
     _, failure = _probe(_IMPORTS)
     if not failure:
         return Finding("ok", "imports", "JAX, Flax, Optax, Orbax, TensorFlow, TFDS and CLU load together")
+    if "no answer" in failure:  # The first import compiles thousands of files.
+        return Finding("note", "imports", failure, "If the machine is busy or the install new, try again.")
     if "protobuf" in failure.lower():
         cure = "pip install --upgrade protobuf"
     elif "SIGILL" in failure:
@@ -261,12 +263,11 @@ def check_config_and_data(
             import jax
 
             from vit_jax import configs, experiment
+            from vit_jax.studies import sweep
 
             jax.config.update("jax_platforms", "cpu")  # A broken accelerator has been reported already.
             loaded = configs.load_config(config, overrides)
             if configs.is_sweep(loaded):
-                from vit_jax.studies import sweep
-
                 loaded = sweep.check(loaded)[0].config
             experiment.check(loaded)
             keys = {

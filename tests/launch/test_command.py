@@ -11,7 +11,7 @@ from tests.launch.cloud import ZONE
 from tests.runs import tiny_flags
 from vit_jax import cli
 from vit_jax.launch import progress, record
-from vit_jax.launch.gcloud import Cancelled, Gcloud
+from vit_jax.launch.gcloud import Cancelled, Gcloud, reason
 
 JOB = [*tiny_flags(batch_size=64), "--workdir=gs://bucket/runs/demo", "--tpu=v6e-16"]
 START = ["launch", *JOB, f"--zone={ZONE}"]
@@ -150,10 +150,33 @@ def run_with_echo(folder, command):
     return subprocess.check_output(command, cwd=folder, text=True).splitlines()
 
 
-def test_progress_is_the_last_whole_row(tmp_path):
-    assert progress.last_step(str(tmp_path)) == 0
-    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 20}) + '\n{"step": 40, "tr')
-    assert progress.last_step(str(tmp_path)) == 20
+def test_progress_is_the_last_whole_row_and_in_a_sweep_the_shards_own(tmp_path):
+    assert progress.steps_taken(tmp_path) == 0
+    (tmp_path / "live").mkdir()
+    (tmp_path / "live/metrics.jsonl").write_text(json.dumps({"step": 20}) + '\n{"step": 40, "tr')
+    assert progress.steps_taken(tmp_path / "live") == 20
+    done = {"workdir": "done", "summary": {"step": 100}}
+    trials = [done, done, {"workdir": "live", "summary": None}, {"workdir": "unstarted", "summary": None}]
+    (tmp_path / "sweep.json").write_text(json.dumps({"trials": trials}))
+    assert [progress.steps_taken(tmp_path, shard) for shard in ("0/2", "1/2")] == [120, 100]
+
+
+def test_a_sweep_is_recognised_and_gets_a_slice_a_shard(tmp_path, capsys):
+    sweep = ["launch", *JOB, "--config=quickstart_sweep"]
+    assert cli.main([*sweep, "--slices=2", "--emit=jobset", "--image=i", f"--out={tmp_path}/out"]) == 0
+    sets = list(yaml.safe_load_all((tmp_path / "out/jobset.yaml").read_text()))
+    assert [each["metadata"]["name"] for each in sets] == ["demo-s0", "demo-s1"]
+    (slices,) = sets[1]["spec"]["replicatedJobs"]
+    command = slices["template"]["spec"]["template"]["spec"]["containers"][0]["command"]
+    arguments = run_with_echo(tmp_path / "out", command)
+    assert (slices["replicas"], arguments[2], arguments[-1]) == (1, "sweep", "--shard=1/2")
+    assert cli.main([*sweep, "--slices=200", f"--zone={ZONE}", "--dry-run"]) == 2
+    assert "more than the sweep's" in capsys.readouterr().err
+
+
+def test_gclouds_noise_is_left_out_of_messages():
+    stderr = "ssh: timed out\n....\nssh: timed out\nException in thread Thread-1:\nTraceback\n  File x"
+    assert reason(stderr) == "ssh: timed out"
 
 
 def test_a_hung_gcloud_is_ended(tmp_path, monkeypatch):

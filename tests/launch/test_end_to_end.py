@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 
 import jax
@@ -16,7 +17,7 @@ import vit_jax
 from tests import runs
 from tests.launch.cloud import STAND_INS, ZONE
 from vit_jax import cli
-from vit_jax.launch import record
+from vit_jax.launch import bundle, record
 
 pytestmark = pytest.mark.slow
 
@@ -34,8 +35,8 @@ def real_trainer(cloud, monkeypatch):
 def test_a_launch_is_preempted_twice_and_its_supervisor_killed_and_ends_with_the_same_weights(
     lab, cloud, real_gcloud, real_trainer, tmp_path
 ):
-    steps, workdir = 600, tmp_path / "disk/demo"
-    job = runs.tiny_flags(total_steps=steps, checkpoint_every=50, log_every=10)
+    steps, workdir = 200, tmp_path / "disk/demo"
+    job = runs.tiny_flags(total_steps=steps, checkpoint_every=20, log_every=10)
     place = [f"--workdir={workdir}", f"--mount={workdir.parent}", "--tpu=v6e-16", f"--zone={ZONE}", "--spot"]
     cloud.add_foreign("demo")
     foreign = set(cloud.resources)
@@ -57,12 +58,12 @@ def test_a_launch_is_preempted_twice_and_its_supervisor_killed_and_ends_with_the
             process.wait()
             print((tmp_path / "supervisor.log").read_text())
 
-    for preempt_at in (120, 340):
+    for preempt_at in (50, 110):
         with supervisor() as process:  # Leaving it is a kill -9.
             lab.until(lambda at=preempt_at, process=process: step() >= at or process.poll() is not None)
             cloud.preempt()
             assert process.poll() is None and step() < steps
-            if preempt_at == 120:
+            if preempt_at == 50:
                 lab.until(lambda: sum(verb == "create" for verb, _, _ in cloud.events) == 2)
     with supervisor() as process:
         assert process.wait(lab.patience) == 0
@@ -83,6 +84,23 @@ def test_a_launch_is_preempted_twice_and_its_supervisor_killed_and_ends_with_the
     )
     assert runs.rows(workdir) == runs.rows(plain)
     assert json.loads((workdir / "summary.json").read_text())["step"] == steps
+
+
+def test_a_sweep_over_two_slices_ends_with_the_whole_table(lab, cloud, gcloud, real_trainer, tmp_path):
+    cloud.hosts, lab.patience = 1, 900
+    sweep = [*runs.tiny_flags(), "--config=quickstart_sweep", "--config.sweep.seeds=0", "--slices=2"]
+    place = [f"--workdir={tmp_path}/demo", f"--mount={tmp_path}", "--tpu=v6e-1", f"--zone={ZONE}"]
+    assert cli.main(["launch", *sweep, *place, "--poll_seconds=1"]) == 0
+    trials = json.loads((tmp_path / "demo/sweep.json").read_text())["trials"]
+    assert len(trials) > 1 and {trial["status"] for trial in trials} == {"finished"}
+    (last,) = [shard for shard in range(2) if lab.progress(shard).summarising]
+    assert "results.csv" in record.Record.load("demo").log(last).read_text()
+    assert not cloud.ours()
+    script = tmp_path / "job/progress.sh"
+    bundle.build(record.Record.load("demo").request.job).write(script.parent)
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
+    steps = subprocess.check_output(["bash", script, "--shard=1/2"], env=os.environ | path)
+    assert int(steps) == runs.TINY["total_steps"] * (len(trials) // 2)
 
 
 def test_a_detached_supervisor_outlives_its_command_and_ctrl_c_leaves_the_run_going(

@@ -76,7 +76,7 @@ def build(job: Job) -> Bundle:
         )
     scripts = {
         "job.sh": job_script(job, config),
-        "progress.sh": _script("echo 0" if job.sweep else _python("vit_jax.launch.progress", job.workdir)),
+        "progress.sh": _script("vit_jax.launch.progress", job.workdir),
         "python-version": f"{job.python}\n",
         "requirements.txt": "".join(f"{line}\n" for line in [*requirements(), *job.pip]),
     }
@@ -98,10 +98,9 @@ def build(job: Job) -> Bundle:
 
 
 def job_script(job: Job, config: str) -> str:
-    """Runs the job with any further arguments that the script is given."""
     overrides = [f"--config.{key}={value}" for key, value in job.overrides.items()]
     flags = [f"--config={config}", f"--workdir={job.workdir}", *overrides, "--platform=tpu"]
-    return _script(_python("vit_jax", "sweep" if job.sweep else "train", *flags) + ' "$@"')
+    return _script("vit_jax", "sweep" if job.sweep else "train", *flags)
 
 
 def requirements() -> list[str]:
@@ -155,9 +154,6 @@ def _files_in(path: Path) -> Iterator[Path]:
                 yield from _files_in(child)
 
 
-def _python(module: str, *arguments: str) -> str:
-    return shlex.join(["exec", "python", "-m", module, *arguments])
-
-
-def _script(line: str) -> str:
-    return f"{_PREAMBLE}{line}\n"
+def _script(module: str, *arguments: str) -> str:
+    """Runs the module with these arguments, and then any that the script is given."""
+    return f'{_PREAMBLE}exec python -m {module} {shlex.join(arguments)} "$@"\n'

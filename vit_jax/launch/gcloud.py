@@ -117,5 +117,6 @@ class Gcloud:
 
 
 def reason(stderr: str) -> str:
-    """gcloud's last lines, without its progress dots."""
-    return "\n".join([line for line in stderr.splitlines() if line.strip(". ")][-20:])
+    """gcloud's last lines, without progress dots, or the tracebacks of its threads when ssh fails."""
+    text = re.sub(r"(?s)Exception in thread .*", "", stderr)
+    return "\n".join(list(dict.fromkeys(line for line in text.splitlines() if line.strip(". ")))[-20:])

@@ -28,19 +28,17 @@ def check(request: Request) -> Request:
     import jax
 
     from vit_jax import configs, experiment
+    from vit_jax.studies import sweep
 
     jax.config.update("jax_platforms", "cpu")  # This machine's own accelerator is not ours to take.
     config = configs.load_config(job.config, job.overrides)
     is_sweep = configs.is_sweep(config)
     request = dataclasses.replace(request, job=dataclasses.replace(job, sweep=is_sweep))
-    runs = [config]
-    if is_sweep:
-        from vit_jax.studies import sweep
-
-        runs = [trial.config for trial in sweep.check(config)]
+    runs = [trial.config for trial in sweep.check(config)] if is_sweep else [config]
     if request.shards > len(runs):
         raise UserError(f"--slices={request.shards} is more than the sweep's {len(runs)} trials.")
-    for run in runs:
+    # `sweep.check` has built every model. What is left depends on the slice, through these keys alone.
+    for run in {(run.batch_size, run.microbatch_size, str(run.mesh)): run for run in runs}.values():
         experiment.check(run, num_devices=request.machines.accelerator.devices * request.slices_per_shard)
     check_paths(job, runs)
     return request

@@ -1,16 +1,22 @@
-"""Prints the last step that a workdir has logged. A worker runs it after a crash."""
+"""Prints how many steps a workdir has logged. A worker runs it after a crash."""
 
-import sys
+import argparse
 
 from vit_jax import storage
 from vit_jax.training import journal
 
 
-def last_step(workdir: str) -> int:
-    return max(
-        (row["step"] for row in journal.read_rows(storage.as_path(workdir) / "metrics.jsonl")), default=0
-    )
+def steps_taken(workdir: storage.Path, shard: str = "0/1") -> int:
+    """For a sweep, the sum over this shard's trials: other shards' progress says nothing of ours."""
+    if not (workdir / "sweep.json").exists():
+        return max((row["step"] for row in journal.read_rows(workdir / "metrics.jsonl")), default=0)
+    index, count = map(int, shard.split("/"))
+    trials = storage.read_json(workdir / "sweep.json")["trials"][index::count]
+    return sum(t["summary"]["step"] if t["summary"] else steps_taken(workdir / t["workdir"]) for t in trials)
 
 
 if __name__ == "__main__":
-    print(last_step(sys.argv[1]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workdir", type=storage.as_path)
+    parser.add_argument("--shard", default="0/1")
+    print(steps_taken(**vars(parser.parse_args())))

@@ -47,7 +47,7 @@ attend() {
   status=$?
   kill -KILL -- "-$child" 2>/dev/null # A straggler would keep the TPU from the next attempt.
   if [[ $task == run-* && $status != 0 && $status != 75 ]]; then
-    step=$(timeout 120 bash progress.sh 2>/dev/null | tail -n 1)
+    step=$(timeout 120 bash progress.sh "$@" 2>/dev/null | tail -n 1)
     if [[ ! $step =~ ^[0-9]+$ ]]; then step=0; fi
   fi
   put "tasks/$task.exit" "$status $step"
