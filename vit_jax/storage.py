@@ -18,7 +18,13 @@ def is_remote(path: PathLike) -> bool:
 
 def as_path(path: PathLike) -> Path:
     """An absolute path, with `~` expanded."""
-    return Path(path) if is_remote(path) else Path(os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return Path(os.path.abspath(os.path.expanduser(path)))
+    import fsspec.config
+
+    # gcsfs remembers listings for ever, and so would not see what other hosts and TensorStore write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return Path(path)
 
 
 def write_whole(path: PathLike, content: str | bytes) -> None:
