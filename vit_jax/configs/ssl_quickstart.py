@@ -28,11 +28,11 @@ def get_config(objective: str = "moco_v3") -> ConfigDict:
     config.optimizer.update(learning_rate=2e-3, weight_decay=0.1, clip_norm=3.0)
     config.schedule.warmup_share = 0.1
     config.monitor.update(queue_size=4096, every=50, queries=1024, neighbours=20, gradients=True)
-    config.update(batch_size=128, total_steps=1000, log_every=25, eval_every=None)
+    config.update(batch_size=128, total_steps=600, log_every=25, eval_every=None)
     if objective == "masked_patch":
         config.model.pool = "mean"  # No loss reaches a class token.
         config.augment.flip = True
-        config.total_steps = 2000  # One view and no teacher make a step cheap.
+        config.total_steps = 1200  # One view and no teacher make a step cheap.
     else:
         # Tiny images have little to spare, so crops are larger and nothing is blurred.
         config.augment.update(crop="inception", min_area=0.4, flip=True, jitter=0.8, greyscale=0.2)
