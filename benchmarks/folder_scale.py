@@ -49,7 +49,7 @@ def one_case(case, folder):
     from vit_jax.data.libraries import tensorflow
 
     tensorflow()  # Imports cost the same for any folder.
-    start, before = time.perf_counter(), peak_megabytes()
+    start, cpu, before = time.perf_counter(), time.process_time(), peak_megabytes()
     if case == "listing":
         paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
         sorted((path, os.stat(path).st_size) for path in paths)
@@ -61,6 +61,7 @@ def one_case(case, folder):
         next(data.train_batches(source.splits["train"], views, size, batch_size=128, seed=0, start_step=step))
     return {
         "seconds": time.perf_counter() - start,
+        "cpu_seconds": time.process_time() - cpu,
         "peak_mb": peak_megabytes(),
         "added_mb": peak_megabytes() - before,
     }
@@ -78,7 +79,7 @@ def main(argv=None):
         return None
 
     results = {}
-    print(f"{'files':>9}  {'':<26}{'seconds':>8}{'peak MB':>9}{'over imports':>14}")
+    print(f"{'files':>9}  {'':<26}{'seconds':>8}{'of CPU':>8}{'peak MB':>9}{'over imports':>14}")
     for count in args.counts:
         with tempfile.TemporaryDirectory() as scratch:
             make_folder(folder := os.path.join(scratch, "photos"), count)
@@ -88,8 +89,8 @@ def main(argv=None):
                     [sys.executable, __file__, "--case", case, folder], env=environment
                 )
                 row = results[count, case] = json.loads(output)
-                seconds, peak, added = row.values()
-                print(f"{count:>9,}  {title:<26}{seconds:>8.2f}{peak:>9.0f}{added:>14.0f}")
+                seconds, cpu, peak, added = row.values()
+                print(f"{count:>9,}  {title:<26}{seconds:>8.2f}{cpu:>8.2f}{peak:>9.0f}{added:>14.0f}")
     return results
 
 

@@ -68,7 +68,7 @@ class FileStore(Store):
         contents: Sequence[str | bytes] = paths
         if self.remote:
             contents = list(threads.map_ahead(_download, paths, remote=True, chunk=1))
-        for row in np.flatnonzero(self._encodings[ids] == scan.UNKNOWN):
+        for row in np.flatnonzero(self._encodings[ids] == scan.UNKNOWN).tolist():
             self._encodings[ids[row]] = scan.encoding_of(contents[row])
         return {
             "content": np.array([os.fsencode(content) for content in contents], object),

@@ -69,7 +69,7 @@ def scan(root: str, files: Sequence[listing.File], *, verify: bool) -> tuple[np.
         return encodings, problems
     if len(unknown) >= 1000:
         logger.info("Checking %s images in %s, once.", f"{len(unknown):,}", root)
-    paths = (listing.join(root, files[index].path) for index in unknown)
+    paths = (listing.join(root, files[index].path) for index in unknown.tolist())
     verdicts = threads.map_ahead(inspect, paths, remote=storage.is_remote(root), chunk=32)
     progress = tqdm(verdicts, total=len(unknown), unit=" images", disable=None, leave=False, delay=1)
     try:

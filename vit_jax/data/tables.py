@@ -108,7 +108,7 @@ def _read(name: str, text: str) -> tuple[Row | None, list[Row], int]:
     widest = max(sum(map(bool, row.cells)) for row in rows[first : first + 100])
     above = [row for row in rows[:first] if sum(map(bool, row.cells)) >= min(2, widest)]
     named = [row for row in above if any(_LABEL_HEADER.fullmatch(cell.casefold()) for cell in row.cells)]
-    header = (named or above or [None])[-1]
+    header = (named or above)[-1] if above else None
     body = []
     for row in rows[rows.index(header) + 1 if header else first :]:
         path = row.cell(path_column)
