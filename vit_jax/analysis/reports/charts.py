@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from vit_jax.analysis import style
@@ -90,7 +91,9 @@ def points(
         axes.errorbar(line.x, line.y, error, ls="-" if joined else "", **look)
         for x, y, label in zip(line.x, line.y, line.labels, strict=False):
             text = style.shortened(label, 16)
-            axes.annotate(text, (x, y), (5, 4), textcoords="offset points", size=8, color=style.MUTED)
+            axes.annotate(
+                text, (x, y), (0, 6), textcoords="offset points", ha="center", size=8, color=style.MUTED
+            )
     every = sorted({x for line in series for x in line.x})
     if every[0] > 0 and every[-1] / every[0] >= 4:
         axes.set_xscale("log")
@@ -99,7 +102,7 @@ def points(
         axes.xaxis.set_major_formatter(ticker.FuncFormatter(_short))
     if joined and len(every) <= 6:
         axes.set_xticks(every)
-    axes.margins(0.1)
+    axes.margins(0.12)
     return Chart(title, _svg(figure), _legend(series), note)
 
 
@@ -111,10 +114,12 @@ def large_confusion(cells: Sequence[Sequence[int]], classes: int) -> Chart:
     matrix = np.zeros((math.ceil(classes / group),) * 2)
     np.add.at(matrix, (true // group, predicted // group), counts)
     matrix /= np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    # From faint to solid, which reads the same on a light page and a dark one.
+    ramp = LinearSegmentedColormap.from_list("", [f"{style.COLOURS[0]}30", f"{style.COLOURS[0]}ff"])
     figure = Figure((5.4, 4.5), layout="constrained")
     axes, edge = figure.add_subplot(xlabel="Predicted class", ylabel="True class"), len(matrix) * group - 0.5
     image = axes.imshow(
-        matrix, "Blues", "log", vmin=0.005, vmax=1, extent=(-0.5, edge, edge, -0.5), interpolation="none"
+        matrix, ramp, "log", vmin=0.005, vmax=1, extent=(-0.5, edge, edge, -0.5), interpolation="none"
     )
     bar = figure.colorbar(image, shrink=0.8, ticks=(0.01, 0.1, 1), format=ticker.PercentFormatter(1, 0))
     bar.ax.spines[:].set_visible(False)

@@ -22,7 +22,8 @@ class Entry(NamedTuple):
     @property
     def name(self) -> str:
         return ", ".join(
-            f"{key.rpartition('.')[2]}={as_text(value)}" for key, value in self.row["settings"].items()
+            f"{key.removesuffix('.name').rpartition('.')[2]}={as_text(value)}"
+            for key, value in self.row["settings"].items()
         )
 
     @property
