@@ -20,7 +20,7 @@ def percent(mean: float | None, spread: float | None) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workdir", default="runs/families")
-    parser.add_argument("--seeds", help="such as 0,1,2; the default is the sweep's own")
+    parser.add_argument("--seeds", help="such as 0,1,2; the default is 0 alone")
     args = parser.parse_args()
     config = vit_jax.load_config("families", {"sweep.seeds": args.seeds} if args.seeds else {})
     result = sweep.run(config, args.workdir)

@@ -14,6 +14,6 @@ POSITIONS = grid({"model.position": CHOICES["position"]}) + grid(
 def get_config() -> ConfigDict:
     others = [family for family in family_member.MEMBERS if family != "vit"]
     trials = grid({"args.family": ["vit"]}, POSITIONS) + grid({"args.family": others})
-    config = sweep("family_member", trials, seeds=(0, 1))
+    config = sweep("family_member", trials)
     config.about.summary = "A tiny model of every family, and every position embedding, on Fashion-MNIST."
     return config

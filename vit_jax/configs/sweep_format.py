@@ -159,6 +159,8 @@ def expand(config: ConfigDict) -> list[Trial]:
         for name, value in whole.items()
         if name in section.shared or (value != original[name] and not name.startswith("about."))
     }
+    # Trials that were measured in different ways must not share a table.
+    measures = [name for name in whole if name.startswith("evaluators.") and name != "evaluators.batch_size"]
     trials: dict[str, Trial] = {}
     for given in section.trials:
         try:
@@ -172,7 +174,7 @@ def expand(config: ConfigDict) -> list[Trial]:
         settings.pop("seed", None)
         for seed in [{"seed": seed} for seed in section.seeds if "seed" not in pinned] or [{}]:
             run = loading.load_config(start | keys | pinned | seed)
-            name = provenance.checksum(provenance.recipe(run, also=keys))
+            name = provenance.checksum(provenance.recipe(run, also=(*keys, *measures)))
             trials.setdefault(name, Trial(name, settings, run.seed, run))
     return list(trials.values())
 

@@ -1,0 +1,88 @@
+"""Builds and traces the train step of every config and sweep trial, with no data set present."""
+
+import dataclasses
+import functools
+
+import jax
+import pytest
+
+from tests.configs import catalogue
+from vit_jax import configs, data, experiment
+from vit_jax.experiment.recipe import read_recipe
+
+
+@pytest.fixture(autouse=True)
+def no_data(monkeypatch):
+    monkeypatch.setattr(data, "open_source", lambda *_, **__: pytest.fail("Tracing opened a data set."))
+
+
+def shape_of(config):
+    """What decides the traced program. Of a real number, only whether it is zero can."""
+    recipe = read_recipe(config)
+    sections = {name: getattr(recipe, name) for name in ("objective", "augment", "optimizer")}
+    shape = {
+        f"{section}.{name}": value
+        for section, spec in (sections | {"model": recipe.model()}).items()
+        for name, value in dataclasses.asdict(spec).items()
+    }
+    del shape["objective.label_smoothing"], shape["objective.momentum"]  # Applied even at zero.
+    shape = {
+        k: bool(v) if isinstance(v, float) and k != "model.width_factor" else v for k, v in shape.items()
+    }
+    return shape | {
+        "image_size": recipe.image_size,
+        "batch_size": recipe.batch_size,
+        "classes": recipe.data.num_classes,
+        "multi_label": bool(recipe.data.multi_label),
+        "decay": recipe.schedule.decay,
+        "monitor": bool(recipe.monitor.queue_size),
+    }
+
+
+@functools.cache
+def distinct_shapes():
+    """A (variant, config, shape) for each shape, under the first variant that has it."""
+    found = {}
+    for text in catalogue.VARIANTS:
+        for config in catalogue.runs(text):
+            if config.model.name is None:  # The weights would decide, and they are not here either.
+                config = configs.load_config(config, {"model.name": "B/16"})
+            shape = shape_of(config)
+            found.setdefault(repr(shape), (text, config, shape))
+    return list(found.values())
+
+
+def trace(config):
+    learner = experiment.abstract_step(config, jax.devices()[:1]).learner
+    state, metrics = learner.step.trace(learner.abstract_state, learner.abstract_batch).out_info
+    assert metrics["loss"].shape == ()
+    assert jax.tree.structure(state) == jax.tree.structure(learner.abstract_state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", catalogue.VARIANTS)
+def test_every_shape_traces_at_full_size(text):
+    assert catalogue.runs(text)
+    for first_seen_in, config, _ in distinct_shapes():
+        if first_seen_in == text:
+            trace(config)
+
+
+# Each value of these takes its own path through the step; the other keys only size arrays.
+PATHS = (
+    *("model.family", "model.hybrid", "model.mlp_norm", "model.position", "model.position_at", "model.pool"),
+    *("model.dropout", "model.drop_path", "objective.name", "objective.loss", "objective.target"),
+    *("optimizer.name", "optimizer.polyak", "augment.mixup", "augment.cutmix", "multi_label", "decay"),
+)
+
+
+def test_one_layer_deep_every_path_through_the_step_traces():
+    candidates = [(config, shape, {(k, shape[k]) for k in PATHS}) for _, config, shape in distinct_shapes()]
+    left = set.union(*(paths for _, _, paths in candidates))
+    assert len(left) > 2 * len(PATHS)
+    while left:
+        config, shape, paths = max(candidates, key=lambda candidate: len(candidate[2] & left))
+        left -= paths
+        trace(
+            configs.load_config(config, {"model.depth": 1, "model.units": (1,) * bool(shape["model.units"])})
+        )
