@@ -1,5 +1,6 @@
 """The hooks that a recipe asks for."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -148,6 +149,8 @@ def _fewshot(assembly: Assembly, source: data.Source) -> Evaluator:
         other = data.SourceSpec(
             spec.fewshot_source, recipe.data.data_dir, skip_unreadable=recipe.data.skip_unreadable
         )
+        if "imagenet2012" in other.source:  # Its validation split is the test data, which must not select.
+            other = dataclasses.replace(other, test_split="validation", holdout=0.01)
         source = data.open_source(other, image_size=recipe.image_size, need_validation=recipe.need_validation)
         hosts.check_same({"evaluators.fewshot_source": source.fingerprint})
     knn.require_single_labels(source, "evaluators.fewshot", "Or set evaluators.fewshot_source to other data.")
