@@ -2,18 +2,24 @@
 
     python benchmarks/folder_scale.py [--counts 10000 100000]
 
-Each figure comes from a fresh process. The listing is `os.walk` with a `stat` of every file.
+Each figure comes from a new process, forked once the libraries are imported, since that costs the same for
+any folder. The listing is `os.walk` with a `stat` of every file.
 """
 
 import argparse
+import importlib
 import io
-import json
+import multiprocessing
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 import time
+
+import numpy as np
+from PIL import Image
+
+from vit_jax import data
 
 CASES = {
     "listing": "listing alone",
@@ -24,9 +30,6 @@ CASES = {
 
 
 def make_folder(folder, count):
-    import numpy as np
-    from PIL import Image
-
     contents = []
     for seed in range(16):
         buffer = io.BytesIO()
@@ -45,52 +48,36 @@ def peak_megabytes():
 
 
 def one_case(case, folder):
-    from vit_jax import data
-    from vit_jax.data.libraries import tensorflow
-
-    tensorflow()  # Imports cost the same for any folder.
     start, cpu, before = time.perf_counter(), time.process_time(), peak_megabytes()
     if case == "listing":
         paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
         sorted((path, os.stat(path).st_size) for path in paths)
     else:
+        os.environ["VIT_JAX_CACHE"] = os.path.join(folder, ".cache")
         source = data.open_source(data.SourceSpec(source=folder), verify=case != "resume")
-        assert source.fingerprint
+        assert source.fingerprint  # Training computes it too.
         views, size = [data.Augmentation(crop="inception")], data.Preprocessing(size=(32, 32))
         step = 1_000_000 if case == "resume" else 0
         next(data.train_batches(source.splits["train"], views, size, batch_size=128, seed=0, start_step=step))
-    return {
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": time.process_time() - cpu,
-        "peak_mb": peak_megabytes(),
-        "added_mb": peak_megabytes() - before,
-    }
+    return time.perf_counter() - start, time.process_time() - cpu, peak_megabytes() - before
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--case", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
-    if args.case:
-        print(json.dumps(one_case(*args.case)))
-        return None
 
+    importlib.import_module("tensorflow")  # Imported but not started, so it has no threads to lose in a fork.
+    print(f"Imports: {time.process_time():.1f} s of CPU, {peak_megabytes():.0f} MB")
+    print(f"{'files':>9}  {'':<26}{'seconds':>8}{'of CPU':>8}{'peak MB added':>15}")
     results = {}
-    print(f"{'files':>9}  {'':<26}{'seconds':>8}{'of CPU':>8}{'peak MB':>9}{'over imports':>14}")
     for count in args.counts:
-        with tempfile.TemporaryDirectory() as scratch:
-            make_folder(folder := os.path.join(scratch, "photos"), count)
-            environment = {**os.environ, "VIT_JAX_CACHE": os.path.join(scratch, "cache")}
+        with tempfile.TemporaryDirectory() as folder:
+            make_folder(folder, count)
             for case, title in CASES.items():
-                output = subprocess.check_output(
-                    [sys.executable, __file__, "--case", case, folder], env=environment
-                )
-                row = results[count, case] = json.loads(output)
-                seconds, cpu, peak, added = row.values()
-                print(f"{count:>9,}  {title:<26}{seconds:>8.2f}{cpu:>8.2f}{peak:>9.0f}{added:>14.0f}")
+                with multiprocessing.get_context("fork").Pool(1) as process:
+                    seconds, cpu, added = results[count, case] = process.apply(one_case, (case, folder))
+                print(f"{count:>9,}  {title:<26}{seconds:>8.2f}{cpu:>8.2f}{added:>15.0f}")
     return results
 
 
