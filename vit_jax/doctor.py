@@ -91,7 +91,7 @@ def describe(findings: Sequence[Finding]) -> str:
 def installed_packages() -> dict[str, Package]:
     packages: dict[str, Package] = {}
     for found in importlib.metadata.distributions():  # In sys.path's order, so the first is the one imported.
-        if name := found.metadata.get("Name"):
+        if name := found.name:
             packages.setdefault(canonicalize_name(name), Package(found.version, found.requires or ()))
     return packages
 
@@ -257,7 +257,7 @@ def check_config_and_data(
 ) -> Iterator[Finding]:
     from vit_jax.data.specs import SourceSpec
 
-    keys = {}
+    keys: dict[str, Any] = {}
     if config:
         try:
             import jax
@@ -279,7 +279,9 @@ def check_config_and_data(
                 return
         else:
             yield Finding("ok", "config", config)
-    yield check_data(SourceSpec(**keys | ({"source": data} if data else {})))
+    if data:
+        keys["source"] = data
+    yield check_data(SourceSpec(**keys))
 
 
 def check_data(spec: Any) -> Finding:

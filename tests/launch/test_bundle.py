@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 
@@ -43,6 +44,13 @@ def test_the_running_package_is_shipped_and_the_archive_holds_the_same():
     with tarfile.open(fileobj=io.BytesIO(built.archive())) as tar:
         assert {entry.name: tar.extractfile(entry).read() for entry in tar} == built.files
         assert tar.getmember("env.sh").mode == 0o600
+
+
+def test_a_dependency_added_since_the_install_is_installed_on_the_workers(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: ["etils[epath]"])
+    wanted = bundle.requirements()
+    assert "etils[epath]" in wanted and any(line.startswith("jinja2==") for line in wanted)
+    assert not any(line.startswith("tensorflow==") for line in wanted)  # It would overwrite tensorflow-cpu.
 
 
 def test_included_files_leave_out_secrets_environments_and_loops(tmp_path, monkeypatch):
@@ -95,7 +103,7 @@ def test_set_up_fetches_uv_where_there_is_no_pip(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="libtpu is for Linux.")
+@pytest.mark.skipif(sysconfig.get_platform() != "linux-x86_64", reason="libtpu is for x86 Linux.")
 def test_set_up_really_installs_the_tested_versions_and_the_job_runs_on_them(tmp_path):
     """Downloads about 1 GB of packages."""
     job = tmp_path / "job"

@@ -1,5 +1,6 @@
 """The files that every worker gets: the running copy of vit_jax, the user's files, and scripts."""
 
+import contextlib
 import dataclasses
 import gzip
 import hashlib
@@ -104,17 +105,17 @@ def job_script(job: Job, config: str) -> str:
 
 
 def requirements() -> list[str]:
-    try:
-        declared = importlib.metadata.requires("vit-jax") or []
-    except importlib.metadata.PackageNotFoundError:  # Run from a checkout that was never installed.
-        tested = (HERE / "constraints.txt").read_text().splitlines()
-        declared = [line for line in tested if not line.startswith(("#", "tensorflow=="))]
-    return ["jax[tpu]", *(line for line in declared if "extra ==" not in line)]
+    """The tested list as well as the declared one, since a checkout's metadata is as old as its install."""
+    tested = (HERE / "constraints.txt").read_text().splitlines()
+    wanted = ["jax[tpu]", *(line for line in tested if not line.startswith(("#", "tensorflow==")))]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        wanted += [line for line in importlib.metadata.requires("vit-jax") or [] if "extra ==" not in line]
+    return wanted
 
 
 def included(job: Job) -> dict[str, Path]:
     """The --include files, by their path from the current folder, which the workers see too."""
-    files = {}
+    files: dict[str, Path] = {}
     for given in job.include:
         path = Path(os.path.abspath(given))
         if not path.exists():

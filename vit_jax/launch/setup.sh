@@ -8,7 +8,7 @@ if [ -f env.sh ]; then . ./env.sh; fi
 
 if [ ! -f installed ]; then
   export PATH="$PATH:$PWD/tools/bin"
-  if ! uv --version; then
+  if ! uv --version 2>/dev/null; then
     # The Cloud TPU API's images have pip. Compute Engine's may not.
     if python3 -m pip --version; then
       python3 -m pip install --quiet --upgrade --target tools "uv==$uv_version"

@@ -40,8 +40,10 @@ class Supervisor:
         self.label = f"[shard {shard}] " if record.request.shards > 1 else ""
         self.mirror = LogMirror(record.log(shard), self.progress, self.label)
         self._last_said = ""
-        self._refusals = self._stockouts = 0
-        self._forget_slice()
+        self._refusals = self._stockouts = self._troubled_rounds = 0
+        self._greeted = False
+        self._signalled_at: float | None = None
+        self._silent_since: float | None = None
 
     def run(self) -> None:
         while not self.progress.outcome:
@@ -112,7 +114,7 @@ class Supervisor:
     def _start_afresh(self) -> None:
         self.progress.held = False
         self.progress.log_worker = self.progress.log_offset = 0
-        self._forget_slice()
+        self._greeted, self._silent_since = False, None
         self._next_attempt()
 
     def _tend(self, workers: Workers) -> int:
@@ -263,12 +265,6 @@ class Supervisor:
         self._troubled_rounds, self._signalled_at = 0, None
         self._save()
         return 0
-
-    def _forget_slice(self) -> None:
-        self._greeted = False
-        self._troubled_rounds = 0
-        self._signalled_at: float | None = None
-        self._silent_since: float | None = None
 
     def _end(self, outcome: Outcome, message: str) -> int:
         self.progress.outcome, self.progress.message = outcome, message
