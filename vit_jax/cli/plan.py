@@ -42,7 +42,8 @@ def describe(report: dict[str, Any]) -> str:
     if largest := report.get("largest_batch"):
         sections.append(
             f"The largest batch that fits is about {largest['batch_size']:,}"
-            f" ({largest['batch_size'] // largest['chips']:,} a chip), at {largest['images_per_second']:,.0f} images/s."
+            f" ({largest['batch_size'] // largest['chips']:,} a chip),"
+            f" at {largest['images_per_second']:,.0f} images/s."
         )
     elif "largest_batch" in report:
         sections.append("Not even one image a device fits. Shard the weights with --config.mesh.fsdp.")
@@ -79,7 +80,8 @@ def _speed(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("compute", f"{report['cycles_per_image']:,.0f} cycles an image on a chip"),
         (
             "",
-            f"XLA {cycles['xla']:,.0f}, kernels {cycles['kernel']:,.0f} (a lower bound), other copies {cycles['copy']:,.0f}",
+            f"XLA {cycles['xla']:,.0f}, kernels {cycles['kernel']:,.0f} (a lower bound),"
+            f" other copies {cycles['copy']:,.0f}",
         ),
         ("collectives", f"{report['collective_cycles_per_image']:,.0f} cycles an image"),
         ("", f"each step a device sends {traffic or 'nothing'}"),
@@ -94,7 +96,8 @@ def _speed(report: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         (
             "input",
-            f"each of {report['hosts']} host(s) must decode {report['images_per_second_per_host']:,.0f} images/s{views}",
+            f"each of {report['hosts']} host(s) must decode"
+            f" {report['images_per_second_per_host']:,.0f} images/s{views}",
         ),
         *(("caveat", caveat) for caveat in report["caveats"]),
     ]

@@ -13,7 +13,7 @@ from vit_jax.errors import UserError
 from vit_jax.experiment.assembly import Assembly, abstract_step
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import Classifier
-from vit_jax.training import sharding
+from vit_jax.training import hardware, sharding
 from vit_jax.training.planning import memory, search
 from vit_jax.training.planning.estimate import Estimate, estimate
 from vit_jax.training.planning.slices import Slice, find_slice
@@ -24,7 +24,7 @@ BASIS = "compiler estimates, not measurements"
 
 
 def plan_training(config: Any, tpu: str, *, find_fit: bool = True) -> dict[str, Any]:
-    """What `vit-jax plan --json` prints. If the step does not fit, `suggestion` is the plan of one that does."""
+    """What `vit-jax plan --json` prints. If the step does not fit, `suggestion` plans one that does."""
     target = find_slice(tpu)
     config, knows_length = _with_a_length(config)
     assembly, result = _estimate_step(config, target)
@@ -93,7 +93,8 @@ def _estimate_step(config: Any, target: Slice) -> tuple[Assembly, Estimate]:
     settings = ", ".join(f"{key}={value}" for key, value in _layout(assembly).overrides().items())
     log.info(f"Compiling for {target.name} with {settings}. The first time takes minutes.")
     inputs = memory.held_by(learner.abstract_state, learner.abstract_batch)
-    return assembly, estimate(learner.lower(), target, learner.batch_size, inputs)
+    options = hardware.compiler_options(learner.mesh)
+    return assembly, estimate(learner.lower(), target, learner.batch_size, inputs, options)
 
 
 def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int) -> Estimate:

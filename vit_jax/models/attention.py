@@ -24,14 +24,14 @@ def attend(
 ) -> jax.Array:
     """The plain path: softmax((q k' + bias) / sqrt(dim)) v for each head, on [batch, tokens, heads * dim]."""
     shape = q.shape
-    q, k, v = (x.reshape(*x.shape[:2], num_heads, -1) for x in (q, k, v))
-    logits = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32)
+    q, k, v = (x.reshape(*x.shape[:2], num_heads, -1).swapaxes(1, 2) for x in (q, k, v))
+    logits = (q @ k.mT).astype(jnp.float32)
     if bias is not None:
         logits += bias
     weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5)
     if on_weights:
         weights = on_weights(weights)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v).reshape(shape)
+    return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(shape)
 
 
 class SelfAttention(nn.Module):
@@ -60,7 +60,10 @@ class SelfAttention(nn.Module):
         if self.class_token_only:
             y = self._attend_from_class_token(x, projections, on_weights)
         else:
-            inputs = [execution.shard_batch(x @ kernel, "tensor") for kernel, _ in projections]
+            inputs = [
+                execution.shard_batch(layers.project(x, kernel, execution), "tensor")
+                for kernel, _ in projections
+            ]
             biases = [bias for _, bias in projections]
             if relative is None and not needs_weights and self._has_kernel(x.shape[1]):
                 y = kernels.fused_attention(inputs, biases, spec.num_heads, execution)

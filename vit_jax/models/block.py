@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from vit_jax.models import layers
 from vit_jax.models.attention import SelfAttention, wants_maps
@@ -51,7 +52,11 @@ class Block(nn.Module):
         branch = layers.dropout(branch, self.spec.dropout, layers.fold(keys, 0))
         if self.spec.drop_path:
             branch = layers.drop_path(branch, path_rate, layers.fold(keys, 1))
-        return self.execution.shard_batch(x + branch)
+        x = self.execution.shard_batch(x + branch)
+        if self.execution.attention == "pallas" and self.execution.platform == "tpu" and x.shape[-2] > 1:
+            # The kernels' layout. XLA may otherwise put the tokens innermost, and pad 197 of them to 256.
+            x = with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+        return x
 
 
 def run_blocks(

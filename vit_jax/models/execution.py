@@ -34,6 +34,10 @@ class Execution:
         check_choice("execution.remat", self.remat, REMAT_POLICIES)
         check_choice("execution.attention", self.attention, ATTENTION_PATHS)
 
+    @property
+    def platform(self) -> str:
+        return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
+
     def shard_batch(self, x: jax.Array, features: str | None = None) -> jax.Array:
         """Pins an activation's first axis to the batch axes, and its last to `features`.
 

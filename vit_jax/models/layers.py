@@ -53,8 +53,19 @@ def dense(width: int, execution: Execution, name: str, bias_std: float = 0.0) ->
         dtype=execution.dtype,
         kernel_init=nn.initializers.xavier_uniform(),
         bias_init=nn.initializers.normal(bias_std) if bias_std else nn.initializers.zeros,
+        dot_general=lambda x, kernel, *_, **__: project(x, kernel, execution),
         name=name,
     )
+
+
+def project(x: jax.Array, kernel: jax.Array, execution: Execution) -> jax.Array:
+    """x @ kernel"""
+    if execution.platform != "cpu":
+        return x @ kernel
+    # Given a plain matrix, the CPU's matmul reads it transposed for the kernel's gradient. If XLA can see
+    # the reshape, it makes a transposed copy instead, and recomputes whatever feeds it with strided reads.
+    rows = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]) @ kernel)
+    return rows.reshape(*x.shape[:-1], -1)
 
 
 class Affine(nn.Module):

@@ -67,6 +67,17 @@ def peak_flops(device: Any) -> float | None:
     return next((flops for name, flops in _GPU_PEAK_FLOPS.items() if f" {name} " in words), None)
 
 
+def compiler_options(mesh: Any) -> dict[str, Any]:
+    """For the train step.
+
+    The TPU compiler would cut each kernel's gradient into pieces to overlap its reduce-scatter. That stops
+    GELU and LayerNorm from fusing into the matmul, and pays only where activations are what is sent.
+    """
+    if mesh.devices.flat[0].platform != "tpu" or mesh.shape["tensor"] > 1:
+        return {}
+    return {"xla_tpu_enable_windowed_einsum_for_reduce_scatter": False}
+
+
 def is_ampere_or_later(device: Any) -> bool:
     """Whether this is an NVIDIA card with bfloat16 tensor cores and cuDNN's fused attention."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from vit_jax.errors import UserError
 from vit_jax.objectives import Objective, Outcome, microbatches
-from vit_jax.training import optimizers, sharding
+from vit_jax.training import hardware, optimizers, sharding
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
 
 _INIT_STREAM = 2**32 - 1  # No step has this number.
@@ -116,7 +116,10 @@ class Learner:
     def step(self) -> Any:
         """The jitted (state, batch) -> (state, metrics). It donates the state."""
         return jax.jit(
-            self._step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0
+            self._step,
+            out_shardings=(self._shardings, sharding.replicated(self.mesh)),
+            donate_argnums=0,
+            compiler_options=hardware.compiler_options(self.mesh),
         )
 
     def lower(self) -> Any:

@@ -1,4 +1,4 @@
-"""Fused self-attention: Pallas on TPUs, cuDNN on NVIDIA GPUs. Neither gives its weights or biases its scores."""
+"""Fused self-attention: Pallas on TPUs, cuDNN on NVIDIA GPUs. Neither gives weights or biases scores."""
 
 import functools
 from collections.abc import Sequence
@@ -37,8 +37,9 @@ def fused_attention(inputs: Qkv, biases: Qkv, num_heads: int, execution: Executi
     if execution.attention == "cudnn":
         kernel = functools.partial(_cudnn, head_dim=width // num_heads)
     else:
-        platform = jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
-        kernel = functools.partial(_pallas, head_dim=width // num_heads, interpret=platform != "tpu")
+        kernel = functools.partial(
+            _pallas, head_dim=width // num_heads, interpret=execution.platform != "tpu"
+        )
     if mesh is None:
         return kernel(inputs, biases)
     # XLA cannot partition a kernel. Whatever does not divide evenly is repeated on each device.

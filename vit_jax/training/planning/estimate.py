@@ -39,9 +39,16 @@ class Estimate:
         return (self.cost.compute_cycles + self.cost.cycles("collective")) / self.target.tpu.clock_hz
 
 
-def estimate(lowered: jax.stages.Lowered, target: Slice, images: int, inputs: Memory) -> Estimate:
-    """`inputs` is what the step's arguments take, which the compiler gives only as a sum."""
-    result = cache.remember(cache.key(target.name, _canonical(lowered)), lambda: _compile(lowered))
+def estimate(
+    lowered: jax.stages.Lowered, target: Slice, images: int, inputs: Memory, options: Any = None
+) -> Estimate:
+    """`inputs` is what the step's arguments take, which the compiler gives only as a sum.
+
+    `options` are those that the step was jitted with. Its text does not show them, and the cache must.
+    """
+    result = cache.remember(
+        cache.key(target.name, _canonical(lowered), repr(options)), lambda: _compile(lowered)
+    )
     if "refusal" in result:
         return Estimate(target, images, memory.needed(result["refusal"], inputs), None)
     # Whatever the compiler counts beyond the inputs' own size is their padding, or else temporary.

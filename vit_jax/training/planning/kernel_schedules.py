@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
 
 from vit_jax.errors import RunFailed
@@ -56,6 +57,7 @@ class Schedule:
 def mosaic_text(body: str) -> str:
     """A kernel's module without its source locations, which change with any edit to a calling file."""
     with ir.Context() as context:
+        tpu_dialect.register_dialect(context)
         context.allow_unregistered_dialects = True
         return ir.Module.parse(base64.b64decode(body)).operation.get_asm(enable_debug_info=False)
 
@@ -71,7 +73,8 @@ def schedule(kernel: Kernel, target: Slice) -> Schedule:
 
 def _count_bundles(kernel: Kernel, target: Slice) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        flags = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true --xla_jf_dump_llo_pass_label_regex=final_bundles"
+        flags = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
+        flags += " --xla_jf_dump_llo_pass_label_regex=final_bundles"
         environment = os.environ | {
             "LIBTPU_INIT_ARGS": f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {flags}".strip(),
             "JAX_PLATFORMS": "cpu",

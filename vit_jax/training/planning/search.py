@@ -54,7 +54,7 @@ def cheapest_layout(start: Layout, refused: Estimate, trial: Trial) -> tuple[Lay
 
 
 def _fsdp_choices(start: Layout, refused: Estimate) -> list[int]:
-    """The given sharding, and the least that makes the weights and their gradients a small share of memory."""
+    """The given sharding, and the least that makes weights and gradients a small share of memory."""
     room, capacity = refused.target.num_devices // start.tensor, refused.target.tpu.hbm_bytes
     unsharded = (refused.memory.state + refused.memory.parameters) * start.fsdp
     enough = (
