@@ -42,6 +42,7 @@ def write_colours(root, counts, side=8):
 
 def run_eval(capsys, weights, source, *flags):
     data = [f"--data={source}"] if source else []
+    capsys.readouterr()  # Whatever the test's own set-up printed.
     status = main(["eval", f"--weights={weights}", *data, "--json", *flags])
     printed = capsys.readouterr()
     assert status == 0, printed.err

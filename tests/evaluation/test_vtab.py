@@ -107,7 +107,7 @@ def write_like(name, data_dir, splits):
 
 
 def kitti_scene(*depths):
-    box = tensorflow_datasets().features.BBox(0, 0, 1, 1)
+    box = tensorflow_datasets().features.BBox(0.0, 0.0, 1.0, 1.0)
     fixed = dict(type=0, truncated=0, occluded=0, alpha=0, bbox=box, dimensions=[1, 1, 1], rotation_y=0)
     objects = [fixed | {"location": [0, 0, depth]} for depth in depths]
     return {"image": np.zeros((8, 8, 3), np.uint8), "image/file_name": "", "objects": objects}
