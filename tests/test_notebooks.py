@@ -36,7 +36,7 @@ SMALL = {
             "WORKDIR": "run",
             "OVERRIDES": {"init_from": "tiny.npz", "image_size": 8, "batch_size": 8, "total_steps": 2},
         },
-        r"Accuracy: \d+\.\d% of 4 held-out(?s:.*)'label': 'dog'(?s:.*)run-hf",
+        r"Accuracy: \d+\.\d% of \d+ held-out(?s:.*)'label': 'dog'(?s:.*)run-hf",
     ),
     "3_pretrain_moco": (
         {

@@ -1,5 +1,6 @@
 """Backbones, and the classifier that goes on top of any of them."""
 
+from vit_jax.models import compatibility
 from vit_jax.models.backbone import Backbone, Features
 from vit_jax.models.classifier import Classifier, create_model
 from vit_jax.models.execution import Execution
@@ -18,3 +19,5 @@ __all__ = [
     "create_model",
     "model_spec",
 ]
+
+compatibility.restore_what_old_flax_needs()
