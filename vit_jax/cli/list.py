@@ -47,11 +47,13 @@ def _configs(chosen: list[str]) -> tuple[Any, str]:
         _about(name) | {"arguments": configs.arguments(name), "variants": configs.variants(name)}
         for name in configs.names()
     ]
-    lines = [
-        f"{row['name']:<20}{'sweep' if row['sweep'] else 'run':<7}{row['summary']}"
-        + (f"  [{', '.join(row['arguments'])}]" if row["arguments"] else "")
-        for row in rows
-    ]
+    lines = []
+    for row in rows:
+        studies = [variant for variant in row["variants"] if ":name=" in variant]  # Each deserves a line.
+        hint = f"  [{', '.join(row['arguments'])}]" if row["arguments"] and not studies else ""
+        for one in map(_about, studies) if studies else [row]:
+            kind = "sweep" if one["sweep"] else "run"
+            lines.append(f"{one['name'].partition(',')[0]:<39}{kind:<7}{one['summary']}{hint}")
     advice = (
         "\nGive the arguments in brackets as in --config=pretrain:model=L/16,dataset=imagenet21k."
         "\n`vit-jax list configs NAME` shows a config's variants, with their sources and published results."
