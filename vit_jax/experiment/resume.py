@@ -7,19 +7,14 @@ from typing import Any
 from flax import traverse_util
 
 from vit_jax import configs, storage
+from vit_jax.configs import provenance
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.training import hosts
 
 log = logging.getLogger(__name__)
 
-# These leave what is learned the same, up to rounding. The source is compared by its fingerprint, so that
-# it may move.
-OPERATIONAL = (
-    *("log_every", "eval_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("profile_at", "hang_minutes", "microbatch_size", "allow_changes", "data.source", "data.data_dir"),
-    *("mesh", "execution.remat", "execution.scan", "execution.attention", "about", "evaluators"),
-    *("monitor.every", "monitor.queries", "monitor.neighbours", "monitor.temperature", "monitor.gradients"),
-)
+# The source is compared by its fingerprint, so that it may move.
+OPERATIONAL = (*provenance.NEUTRAL, "data.source")
 
 
 def flat(values: Mapping[str, Any]) -> dict[str, Any]:

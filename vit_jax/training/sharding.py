@@ -16,10 +16,11 @@ from vit_jax.models.execution import BATCH_AXES, MESH_AXES
 from vit_jax.training.state import TrainState, path_name
 
 # Heads and the MLP's hidden units are split, so a block needs one all-reduce after each half.
+# Nothing else is: with FSDP too, XLA (jax 0.10 to 0.12, on CPU at least) silently miscomputes the gradient
+# between two layers in a row that both split their outputs, as a head's would.
 _TENSOR_AXIS = (
     (re.compile(r"(attention/(query|key|value)|mlp/hidden)/(kernel|bias)$"), -1),
     (re.compile(r"(attention|mlp)/out/kernel$"), 0),
-    (re.compile(r"kernel$"), -1),
 )
 
 
