@@ -1,0 +1,77 @@
+"""Imports point down, and heavy libraries stay where they belong."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import vit_jax
+
+PACKAGE = Path(vit_jax.__file__).parent
+LAYERS = [
+    *("main", "__main__", "cli", "doctor", "launch", "studies", "experiment", "configs", "evaluation"),
+    *("analysis", "inference", "training", "objectives", "weights", "data", "models"),
+    *("logs", "storage", "environment", "errors"),
+]
+
+
+def imports():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if layer != "__init__" else ():
+            if isinstance(node, ast.Import):
+                yield from ((path, layer, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                yield from ((path, layer, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_imports_point_down():
+    upward = [
+        f"{path} imports {name}"
+        for path, layer, name in imports()
+        if name.startswith("vit_jax.") and name.split(".")[1] in LAYERS[: LAYERS.index(layer)]
+    ]
+    assert upward == []
+
+
+def test_libraries_stay_in_their_layers():
+    homes = {"tensorflow": {"data", "doctor"}, "flax.linen": {"models", "objectives"}, "torch": set()}
+    strays = [
+        f"{path} imports {name}"
+        for path, layer, name in imports()
+        for library, layers in homes.items()
+        if name.startswith(library) and layer not in layers
+    ]
+    assert strays == []
+    assert {path.name for path, _, name in imports() if name.startswith("orbax")} == {"checkpoints.py"}
+
+
+def loaded_by(program):
+    code = f"{program}\nimport sys; print(*sys.modules)"
+    return set(
+        subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, check=True
+        ).stdout.split()
+    )
+
+
+def test_help_imports_nothing_heavy():
+    program = """
+import contextlib
+from vit_jax import cli
+for command in [[], *([name] for name in cli.COMMANDS)]:
+    with contextlib.suppress(SystemExit):
+        cli.main([*command, "--help"])
+"""
+    loaded = loaded_by(program)
+    assert "vit_jax.cli.train" in loaded and not loaded & {"jax", "tensorflow", "numpy", "torch"}
+
+
+def test_the_step_and_prediction_need_no_tensorflow():
+    program = """
+import vit_jax.inference
+from vit_jax import experiment, load_config
+experiment.abstract_step(load_config("quickstart", {"model.depth": 1})).learner.lower()
+"""
+    assert not loaded_by(program) & {"tensorflow", "torch"}
