@@ -115,7 +115,10 @@ def test_a_detached_supervisor_outlives_its_command_and_ctrl_c_leaves_the_run_go
         f"--zone={ZONE}",
         "--poll_seconds=2",
     ]
-    command = runs.start("launch", *flags, "--detach")
+    # A shell's background jobs, which these tests may be, pass on an ignored SIGINT.
+    command = runs.start(
+        "launch", *flags, "--detach", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     _, said = command.communicate(timeout=lab.patience)
     assert command.returncode == 0, said
     background = int(re.search(r"process (\d+)", said)[1])
