@@ -67,13 +67,8 @@ def test_shapes_and_types_on_an_odd_image_in_bfloat16(family):
     assert ("batch_stats" in variables) == spec.has_batch_norm
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        *map(pytest.param, ("bit", "resnet")),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("hybrid", "axial_resnet")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TINY)
 def test_sharding_and_remat_change_neither_gradients_nor_statistics(family):
     spec, images = tiny(family, units=(1,)), noise(8, 12, 12, 1)
     variables = randomised(jax.eval_shape(create_backbone(spec).init, KEY, images))

@@ -110,6 +110,7 @@ def test_things_that_are_not_weights(tmp_path):
             weights.read(location)
 
 
+@pytest.mark.slow
 def test_reading_needs_neither_torch_nor_tensorflow(folder, tmp_path):
     arrays = safetensors.numpy.load_file(folder / "model.safetensors")
     torch.save({name: torch.tensor(x) for name, x in arrays.items()}, tmp_path / "vit.pth")

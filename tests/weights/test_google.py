@@ -123,6 +123,7 @@ def without_note(path):
         return {name: file[name] for name in file if name != weights.notes.KEY}
 
 
+@pytest.mark.slow
 def test_hybrid(tmp_path):
     ours = random_weights(vit("R50+Ti/16", units=(1, 2)), (24, 24))
     arrays = without_note(weights.export(ours, "npz", tmp_path / "ours.npz"))
@@ -161,6 +162,7 @@ def test_bit(tmp_path):
     assert_close(read.params, ours.params, 0)
 
 
+@pytest.mark.slow
 def test_gelu_and_epsilons_travel_in_the_file(tmp_path, caplog):
     spec = vit("R50+Ti/16", units=(1,), gelu="erf", norm_eps=1e-12, **weights.constants.TORCH_CONVOLUTIONS)
     ours = random_weights(spec, (8, 12))

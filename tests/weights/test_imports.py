@@ -181,8 +181,9 @@ def test_moco_vit(tmp_path):
     assert read.spec.position == "learned"
 
 
-@pytest.mark.parametrize("units", [(1, 1, 1, 1), pytest.param((3, 4, 6, 3), marks=pytest.mark.slow)])
-def test_moco_resnet(units, tmp_path):
+@pytest.mark.slow
+def test_moco_resnet_50(tmp_path):
+    units = (3, 4, 6, 3)
     model = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, units)
     model.fc = torch.nn.Identity()
     randomise_torch(model)

@@ -25,6 +25,7 @@ SPECS = {
     "resnet": resnet("ResNet50", units=(1, 1)),
     "axial_resnet": resnet("AxialResNet50", units=(1, 1), num_heads=2),
 }
+QUICK = ("vit", "relative", "bit")
 
 
 def run(path, images):
@@ -33,7 +34,9 @@ def run(path, images):
     return session.get_outputs()[0].name, result
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SPECS]
+)
 def test_runs_at_any_batch_size_and_reads_back(name, tmp_path):
     ours = random_weights(SPECS[name], preprocessing=Preprocessing((18, 27), channels=2), sigmoid=True)
     path = weights.export(ours, "onnx", tmp_path / "model.onnx")
