@@ -39,7 +39,7 @@ def position_similarity(weights: Weights) -> np.ndarray:
 
 def similarity_by_relation(similarity: np.ndarray) -> dict[str, float]:
     """The mean cosine of patches side by side, further along a row or a column, and sharing neither."""
-    row, column, other_row, other_column = np.indices(similarity.shape, sparse=True)
+    row, column, other_row, other_column = np.ix_(*(range(side) for side in similarity.shape))
     down, across = abs(row - other_row), abs(column - other_column)
     pairs = {
         "neighbours": down + across == 1,

@@ -130,8 +130,8 @@ def _trends(metric: str, entries: Sequence[Entry]) -> list[Chart]:
         groups: dict[str, dict[Any, Entry]] = collections.defaultdict(dict)
         for entry in entries:  # Best first, so each point keeps the settings that validation chose.
             if is_number(x := x_of(entry)):
-                group = entry.model if joined else family(entry.model)
-                groups[group if several_models else ""].setdefault((x, entry.model), entry)
+                name = entry.model if joined else family(entry.model)
+                groups[name if several_models else ""].setdefault((x, entry.model), entry)
         xs = [x for group in groups.values() for x, _ in group]
         if len(set(xs)) < 2 or (not joined and max(xs) < 1.05 * min(xs)):
             return []
