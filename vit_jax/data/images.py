@@ -93,7 +93,7 @@ def open_image(source: storage.PathLike | bytes, *, upright: bool = True) -> Ima
 
 def orientation(image: Image.Image) -> int:
     try:
-        value = image.getexif().get(0x0112)
+        value = image.getexif().get(0x0112, 1)
     except Exception:  # A viewer shows a photo whose metadata is damaged, and so do we.
         return 1
     return value if value in range(2, 9) else 1
