@@ -100,7 +100,7 @@ class _Builder:
         )
 
         def read(atom: Any) -> Value:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+            return values[atom] if isinstance(atom, core.Var) else np.asarray(atom.val, atom.aval.dtype)
 
         for equation in jaxpr.eqns:
             results = self.apply(equation, [read(atom) for atom in equation.invars])
