@@ -13,6 +13,7 @@ from vit_jax.data import device, images
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.models import Classifier, ModelSpec
+from vit_jax.training import journal
 from vit_jax.weights.bundle import Weights
 
 _BATCH_SIZE = 32
@@ -54,9 +55,9 @@ def _read_own(path: storage.Path, best: bool) -> Weights:
             path = path.parent / str(record["best"]["step"])
     about = checkpoints.read_about(path)
     group = "average" if any(name.startswith("average/") for name in about["arrays"]) else "params"
-    parts = [f"{group}/{name}" for name in ("backbone", "pre_logits", "head")]
-    arrays = checkpoints.read_arrays(path, [*parts, "objective/batch_stats"])
-    params = arrays[group]
+    names = {"backbone": "backbone", "pre_logits": "pre_logits", _head_name(path, about["step"]): "head"}
+    arrays = checkpoints.read_arrays(path, [*(f"{group}/{name}" for name in names), "objective/batch_stats"])
+    params = {names[name]: tree for name, tree in arrays[group].items()}
     spec = ModelSpec.from_dict(about["model"])
     stored = {
         key: tuple(value) if isinstance(value, list) else value
@@ -71,6 +72,13 @@ def _read_own(path: storage.Path, best: bool) -> Weights:
         sigmoid=about["sigmoid"],
         origin=str(path),
     )
+
+
+def _head_name(checkpoint: storage.Path, step: int) -> str:
+    """A linear probe with several rates has a head for each, and validation data has chosen one."""
+    rows = journal.read_rows(checkpoint.parent.parent / "metrics.jsonl")
+    chosen = [row["validation/probe"] for row in rows if "validation/probe" in row and row["step"] <= step]
+    return f"probe_{chosen[-1]}" if chosen else "head"
 
 
 class Model:

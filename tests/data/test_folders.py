@@ -296,3 +296,10 @@ def test_short_side_cropping_is_torchvisions(size):
     expected = transforms.CenterCrop(28)(transforms.Resize(32)(image))
     prepared = images.prepare(image, Preprocessing(size=(28, 28), resize="short_side", crop_fraction=0.875))
     assert distance(prepared, expected).max() <= (size[0] == 1000)
+
+
+def test_a_folder_that_is_made_the_test_split_does_not_also_validate(tmp_path):
+    write_photos(
+        tmp_path, [f"{split}/{name}/{i}.jpg" for split in ("train", "val") for name in "ab" for i in range(2)]
+    )
+    assert list(open_source(tmp_path, test_split="validation").splits) == ["train", "test"]

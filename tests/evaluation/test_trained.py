@@ -150,6 +150,7 @@ def test_a_self_supervised_run_serves_every_feature_protocol(colours, tmp_path, 
     result = run_eval(capsys, "ssl", colours, *flags)
     assert result["learning_rate"] == 3 and result["rates"][0]["accuracy"] < result["rates"][1]["accuracy"]
     assert result["accuracy"] > 0.9 and result["count"] == 21
+    assert run_eval(capsys, result["workdir"], colours)["accuracy"] == result["accuracy"]
     assert run_eval(capsys, "ssl", colours, *flags) == result and len(list(tmp_path.glob("runs/*"))) == 1
 
     weights.export(random_weights(3), "hf", "other")

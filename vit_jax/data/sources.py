@@ -133,9 +133,8 @@ def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
                 f"data.{role}_split."
             )
         # A split that was given another role, as in test_split="validation", does not play two.
-        if names and not any(
-            _draws_on(text, names[0]) for text in asked.values() if text and role != "train"
-        ):
+        taken = any(_draws_on(text, alias) for text in asked.values() if text for alias in aliases)
+        if names and (role == "train" or not taken):
             chosen[role] = source.splits[names[0]]
     if not chosen:
         raise UserError(

@@ -108,7 +108,7 @@ def _check_metric(metric: str, recipe: Recipe) -> None:
     name, evaluators = metric.removeprefix("validation/"), recipe.evaluators
     shots = name.removeprefix("fewshot_")
     if name in ("accuracy", "top5", "loss"):
-        if recipe.objective.name == "supervised" and evaluators.classify:
+        if recipe.objective.name in ("supervised", "linear_probe") and evaluators.classify:
             return
         cure = (
             "It needs a supervised objective and evaluators.classify. Without a classifier, use"
