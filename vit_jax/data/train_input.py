@@ -152,12 +152,15 @@ class _Feed:
             rows = _by_step(self.read, start_step, at_once=_REMOTE_STEPS if store.remote else None)
         else:
             rows = self._streamed(start_step)
-        prepared = rows.prefetch(1).unbatch().map(unconverted(prepare), tf.data.AUTOTUNE)
+        prepared = rows.unbatch().map(unconverted(prepare), tf.data.AUTOTUNE)
         options = tf.data.Options()
         options.deterministic = True
         options.threading.max_intra_op_parallelism = 1
         options.threading.private_threadpool_size = threads.cores() + (_REMOTE_STEPS if store.remote else 0)
-        return prepared.batch(len(self.rows), drop_remainder=True).prefetch(2).with_options(options)
+        # Parallel stages read ahead too, and unlike `prefetch` they do not shout on stderr whenever a
+        # compilation or an evaluation keeps a batch waiting.
+        options.experimental_optimization.inject_prefetch = False
+        return prepared.batch(len(self.rows), drop_remainder=True, num_parallel_calls=2).with_options(options)
 
     def _streamed(self, start_step: int) -> Any:
         tf = tensorflow()
