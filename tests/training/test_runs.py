@@ -268,3 +268,8 @@ def test_a_full_disk_under_the_log_is_explained(unfinished, monkeypatch):
     with pytest.raises(RunFailed, match="is full"):
         vit_jax.train(tiny(), unfinished)
     assert steps(unfinished) == [4, 5]
+
+
+def test_a_signal_after_the_last_step_is_not_swallowed(unfinished, monkeypatch):
+    stop_after(6, tiny({"evaluators.classify": False}), unfinished, monkeypatch)
+    assert steps(unfinished)[-1] == 6 and not (unfinished / "summary.json").exists()

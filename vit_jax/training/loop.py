@@ -10,7 +10,7 @@ import logging
 import numbers
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -64,7 +64,8 @@ class Loop:
                     else "Nothing was saved"
                 )
                 raise Diverged(
-                    f"{error} {kept}. Try a lower optimizer.learning_rate, a longer warm-up or optimizer.clip_norm."
+                    f"{error} {kept}. Try a lower optimizer.learning_rate, a longer warm-up"
+                    " or optimizer.clip_norm."
                 ) from None
 
     def _train(self, batches: Iterator[Any]) -> dict[str, Any]:
@@ -87,6 +88,9 @@ class Loop:
             if self._reporter:
                 self._reporter.advance(self._step)
             result = self._finish_step()
+        self._saver.check(wait=True)
+        if any(hosts.gather(self._signals.received)):  # Too late for a vote, but a sweep must not go on.
+            self._stop()
         return result
 
     def _compile(self, batch: Any) -> Any:
@@ -161,10 +165,13 @@ class Loop:
         )
         verdict = self._vote.cast(_STOP if self._signals.received else _SAVE if overdue else _GO_ON)
         if verdict == _STOP:
-            self._save()
-            self._saver.check(wait=True)
-            raise Interrupted(f"Stopped and saved at step {self._step}. Rerun the same command to go on.")
+            self._stop()
         return verdict
+
+    def _stop(self) -> NoReturn:
+        self._save()
+        self._saver.check(wait=True)
+        raise Interrupted(f"Stopped and saved at step {self._step}. Rerun the same command to go on.")
 
     def _fetch(self) -> None:
         """Waits for the devices. Only logging and saving do this."""
