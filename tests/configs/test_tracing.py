@@ -68,6 +68,21 @@ def test_every_shape_traces_at_full_size(text):
             trace(config)
 
 
+def one_layer_deep(config):
+    units = read_recipe(config).model().units
+    return configs.load_config(config, {"model.depth": 1, "model.units": (1,) * len(units)})
+
+
+@pytest.mark.slow
+def test_every_shape_traces_one_layer_deep():
+    """Real widths, images, batches and classes. Without the repeated layers it takes a fifth of the time."""
+    shallow = [one_layer_deep(config) for _, config, _ in distinct_shapes()]
+    distinct = {repr(shape_of(config)): config for config in shallow}
+    assert len(distinct) > 50
+    for config in distinct.values():
+        trace(config)
+
+
 # Each value of these takes its own path through the step; the other keys only size arrays.
 PATHS = (
     *("model.family", "model.hybrid", "model.mlp_norm", "model.position", "model.position_at", "model.pool"),

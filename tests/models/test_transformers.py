@@ -201,3 +201,8 @@ def test_resized_relative_offsets_keep_their_direction():
     resized = positions.resize_positions({"attention": {"relative": table}}, (5, 5), (9, 9))
     at = resized["attention"]["relative"][:, 0]
     assert [at[80], at[80 + 2], at[80 + 18], at[80 - 18 + 2]] == [0, 1, 5, -4]
+
+
+def test_resnets_refuse_the_dropout_that_they_do_not_have():
+    with pytest.raises(UserError, match="no dropout"):
+        model_spec("R50x1", drop_path=0.1)

@@ -22,7 +22,7 @@ def no_tick() -> None:
 
 
 class Forward:
-    """Compiles `function(variables, pixels, labels) -> {name: [batch, ...]}` once, for any number of splits."""
+    """Compiles `function(variables, pixels, labels) -> {name: [batch, ...]}` once, for all splits."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Forward:
             yield from on_devices
 
     def stream(self, variables: Any, batches: Any, tick: Callable[[], None] = no_tick) -> Iterator[Rows]:
-        """Each batch's results with its "label" and "index", without the padding. Every host gets them all."""
+        """Each batch's results with its "label" and "index", without padding. Every host gets all."""
         previous = None
         for batch in batches:
             tick()

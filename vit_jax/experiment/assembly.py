@@ -99,7 +99,9 @@ def abstract_step(config: Any, devices: Sequence[Any] | None = None) -> Assembly
     recipe = read_recipe(config)
     pretrained = None if recipe.model_name else inference.read_weights(recipe.init_from or "")
     return _without_data(
-        recipe, recipe.model(pretrained and pretrained.spec), sharding.create_mesh(recipe.mesh, devices)
+        recipe,
+        recipe.model(pretrained.spec if pretrained else None),
+        sharding.create_mesh(recipe.mesh, devices),
     )
 
 

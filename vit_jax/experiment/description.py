@@ -70,7 +70,7 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         f" {counting.count_params(params):,} parameters" + (f", {frozen:,} frozen" if frozen else ""),
         "data": f"{source.name}: {splits}; "
         + (f"{source.num_classes:,} classes" if source.labelled else "no labels"),
-        "devices": f"{learner.mesh.size} x {learner.mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s);"
+        "devices": f"{learner.mesh.size} x {machine(assembly)['device']} on {jax.process_count()} host(s);"
         f" mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
         f" {execution.dtype}, {execution.attention} attention",
         "steps": f"{assembly.total_steps:,} of {recipe.batch_size:,} images"

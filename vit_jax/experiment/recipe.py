@@ -60,9 +60,9 @@ class Recipe:
         for field in _SHAPE:
             if getattr(named, field) != getattr(pretrained, field):
                 raise UserError(
-                    f"The config's model ({self.model_name or 'as changed'}) has {field} {getattr(named, field)}, but"
-                    f" {self.init_from} has {getattr(pretrained, field)}. With --config.model.name=None and no"
-                    f" model.{field}, the weights decide."
+                    f"The config's model ({self.model_name or 'as changed'}) has {field}"
+                    f" {getattr(named, field)}, but {self.init_from} has {getattr(pretrained, field)}."
+                    f" With --config.model.name=None and no model.{field}, the weights decide."
                 )
         return spec
 
@@ -90,13 +90,14 @@ class Recipe:
         if batch % shards:
             nearest = max(1, round(batch / shards)) * shards
             raise UserError(
-                f"batch_size={batch} does not divide among the mesh's {shards} batch shards (data times fsdp)."
+                f"batch_size={batch} does not divide among the mesh's {shards} batch shards (data x fsdp)."
                 f" The nearest that does is {nearest}."
             )
         if batch % microbatch or microbatch % shards:
             raise UserError(
                 f"microbatch_size={microbatch} must divide batch_size={batch} and be a multiple of the mesh's"
-                f" {shards} batch shard(s). The nearest that does is {sharding.nearest_divisor(batch, microbatch, shards)}."
+                f" {shards} batch shard(s). The nearest that does is"
+                f" {sharding.nearest_divisor(batch, microbatch, shards)}."
             )
         return batch // microbatch
 

@@ -55,12 +55,10 @@ def note_new_machine(before: Mapping[str, Any], now: Mapping[str, Any], random_a
     if changed := [
         f"{key} {before.get(key)} -> {value}" for key, value in now.items() if before.get(key) != value
     ]:
-        log.info(
-            f"Since the checkpoint: {', '.join(changed)}. Results may differ from an unbroken run's in rounding."
-        )
+        log.info(f"Since the checkpoint: {', '.join(changed)}. Rounding may differ from an unbroken run's.")
     if before["hosts"] != now["hosts"] and not random_access:
         log.warning(
-            "This source is read in sequence, a share to each host, so with another number of hosts the batches"
-            " from here on differ, and this epoch may repeat or miss examples. `vit-jax data prepare` writes a"
-            " format with no such limit."
+            "This source is read in sequence, a share to each host, so with another number of hosts the"
+            " batches from here on differ, and this epoch may repeat or miss examples."
+            " `vit-jax data prepare` writes a format with no such limit."
         )

@@ -30,7 +30,7 @@ def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
     """
     logs.show()
     recipe, folder = read_recipe(config), storage.as_path(workdir)
-    if not recipe.data.source:
+    if not recipe.data.source:  # Said before any weights are downloaded.
         raise UserError("This config needs your data: pass --config.data.source=FOLDER, or tfds:NAME.")
     compilation.enable_cache()
     hosts.check_same({**resume.flat(recipe.values), **description.versions(), "workdir": str(folder)})
@@ -53,9 +53,11 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
     heads = recipe.model_changes.get("num_heads")  # Some files do not say.
     pretrained = inference.read_weights(recipe.init_from, heads) if recipe.init_from and not stored else None
-    inherited = stored["inherited"] if stored else pretrained and _inheritance(pretrained)
-    base_model = inherited and ModelSpec.from_dict(inherited["model"])
-    base_preprocessing = inherited and configs.read_section(Preprocessing, inherited["preprocessing"])
+    inherited = stored["inherited"] if stored else _inheritance(pretrained) if pretrained else None
+    base_model = ModelSpec.from_dict(inherited["model"]) if inherited else None
+    base_preprocessing = (
+        configs.read_section(Preprocessing, inherited["preprocessing"]) if inherited else None
+    )
 
     source = _open_source(recipe, base_preprocessing, verify=not stored)
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
@@ -140,7 +142,7 @@ def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weig
     names = source.class_names
     if recipe.keep_head and pretrained.labels and names and tuple(names) != tuple(pretrained.labels):
         log.warning(
-            f"keep_head takes the data's classes to be in the order of {pretrained.origin}'s; their names differ."
+            f"The data's classes are taken to be {pretrained.origin}'s, in order, but their names differ."
         )
     variables, report = weights.adapt(
         pretrained,

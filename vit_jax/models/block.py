@@ -109,7 +109,7 @@ def _scan(
 
     if execution.remat != "none":
         step = jax.checkpoint(step, policy=REMAT_POLICIES[execution.remat], prevent_cse=False)
-    each = [
+    each: list[dict[str, Any]] = [
         {collection: owner.get_variable(collection, name) for collection in collections} for name in names
     ]
     stacked = jax.tree_util.tree_map_with_path(stack, *each)

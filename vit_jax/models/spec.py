@@ -71,6 +71,10 @@ class ModelSpec:
         check_range("model.pre_logits", self.pre_logits, 0)
         if self.is_transformer:
             self._check_transformer()
+        elif self.dropout or self.attention_dropout or self.drop_path:
+            raise UserError(
+                "ResNets have no dropout or stochastic depth; set model.dropout and drop_path to 0."
+            )
 
     def _check_transformer(self) -> None:
         if self.width % self.num_heads:

@@ -12,7 +12,8 @@ class BatchStandardise(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = jax.nn.standardize(x.astype(jnp.float32), axis=0, epsilon=1e-5, algorithm="stable")
+        x = x.astype(jnp.float32)
+        x = jax.nn.standardize(x, axis=0, variance=x.var(axis=0, keepdims=True), epsilon=1e-5)
         if not self.affine:
             return x
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])

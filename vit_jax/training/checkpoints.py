@@ -92,7 +92,8 @@ def restore(workdir: storage.Path, abstract: TrainState) -> tuple[TrainState, di
     if problems:
         reasons = "\n".join(f"  {reason}" for reason in problems.values())
         raise hosts.SharedUserError(
-            f"No checkpoint could be read, and none was changed. To start again, use another --workdir.\n{reasons}"
+            f"No checkpoint could be read, and none was changed. To start again, use another --workdir."
+            f"\n{reasons}"
         )
     return None
 

@@ -81,7 +81,7 @@ class Learner:
     def _new_state(self, seed: jax.Array, given: Tree) -> TrainState:
         fresh = flatten(self._init_variables(jax.random.fold_in(jax.random.key(seed), _INIT_STREAM)))
         variables = unflatten(
-            {name: given.get(name, value).astype(value.dtype) for name, value in fresh.items()}
+            fresh | {name: value.astype(fresh[name].dtype) for name, value in given.items()}
         )
         params = variables["params"]
         state = TrainState(
