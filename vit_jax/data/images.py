@@ -79,7 +79,9 @@ def opened(source: storage.PathLike | bytes) -> Iterator[tuple[Image.Image, IO[b
         raise UnreadableImage(name, too_large) from None
     except UnidentifiedImageError:
         if head[4:] in _HEIC_BRANDS and "HEIF" not in _formats():
-            raise UnreadableImage(name, "is HEIC, which needs: pip install 'vit-jax[heic]'") from None
+            raise UnreadableImage(
+                name, "is HEIC, which needs the heic extra: pip install pillow-heif"
+            ) from None
         raise UnreadableImage(name, "is not an image, or is damaged" if head else "is empty") from None
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise UnreadableImage(name, f"cannot be read: {str(error).strip().rstrip('.')}") from None

@@ -23,7 +23,7 @@ try:
 
     from vit_jax.weights import onnx_graph
 except ModuleNotFoundError:
-    raise UserError("ONNX needs the onnx package: pip install 'vit-jax[onnx]'.") from None
+    raise UserError("ONNX needs the onnx extra: pip install onnx") from None
 
 log = logging.getLogger(__name__)
 
