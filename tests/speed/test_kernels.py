@@ -57,7 +57,7 @@ def from_kernel(inputs, biases, d_out, heads, mesh=None):
         (2, 197, 3, 64),  # Ends half way through a lane tile.
         (1, 257, 4, 80),  # Heads straddle lane tiles.
         (12, 14, 2, 64),  # Axial rows, packed six together.
-        (1, 577, 2, 64),  # Blocks of queries, the last one ragged.
+        (1, 577, 2, 80),  # Padded heads, and blocks of queries with the last one ragged.
         pytest.param(2, 1370, 8, 64, marks=pytest.mark.slow),  # Groups of heads as well.
         pytest.param(1, 1370, 16, 80, marks=pytest.mark.slow),
         pytest.param(1, 512, 12, 32, marks=pytest.mark.slow),

@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from vit_jax.models.kernels.tiling import LANES, Tiling, choose_tiling, sequences_to_pack
+from vit_jax.models.kernels.tiling import LANES, Tiling, choose_tiling, padded_head_dim, sequences_to_pack
 
 Ref = Any
 Qkv = Sequence[jax.Array]
@@ -33,15 +33,12 @@ class _Problem:
     tiling: Tiling
     tokens: int
     segment: int | None  # The length of each packed sequence, if there are several.
+    scale: float
     interpret: bool
 
     @property
     def query_blocks(self) -> int:
         return pl.cdiv(self.tokens, self.tiling.queries)
-
-    @property
-    def scale(self) -> float:
-        return self.tiling.head_dim**-0.5
 
     @property
     def log2_scale(self) -> float:
@@ -56,11 +53,23 @@ def attention(inputs: Qkv, biases: Qkv, num_heads: int, *, interpret: bool = Fal
     hand. XLA cannot fuse into a kernel, and would read all three gradients again.
     """
     batch, tokens, width = shape = inputs[0].shape
-    packed = sequences_to_pack(batch, tokens)
-    tiling = choose_tiling(batch // packed, packed * tokens, num_heads, width // num_heads)
-    problem = _Problem(tiling, packed * tokens, tokens if packed > 1 else None, interpret)
+    dim, packed = width // num_heads, sequences_to_pack(batch, tokens)
+    tiling = choose_tiling(batch // packed, packed * tokens, num_heads, padded_head_dim(tokens, dim))
+    problem = _Problem(tiling, packed * tokens, tokens if packed > 1 else None, dim**-0.5, interpret)
     inputs = tuple(x.reshape(batch // packed, -1, width) for x in inputs)
-    return _attention(problem, inputs, tuple(biases)).reshape(shape)
+    inputs, biases = jax.tree.map(
+        lambda x: _resize_heads(x, num_heads, tiling.head_dim), (inputs, tuple(biases))
+    )
+    return _resize_heads(_attention(problem, inputs, biases), num_heads, dim).reshape(shape)
+
+
+def _resize_heads(x: jax.Array, num_heads: int, dim: int) -> jax.Array:
+    """Pads each head with zeros, or cuts that padding off."""
+    if x.shape[-1] == num_heads * dim:
+        return x
+    heads = x.reshape(*x.shape[:-1], num_heads, -1)
+    padding = [(0, 0, 0)] * x.ndim + [(0, dim - heads.shape[-1], 0)]
+    return lax.pad(heads, jnp.zeros((), x.dtype), padding).reshape(*x.shape[:-1], -1)
 
 
 class _Operand:

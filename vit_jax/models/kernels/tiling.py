@@ -8,6 +8,11 @@ _MAX_WHOLE_QUERIES = 3 * LANES
 # A step is straight-line code, so these bound its compile time as well as its memory.
 _SCORES_PER_STEP = 16 * 264 * 384
 _HEADS_PER_STEP = 24
+# Tokens x features in a step. The backward kernel keeps about 28 bytes for each, and 16 MiB must also hold
+# the scores, which take more room when the queries come in blocks.
+_ELEMENTS_PER_STEP = 350_000
+_ELEMENTS_PER_BLOCKED_STEP = 250_000
+_MAX_TOKENS_FOR_WIDE_BLOCKS = 1400
 _SCORES_IN_FLIGHT = 3 * 200 * 256
 
 
@@ -27,18 +32,24 @@ class Tiling:
 
 
 def choose_tiling(batch: int, tokens: int, num_heads: int, head_dim: int) -> Tiling:
-    block = tokens
+    block, elements = tokens, _ELEMENTS_PER_STEP
     if tokens > _MAX_WHOLE_QUERIES:
         wastes_little = _round_up(tokens, 2 * LANES) <= 1.1 * _round_up(tokens, LANES)
-        block = 2 * LANES if wastes_little else LANES
+        block = 2 * LANES if wastes_little and tokens <= _MAX_TOKENS_FOR_WIDE_BLOCKS else LANES
+        elements = _ELEMENTS_PER_BLOCKED_STEP
     scores = _round_up(tokens, 8) * _round_up(block, LANES)
-    affordable = min(_HEADS_PER_STEP, _SCORES_PER_STEP // scores)
+    affordable = min(_HEADS_PER_STEP, _SCORES_PER_STEP // scores, elements // (tokens * head_dim))
     # A block must span the whole width or whole lane tiles.
     legal = [n for n in _divisors(num_heads) if n == num_heads or n * head_dim % LANES == 0]
     heads = max((n for n in legal if n <= affordable), default=legal[0])
     is_small = scores <= LANES * LANES
     images = max(n for n in _divisors(batch) if n == 1 or (is_small and n * heads <= affordable))
     return Tiling(images, heads, block, head_dim, lookahead=max(1, min(8, _SCORES_IN_FLIGHT // scores)))
+
+
+def padded_head_dim(tokens: int, head_dim: int) -> int:
+    """Heads of 80 fill whole lane tiles only eight at a time, which is too many for a long sequence."""
+    return head_dim if tokens <= _MAX_WHOLE_QUERIES else 1 << (head_dim - 1).bit_length()
 
 
 def sequences_to_pack(batch: int, tokens: int) -> int:
