@@ -1,0 +1,118 @@
+"""The real TPU compiler, which runs without a TPU."""
+
+import importlib.util
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tests.runs import tiny_flags
+from vit_jax import cli, load_config
+from vit_jax.cli.plan import describe
+from vit_jax.experiment.plan import plan_training
+from vit_jax.models import Execution, kernels
+from vit_jax.training import sharding
+from vit_jax.training.planning.estimate import estimate
+from vit_jax.training.planning.memory import Memory
+from vit_jax.training.planning.slices import find_slice
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")
+slow = pytest.mark.slow
+
+
+def plan(capsys, *flags):
+    assert cli.main(["plan", "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def on_one_device(target, *shapes):
+    mesh = sharding.create_mesh(devices=target.devices[:1])
+    return mesh, [
+        jax.ShapeDtypeStruct(s, jnp.bfloat16, sharding=NamedSharding(mesh, PartitionSpec())) for s in shapes
+    ]
+
+
+def test_a_tiny_step_with_kernels(capsys):
+    flags = tiny_flags(
+        {"model.depth": 2, "model.pool": "token", "microbatch_size": 8, "data.num_classes": 10}
+    )
+    report = plan(capsys, "--tpu=v5e-4", *flags)
+    assert report["fits"] and report["attention"] == "pallas" and not report["caveats"]
+    assert all(cycles > 0 for cycles in report["cycles_breakdown"].values())
+    assert report["cycles_per_image"] == pytest.approx(sum(report["cycles_breakdown"].values()))
+    cycles = report["cycles_per_image"] + report["collective_cycles_per_image"]
+    assert report["images_per_second"] == pytest.approx(4 * 1.5e9 / cycles)
+    assert report["hbm_bytes"] == sum(report["hbm_breakdown"].values()) and 0 < report["mfu"] < 1
+    assert report["collective_bytes"] and "compiler estimates, not measurements" in describe(report)
+
+
+def test_a_compiled_loop_is_counted_by_its_trips():
+    target = find_slice("v5e-4")
+    _, (x,) = on_one_device(target, (256, 256))
+
+    def cycles(trips):
+        repeat = jax.jit(lambda x: jax.lax.scan(lambda y, _: (jnp.tanh(y @ x), None), x, length=trips)[0])
+        return estimate(repeat.lower(x), target, 1, Memory(0)).cost.cycles("xla")
+
+    assert cycles(700) == pytest.approx(7 * cycles(100), rel=0.02)
+
+
+@slow
+@pytest.mark.parametrize("name", ["v3-8", "v4-8", "v5e-1", "v5p-8", "v6e-4", "v7-8"])
+def test_each_generations_peak_agrees_with_the_compilers_own_model(name):
+    target = find_slice(name)
+    assert len(target.devices) == target.num_devices
+    _, (x,) = on_one_device(target, (8192, 8192))
+    cycles = estimate(jax.jit(jnp.dot).lower(x, x), target, 1, Memory(0)).cost.compute_cycles
+    assert 0.6 < 2 * 8192**3 / target.tpu.flops_per_cycle / cycles <= 1
+
+
+@slow
+@pytest.mark.parametrize("name", ["v4-8", "v5e-4", "v5p-8", "v6e-4", "v7-8"])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "dim"), [(14, 12, 64), (50, 12, 32), (197, 12, 64), (257, 16, 80), (1370, 16, 80)]
+)
+def test_the_kernels_compile(name, tokens, heads, dim):
+    mesh, (x, bias) = on_one_device(find_slice(name), (16, tokens, heads * dim), (heads * dim,))
+    execution = Execution("bfloat16", attention="pallas", mesh=mesh)
+    loss = jax.value_and_grad(lambda *args: kernels.fused_attention(*args, heads, execution).sum(), (0, 1))
+    text = jax.jit(loss).lower([x] * 3, [bias] * 3).compile().as_text()
+    assert text.count('custom_call_target="tpu_custom_call"') == 2
+
+
+@slow
+def test_b16_compiles_for_a_v5e_and_meets_its_target():
+    report = plan_training(load_config("benchmark:model=B/16"), "v5e-4")
+    assert (report["fits"], report["dtype"], report["batch_size"]) == (True, "bfloat16", 256)
+    assert 0.74e6 < report["cycles_per_image"] <= 1.45e6  # The lower figure is the matmuls at peak.
+
+
+@slow
+def test_moco_v3_b16_at_batch_4096_fits_a_v5e_64():
+    report = plan_training(load_config("moco_v3:model=B/16"), "v5e-64", find_fit=False)
+    assert (report["fits"], report["batch_size"]) == (True, 4096)
+
+
+SMALL = ("--config=benchmark:model=B/16", "--config.model.depth=1", "--config.model.width=96", "--tpu=v5e-4")
+
+
+@slow
+def test_the_suggested_flags_fit(capsys):
+    report = plan(capsys, *SMALL, "--config.batch_size=131072")
+    assert not report["fits"] and report["hbm_bytes"] > report["hbm_capacity_bytes"]
+    assert report["suggestion"]["flags"] in describe(report)
+    again = plan(capsys, *SMALL, "--config.batch_size=131072", *report["suggestion"]["flags"].split())
+    assert again["fits"] and again["cycles_per_image"] == report["suggestion"]["cycles_per_image"]
+
+
+@slow
+def test_inference_finds_a_batch_that_cannot_be_doubled(capsys):
+    report = plan(capsys, *SMALL, "--inference")
+    largest = report["largest_batch"]
+    assert largest["fits"] and f"{largest['batch_size']:,}" in describe(report)
+    doubled = plan(
+        capsys, *SMALL, "--inference", "--no_search", f"--config.batch_size={2 * largest['batch_size']}"
+    )
+    assert not doubled["fits"]
