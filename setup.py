@@ -67,6 +67,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "setuptools",
             "timm",
             "torch",
             "transformers",

@@ -265,7 +265,7 @@ def test_a_bad_image_is_named_before_training_and_skipped_only_on_request(name, 
 def test_heic_names_its_extra(tmp_path, monkeypatch):
     (tmp_path / "a.heic").write_bytes(oddities()["phone.HEIC"][0])
     monkeypatch.setattr(images, "_formats", lambda: ("JPEG", "PNG"))
-    with pytest.raises(UserError, match=r"vit-jax\[heic\]"):
+    with pytest.raises(UserError, match="heic extra"):
         images.open_image(tmp_path / "a.heic")
 
 
