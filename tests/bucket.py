@@ -1,6 +1,6 @@
 """Cloud Storage's JSON API on loopback: flat names, whole-object writes, generations and preconditions.
 
-The emulators on PyPI lack the generations that TensorStore, and so Orbax, depends on.
+gcp-storage-emulator lacks the generation headers that TensorStore, and so Orbax, depends on.
 """
 
 import base64

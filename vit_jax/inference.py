@@ -1,6 +1,7 @@
 """`vit_jax.load`: any weights, ready to predict and to embed. It does not need TensorFlow."""
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -134,21 +135,24 @@ class Model:
             [self._run(self._features, x)[layer == "pre_logits"][:count] for x, count in batches]
         )
 
+    def as_list(self, pictures: Any) -> list[Any]:
+        """One image, or any number. A 3-D array is one image if its last axis could be its channels."""
+        if isinstance(pictures, np.ndarray):
+            channels = max(4, self.weights.preprocessing.channels)
+            is_one = pictures.ndim == 2 or (pictures.ndim == 3 and pictures.shape[-1] <= channels)
+        else:
+            is_one = isinstance(pictures, str | os.PathLike | Image.Image)
+        if not (items := [pictures] if is_one else list(pictures)):
+            raise UserError("No images were given.")
+        return items
+
     def _run(self, function: Any, pixels: Any) -> Any:
         with jax.default_matmul_precision("highest"):  # Accelerators round float32 matmuls by default.
             return jax.device_get(function(self.variables, pixels))
 
     def _batches(self, pictures: Any) -> Iterator[tuple[jax.Array, int]]:
         """Normalised batches of one size, to compile once, and the number of real images in each."""
-        if isinstance(pictures, np.ndarray):
-            is_one = pictures.ndim == 2 or (
-                pictures.ndim == 3 and pictures.shape[-1] <= max(4, self.weights.preprocessing.channels)
-            )
-        else:
-            is_one = isinstance(pictures, str | Image.Image) or hasattr(pictures, "__fspath__")
-        items = [pictures] if is_one else list(pictures)
-        if not items:
-            raise UserError("No images were given.")
+        items = self.as_list(pictures)
         size, preprocessing = min(_BATCH_SIZE, len(items)), self.weights.preprocessing
         for start in range(0, len(items), size):
             batch = [images.prepare(item, preprocessing) for item in items[start : start + size]]

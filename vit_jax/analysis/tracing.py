@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
 from vit_jax import inference
@@ -52,10 +51,7 @@ def trace_attention(
     if query:
         check_range("The query's row", query[0], 1, grid[0])
         check_range("The query's column", query[1], 1, grid[1])
-    is_one = isinstance(pictures, str | os.PathLike | Image.Image) or getattr(pictures, "ndim", 4) < 4
-    items = [pictures] if is_one else list(pictures)
-    if not items:
-        raise UserError("No images were given.")
+    items = model.as_list(pictures)
     # One image at a time: ViT-H/14's weights for one at 518 pixels are already 3.8 GB.
     reduce = jax.jit(functools.partial(_reduce, model, query))
     results, shown = [], []
