@@ -3,7 +3,7 @@
     python benchmarks/faults.py --hosts=1 --kills=15
     python benchmarks/faults.py --hosts=2 --kills=15
 
-Each life gets SIGKILL at a random time after its first new log row, and the run saves so often that many
+Each life gets SIGKILL a random number of steps and then a random time past the last, and the run saves so often that many
 kills land in mid-save. With several hosts a random one dies first. A run that finishes is compared with the
 reference, every array and every metrics row, and the kills go on in a new run.
 """
@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.training import checkpoints
+from vit_jax.training import checkpoints, journal
 from vit_jax.training.state import flatten
 
 STEPS = 120
@@ -64,14 +64,15 @@ def live(workdir: Path, hosts: int, rng: random.Random | None) -> bool:
     """One life, to its end if there is no `rng`. Returns whether it was killed."""
     log = workdir / "metrics.jsonl"
 
-    def written() -> bytes:
-        return log.read_bytes() if log.exists() else b""
+    def logged_step() -> int:
+        return max((row["step"] for row in journal.read_rows(storage.Path(log))), default=0)
 
-    before, processes = written(), start(workdir, hosts)
-    while rng and processes[0].poll() is None and before.startswith(written()):
+    # By steps, so that a slow machine's runs get as far between kills as a quick one's.
+    target, processes = logged_step() + (rng.randint(1, 14) if rng else 0), start(workdir, hosts)
+    while rng and processes[0].poll() is None and logged_step() < target:
         time.sleep(0.02)
     if rng:
-        time.sleep(rng.uniform(0, 3))
+        time.sleep(rng.uniform(0, 0.5))
     if rng and processes[0].poll() is None:
         for process in rng.sample(processes, hosts):
             process.kill()
