@@ -14,9 +14,10 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from tests.trees import randomised
 from vit_jax import UserError, analysis, cli, inference, weights
-from vit_jax.analysis import embeddings, tracing
+from vit_jax.analysis import embeddings
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import Classifier, ModelSpec
+from vit_jax.models.attention import MAPS
 from vit_jax.models.axial_resnet import AxisAttention, by_offset
 
 VIT = ModelSpec(width=16, depth=2, mlp_dim=16, num_heads=2, patch_size=4)
@@ -74,9 +75,9 @@ def test_an_axial_resnets_weights_are_the_ones_that_made_its_output():
     variables = randomised(jax.eval_shape(layer.init, jax.random.key(0), x))
     variables["params"]["out_norm"] = {"scale": np.ones(8), "bias": np.zeros(8)}
     variables["batch_stats"]["out_norm"] = {"var": np.ones(8), "mean": np.zeros(8)}
-    output, state = jax.jit(lambda: layer.apply(variables, x, capture_intermediates=True))()
+    output, state = jax.jit(lambda: layer.apply(variables, x, capture_intermediates=True, mutable=[MAPS]))()
     qkv, params = np.asarray(state["intermediates"]["qkv_norm"]["__call__"][0][0]), variables["params"]
-    found = jax.jit(tracing._axis_weights)(qkv, params)
+    found = state[MAPS]["weights"][0]
     values = (
         qkv.reshape(3, 12, 2, 8)[:, None, ..., 4:]
         + np.asarray(by_offset(params["relative_value"]))[:, :, None]

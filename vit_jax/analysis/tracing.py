@@ -18,7 +18,6 @@ from vit_jax.data import device, images
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec
 from vit_jax.models.attention import MAPS
-from vit_jax.models.axial_resnet import by_offset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,17 +95,14 @@ def _reduce(
     spec, preprocessing = model.weights.spec, model.weights.preprocessing
     output: Any
     output, state = model.module.apply(
-        variables,
-        device.normalise(pixels[None], preprocessing),
-        mutable=[MAPS, "intermediates"],
-        capture_intermediates=lambda module, _: module.name == "qkv_norm",
+        variables, device.normalise(pixels[None], preprocessing), mutable=[MAPS]
     )
     scores = jax.nn.sigmoid(output[0]) if model.weights.sigmoid else jax.nn.softmax(output[0])
     grid = spec.grid(preprocessing.size)
     if spec.is_transformer:
         layers = _transformer_layers(spec, grid, state[MAPS]["backbone"])
     else:
-        layers = _resnet_layers(spec, variables["params"]["backbone"], state["intermediates"]["backbone"])
+        layers = _resnet_layers(spec, state[MAPS]["backbone"])
     distances = [attention.mean_distance(layer) for layer in layers]
     most = max(map(len, distances))  # A narrow AxialResNet has fewer heads in its first stages.
     result = {
@@ -139,30 +135,17 @@ def _transformer_layers(spec: ModelSpec, grid: tuple[int, int], maps: Mapping[st
     ]
 
 
-def _resnet_layers(spec: ModelSpec, params: Mapping[str, Any], captured: Mapping[str, Any]) -> list[Layer]:
+def _resnet_layers(spec: ModelSpec, maps: Mapping[str, Any]) -> list[Layer]:
     layers = []
     for stage, units in enumerate(spec.units):
         for unit in range(units):
             # A stage's first unit attends before it halves the grid.
             stride = 4 * 2 ** (stage - (stage > 0 and unit == 0))
-            for name, along in (("height", "column"), ("width", "row")):
-                tables, seen = (tree[f"stage_{stage}"][f"unit_{unit}"][name] for tree in (params, captured))
-                qkv = seen["qkv_norm"]["__call__"][0][0]
-                weights = _axis_weights(qkv.swapaxes(0, 1) if along == "column" else qkv, tables)
-                layers.append(Layer(weights, qkv.shape[:2], stride, along))
+            found = maps[f"stage_{stage}"][f"unit_{unit}"]
+            columns, rows = (found[name]["weights"][0] for name in ("height", "width"))
+            grid = (len(rows), len(columns))
+            layers += [Layer(columns, grid, stride, "column"), Layer(rows, grid, stride, "row")]
     return layers
-
-
-def _axis_weights(qkv: jax.Array, tables: Mapping[str, jax.Array]) -> jax.Array:
-    """`AxisAttention` does not keep its weights, so they are made again from its queries and keys."""
-    depth = tables["relative_key"].shape[1]
-    by_head = qkv.reshape(*qkv.shape[:2], -1, 2 * depth + tables["relative_value"].shape[1])
-    q, k = by_head[..., :depth], by_head[..., depth : 2 * depth]
-    return jax.nn.softmax(
-        jnp.einsum("nihd,njhd->nhij", q, k)
-        + jnp.einsum("nihd,ijd->nhij", q, by_offset(tables["relative_query"]))
-        + jnp.einsum("njhd,jid->nhij", k, by_offset(tables["relative_key"]))
-    )
 
 
 def _layer_names(spec: ModelSpec, count: int) -> list[str]:

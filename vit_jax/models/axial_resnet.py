@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax.models import residual
+from vit_jax.models.attention import MAPS, wants_maps
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.spec import ModelSpec
 
@@ -54,7 +55,10 @@ class AxisAttention(nn.Module):
             + jnp.einsum("bnihd,ijd->bnhij", q, relative("relative_query", key_depth))
             + jnp.einsum("bnjhd,jid->bnhij", k, relative("relative_key", key_depth))
         )
-        weights = jax.nn.softmax(logits).astype(x.dtype)
+        weights = jax.nn.softmax(logits)
+        if wants_maps(self):
+            self.put_variable(MAPS, "weights", weights)
+        weights = weights.astype(x.dtype)
         y = jnp.einsum("bnhij,bnjhd->bnihd", weights, v)
         y += jnp.einsum("bnhij,ijd->bnihd", weights, relative("relative_value", value_depth))
         y = y.reshape(*y.shape[:3], width).swapaxes(self.axis, 2)
