@@ -21,7 +21,7 @@ from vit_jax.launch import accelerators, request
 )
 def test_names(name, api_name, devices, topology, hosts):
     found = accelerators.parse(name)
-    assert (found.api_name, found.devices, found.topology, found.hosts) == (
+    assert (found.api_name, found.num_devices, found.topology, found.hosts) == (
         api_name,
         devices,
         topology,
@@ -30,7 +30,14 @@ def test_names(name, api_name, devices, topology, hosts):
 
 
 @pytest.mark.parametrize(
-    "name, cure", [("v5e-24", "v5e-16 and v5e-32"), ("v5-8", "v5p"), ("v6e", "such as"), ("v4-0", "v4-8")]
+    "name, cure",
+    [
+        ("v5e-24", "v5e-16 and v5e-32"),
+        ("v5-8", "v5p"),
+        ("v6e", "as in"),
+        ("v4-0", "v4-8"),
+        ("v3-8", "cannot create"),
+    ],
 )
 def test_wrong_names(name, cure):
     with pytest.raises(UserError, match=cure):

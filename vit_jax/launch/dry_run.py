@@ -39,7 +39,8 @@ def describe(request: Request, bundle: Bundle) -> str:
     record, machines = Record(request, TOKEN, bundle.digest), request.machines
     size = sum(map(len, bundle.files.values()))
     lines = [
-        f"# {request.name}: {machines.slices} x {machines.tpu} ({machines.accelerator.devices} devices each),"
+        f"# {request.name}: {machines.slices} x {machines.tpu}"
+        f" ({machines.accelerator.num_devices} devices each),"
         f" {'spot' if machines.spot else 'on demand'}, in {machines.zone}.",
         f"# Nothing has been run. {TOKEN} stands for a random part of the name.",
     ]

@@ -59,7 +59,7 @@ def mosaic_text(body: str) -> str:
     with ir.Context() as context:
         tpu_dialect.register_dialect(context)
         context.allow_unregistered_dialects = True
-        return ir.Module.parse(base64.b64decode(body)).operation.get_asm(enable_debug_info=False)
+        return str(ir.Module.parse(base64.b64decode(body)).operation.get_asm(enable_debug_info=False))
 
 
 def schedule(kernel: Kernel, target: Slice) -> Schedule:

@@ -1,4 +1,4 @@
-"""From a slice's name, such as v5e-256, to devices that can be compiled for but not run on."""
+"""From a slice's name, such as v5e-256, to its shape, and to devices that can be compiled for."""
 
 import dataclasses
 import functools
@@ -8,9 +8,6 @@ import math
 import os
 import re
 from typing import Any
-
-import jax
-from jax.experimental import topologies
 
 from vit_jax.errors import UserError, unknown
 from vit_jax.training.hardware import TPUS, Tpu
@@ -36,9 +33,16 @@ class Slice:
         return self.chips * self.tpu.devices_per_chip
 
     @property
+    def topology(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips if self.tpu.name in _NAMED_BY_CHIPS and self.chips <= 8 else 4
+
+    @property
     def hosts(self) -> int:
-        """At four chips each. Some eight-chip slices have just one host."""
-        return max(1, self.chips // 4)
+        return self.chips // self.chips_per_host
 
     @property
     def wraps(self) -> tuple[bool, ...]:
@@ -54,6 +58,8 @@ class Slice:
                 "Planning needs the TPU compiler, which runs on any x86-64 Linux machine (or container):"
                 " pip install 'jax[tpu]'."
             )
+        from jax.experimental import topologies  # The launcher needs only the shape, and no JAX.
+
         _stay_offline()
         options: dict[str, Any] = {"chip_config_name": "megacore"} if self.tpu.name in ("v4", "v5p") else {}
         if self.chips == 1:
@@ -61,12 +67,11 @@ class Slice:
         if len(self.shape) == 3:
             options["wrap"] = self.wraps
         generation = "tpu7x" if self.tpu.name == "v7" else self.tpu.name
-        name = f"{generation}:{'x'.join(map(str, self.shape))}"
-        return topologies.get_topology_desc(name, "tpu", **options).devices
+        return topologies.get_topology_desc(f"{generation}:{self.topology}", "tpu", **options).devices
 
 
 def find_slice(name: str) -> Slice:
-    if not (parts := re.fullmatch(r"([a-z0-9]+)-(\d+)", name.strip().lower())):
+    if not (parts := re.fullmatch(r"(?:tpu-)?([a-z0-9]+)-(\d+)", name.strip().lower())):
         raise UserError(f"--tpu takes a generation and a size, as in v5e-256 or v4-32, not {name!r}.")
     generation, count = _ALIASES.get(parts[1], parts[1]), int(parts[2])
     if generation not in TPUS:
@@ -105,9 +110,11 @@ def _shape(tpu: Tpu, chips: int) -> tuple[int, ...]:
 
 def _stay_offline() -> None:
     """Otherwise libtpu asks the cloud's metadata server what it is running on, and waits for an answer."""
+    import jax
+
     # On a TPU VM, planning must not take the chips from a run. In a process that has them already,
     # libtpu has read its settings and this changes nothing.
-    if not jax.config.jax_platforms:
+    if not jax.config.values["jax_platforms"]:
         jax.config.update("jax_platforms", "cpu")
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
