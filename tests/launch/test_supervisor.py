@@ -367,5 +367,16 @@ def test_with_systemd_the_run_is_a_unit_that_passes_on_the_shutdown_signal(lab, 
     monkeypatch.setenv("FAKE_SYSTEMD", str(tmp_path / "units"))
     lab.trainer("if ((attempt == 1)); then kill -TERM $PPID; linger; fi")
     lab.launch(policy={"max_failures": 1}).result()
-    assert (tmp_path / "units").read_text().count("--property=KillMode=mixed") == 8
+    units = (tmp_path / "units").read_text()
+    assert units.count("--property=KillMode=mixed") == units.count("--property=KillMode=process") == 4
     assert "saved" in lab.log()
+
+
+def test_lost_workers_do_not_add_up_while_the_run_gets_further(lab, cloud):
+    cloud.hosts = 1
+    lab.trainer(
+        "until [[ -e ../tasks/run-$attempt.step ]]; do sleep 0.01; done\n"
+        'echo $((attempt * 100)) >"$FAKE_CLOUD/step"; ((attempt == 4)) || kill -KILL $PPID'
+    )
+    lab.launch(policy={"max_failures": 2}).result()
+    assert attempts(lab) == [1, 2, 3, 4]

@@ -1,4 +1,4 @@
-"""Prints how many steps a workdir has logged. A worker runs it after a crash."""
+"""Prints how many steps a workdir has logged. A worker runs it as an attempt starts, and after a crash."""
 
 import argparse
 

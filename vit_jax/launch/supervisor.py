@@ -128,6 +128,8 @@ class Supervisor:
                 self._greeted = True
             reports = workers.reports()
             self.progress.reached = True
+            if (step := max((report.step for report in reports), default=0)) > self.progress.furthest_step:
+                self.progress.furthest_step, self.progress.failures = step, 0
             self.mirror.follow(workers, reports)
             self._save()
             rounds_to_wait = self._advance(workers, reports)
@@ -191,9 +193,6 @@ class Supervisor:
         )
         if culprit.status == "2" and not in_setup:
             return self._end(Outcome.REFUSED, message)
-        step = max(report.step for report in crashed)
-        if step > self.progress.furthest_step:
-            self.progress.furthest_step, self.progress.failures = step, 0
         return self._count_failure(message)
 
     def _count_failure(self, message: str) -> int:

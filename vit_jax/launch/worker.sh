@@ -10,13 +10,14 @@ put() { printf '%s\n' "$2" >"$1.partial" && mv "$1.partial" "$1"; }
 
 # start TASK [ARG...]: returns once the task is running apart from this ssh session.
 start() {
-  local task=$1 tries
+  local task=$1 tries kill_mode=mixed
   if [ -e "tasks/$task.pid" ]; then return; fi
+  if [[ $task == setup-* ]]; then kill_mode=process; fi # A mount that set-up starts must outlive it.
   # As a systemd unit, the trainer gets SIGTERM at shutdown while the network is still up.
   if ! { sudo -n systemctl show-environment && sudo -n systemd-run --quiet --collect \
     --uid="$(id -u)" --gid="$(id -g)" --setenv=HOME="$HOME" --setenv=PATH="$PATH" \
     --property=EnvironmentFile=-/etc/environment --property=After=network-online.target \
-    --property=KillMode=mixed --property=TimeoutStopSec=300 --property=OOMPolicy=continue \
+    --property=KillMode="$kill_mode" --property=TimeoutStopSec=300 --property=OOMPolicy=continue \
     --property=LimitMEMLOCK=infinity --property=LimitNOFILE=1048576 \
     bash "$PWD/worker.sh" attend "$@"; } >/dev/null 2>&1; then
     setsid nohup bash "$PWD/worker.sh" attend "$@" </dev/null >/dev/null 2>&1 &
@@ -27,6 +28,12 @@ start() {
   done
   echo "$task did not start." >&2
   return 1
+}
+
+steps_taken() {
+  local step
+  step=$(timeout 120 bash progress.sh "$@" 2>/dev/null | tail -n 1)
+  if [[ $step =~ ^[0-9]+$ ]]; then echo "$step"; else echo 0; fi
 }
 
 # attend TASK [ARG...]: runs the task, and records its exit status and the step that it reached.
@@ -42,22 +49,22 @@ attend() {
   trap 'kill -TERM "$child" 2>/dev/null' TERM
   put "tasks/$task.pid" "$child"
   put task "$task"
+  # How far the last attempt got, which one that vanished or fell silent could not say.
+  if [[ $task == run-* ]]; then (exec 9>&-; put "tasks/$task.step" "$(steps_taken "$@")") & fi
   while kill -0 "$child" 2>/dev/null; do wait "$child"; done # A trapped signal ends a wait early.
   wait "$child"
   status=$?
   kill -KILL -- "-$child" 2>/dev/null # A straggler would keep the TPU from the next attempt.
-  if [[ $task == run-* && $status != 0 && $status != 75 ]]; then
-    step=$(timeout 120 bash progress.sh "$@" 2>/dev/null | tail -n 1)
-    if [[ ! $step =~ ^[0-9]+$ ]]; then step=0; fi
-  fi
+  if [[ $task == run-* && $status != 0 && $status != 75 ]]; then step=$(steps_taken "$@"); fi
   put "tasks/$task.exit" "$status $step"
 }
 
 # Prints: @report INDEX TASK LOG_BYTES STATUS STEP. It is one short line, so workers' do not mix.
 report() {
-  local task state="running 0"
+  local task step state
   task=$(cat task 2>/dev/null) || task=none
-  if ! is_alive "$task"; then state="vanished 0"; fi
+  step=$(cat "tasks/$task.step" 2>/dev/null) || step=0
+  if is_alive "$task"; then state="running $step"; else state="vanished $step"; fi
   if [ -e "tasks/$task.exit" ]; then state=$(cat "tasks/$task.exit"); fi
   touch log
   echo "@report $(cat index) $task $(wc -c <log) $state"
