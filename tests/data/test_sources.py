@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.data.samples import evaluate, open_source, photo, take_batches, write_photos, write_tfds
-from vit_jax.data import Augmentation, Preprocessing, SourceSpec, derived, images
-from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.errors import UserError
+from vit_jax.data import Augmentation, Preprocessing, SourceSpec, derived, images, records
+from vit_jax.data.libraries import tensorflow, tensorflow_datasets
+from vit_jax.errors import RunFailed, UserError
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 5, 7, 3), np.uint8)
 
@@ -317,3 +317,33 @@ def test_a_table_with_splits_and_commas_in_names(tmp_path):
 def test_a_bad_table_is_explained(content, message, tmp_path):
     with pytest.raises(UserError, match=message):
         labels_of(tmp_path, content)
+
+
+@pytest.mark.parametrize("kind", ["folder", "npz", "array_record"])
+def test_examples_set_aside_for_scoring_are_not_trained_on_too(kind, locations):
+    assert list(open_source(locations(kind), test_split="train[80%:]").splits) == ["test"]
+
+
+def test_a_network_fault_is_not_called_damage(monkeypatch):
+    class Failing:
+        def __init__(self, error):
+            self.error = error
+
+        def as_numpy_iterator(self):
+            raise self.error
+
+        read_bytes = as_numpy_iterator
+
+    errors = tensorflow().errors
+    with pytest.raises(RunFailed, match="503"):
+        next(records.iterate(Failing(errors.UnavailableError(None, None, "503"))))
+    with pytest.raises(UserError, match="damaged"):
+        next(records.iterate(Failing(errors.DataLossError(None, None, "bad checksum"))))
+    monkeypatch.setattr(images.storage, "as_path", lambda _: Failing(ConnectionResetError("reset")))
+    with pytest.raises(RunFailed, match="Could not download"):
+        images.open_image("gs://bucket/a.jpg")
+
+
+def test_a_class_with_no_training_images_is_pointed_out(tmp_path, caplog):
+    open_source(write_photos(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "test/Cat/1.jpg"]))
+    assert "no training images of 'Cat'" in caplog.text

@@ -14,7 +14,7 @@ from vit_jax import storage
 from vit_jax.data import images, listing, order, scan, threads
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array, pad_labels
+from vit_jax.data.splits import ROLE_NAMES, Example, Ids, Source, Split, Store, as_array, pad_labels
 from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -102,6 +102,7 @@ def file_source(
     for index, entry in enumerate(entries):
         if index not in problems:
             members.setdefault(entry.split, []).append(index)
+    _warn_of_untrained_classes(entries, spec)
     store = functools.partial(FileStore, root)
     labels = labels if multi_label else labels[:, 0]
     return Source(
@@ -116,6 +117,15 @@ def file_source(
         ignored=tuple(ignored),
         skipped=tuple(problems.values()),
     )
+
+
+def _warn_of_untrained_classes(entries: Sequence[Entry], spec: SourceSpec) -> None:
+    trained = {name for e in entries if e.split.casefold() in ROLE_NAMES["train"] for name in e.classes}
+    if trained and (untrained := sorted({name for entry in entries for name in entry.classes} - trained)):
+        logger.warning(
+            f"{spec.source} has no training images of {', '.join(map(repr, untrained[:10]))}, so those"
+            " held-out images can only count as wrong. Is a class spelt in two ways?"
+        )
 
 
 def _sort_key(entries: Sequence[Entry]) -> Any:

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vit_jax import storage
 from vit_jax.data.specs import Preprocessing
-from vit_jax.errors import UserError
+from vit_jax.errors import RunFailed, UserError
 
 Picture = Image.Image | np.ndarray
 ImageLike = Picture | storage.PathLike
@@ -53,7 +53,12 @@ def _open_file(source: storage.PathLike | bytes) -> IO[bytes]:
     if isinstance(source, bytes):
         return io.BytesIO(source)
     if storage.is_remote(source):
-        return io.BytesIO(storage.as_path(source).read_bytes())
+        try:
+            return io.BytesIO(storage.as_path(source).read_bytes())
+        except FileNotFoundError:
+            raise
+        except Exception as error:  # Says nothing of the image, which must not be skipped as unreadable.
+            raise RunFailed(f"Could not download {source}: {error}. Rerun the command.") from error
     return open(os.path.expanduser(source), "rb")
 
 
@@ -71,7 +76,7 @@ def opened(source: storage.PathLike | bytes) -> Iterator[tuple[Image.Image, IO[b
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(name, too_large)
             yield image, file
-    except (UnreadableImage, MemoryError):
+    except (UnreadableImage, RunFailed, MemoryError):
         raise
     except FileNotFoundError:
         raise UnreadableImage(name, "does not exist") from None

@@ -139,8 +139,12 @@ class _Writer:
             if not remote:
                 os.replace(partial, path)
                 return
-            with open(partial, "rb") as local, path.open("wb") as uploaded:
-                shutil.copyfileobj(local, uploaded, 16 * 2**20)
+            try:
+                with open(partial, "rb") as local, path.open("wb") as uploaded:
+                    shutil.copyfileobj(local, uploaded, 16 * 2**20)
+            except BaseException:
+                path.unlink(missing_ok=True)  # Closing an upload publishes it, however little was sent.
+                raise
 
     def _record(self, split: Split, example: Example) -> bytes:
         record = tensorflow().train.Example()

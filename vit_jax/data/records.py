@@ -14,7 +14,7 @@ from vit_jax import storage
 from vit_jax.data import order, threads
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.splits import Ids, as_array
-from vit_jax.errors import UserError
+from vit_jax.errors import RunFailed, UserError
 
 IN_MEMORY_BYTES = 128 * 2**20  # A TFRecord split up to this size is held undecoded, for random access.
 _OPEN_READERS = 512  # Half of the usual limit on open files.
@@ -69,6 +69,11 @@ def damaged(problem: str) -> UserError:
     return UserError(f"The data set is damaged or incomplete: {problem}. Copy or prepare it again.")
 
 
+def unreachable(problem: str) -> RunFailed:
+    """Not the user's mistake, so that a supervisor tries again."""
+    return RunFailed(f"Reading the data failed: {problem}. If the network was at fault, a rerun will go on.")
+
+
 class ArrayRecords:
     """Random access to ArrayRecord shards, opening only the files that are asked for."""
 
@@ -96,7 +101,8 @@ class ArrayRecords:
                 with self._locks[shard]:
                     records[rows] = np.array(self._reader(shard).read(places[rows].tolist()), object)
             except (RuntimeError, IndexError) as error:
-                raise damaged(f"{self._shards.paths[shard]} cannot be read ({error})") from None
+                problem = f"{self._shards.paths[shard]} cannot be read ({error})"
+                raise (unreachable if self._shards.remote else damaged)(problem) from None
 
         list(threads.map_ahead(read_shard, np.unique(shards).tolist(), remote=self._shards.remote, chunk=1))
         return records
@@ -123,7 +129,9 @@ def iterate(dataset: Any) -> Iterator[Any]:
     except tf.errors.OpError as error:
         if check := re.search(r"assertion failed: \[(.*?)\]", error.message):  # One of ours.
             raise UserError(f"{check[1]}.") from None
-        raise damaged(summarise(error)) from None
+        codes = tf.errors
+        passing = (codes.UNAVAILABLE, codes.DEADLINE_EXCEEDED, codes.ABORTED, codes.INTERNAL, codes.UNKNOWN)
+        raise (unreachable if error.error_code in passing else damaged)(summarise(error)) from None
 
 
 def summarise(error: Any) -> str:

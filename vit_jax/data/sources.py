@@ -132,9 +132,9 @@ def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
                 f"{source.name} has both {names[0]!r} and {names[1]!r}. Merge them, or choose one with "
                 f"data.{role}_split."
             )
-        # A split that was given another role, as in test_split="validation", does not play two.
+        # A split that was given another role, as in test_split="train[80%:]", does not play two.
         taken = any(_draws_on(text, alias) for text in asked.values() if text for alias in aliases)
-        if names and (role == "train" or not taken):
+        if names and not taken:
             chosen[role] = source.splits[names[0]]
     if not chosen:
         raise UserError(

@@ -1,6 +1,8 @@
 """Plain descriptions of what to read and how to prepare it. Their fields are config keys."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from vit_jax.errors import UserError, check_choice, check_range
 
@@ -68,6 +70,12 @@ class Preprocessing:
                 )
         if not min(self.std) > 0:
             raise UserError(f"The pixels' std must be above 0, but is {self.std}.")
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Preprocessing":
+        """From JSON, which has lists for tuples."""
+        fields: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in stored.items()}
+        return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True)
