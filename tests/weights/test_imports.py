@@ -51,6 +51,17 @@ def test_hugging_face_vit(options, tmp_path):
     assert_agrees(read, model)
 
 
+def test_a_classifiers_leftover_pooler_is_not_used(tmp_path):
+    model = randomise_torch(
+        transformers.ViTForImageClassification(transformers.ViTConfig(**HF_VIT, image_size=12))
+    )
+    model.save_pretrained(tmp_path)
+    pooler = {"vit.pooler.dense.weight": torch.randn(16, 16), "vit.pooler.dense.bias": torch.randn(16)}
+    file = tmp_path / "model.safetensors"
+    safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | pooler, file)
+    assert_agrees(weights.read(tmp_path), model)
+
+
 def test_hugging_face_pooler_is_pre_logits_and_cannot_predict(tmp_path):
     model = randomise_torch(transformers.ViTModel(transformers.ViTConfig(**HF_VIT, image_size=12)))
     model.save_pretrained(tmp_path)

@@ -97,6 +97,8 @@ def read(tensors: Tensors, config: Settings, processor: Settings | None, num_hea
     tensors.discard(r".*\.(num_batches_tracked|mask_token)")
     head = plan.modules["head"] + ".weight"
     has_head = tensors.first_of((head, plan.modules["head"] + ".bias"))
+    if has_head:  # transformers' classifier reads the class token, though older files carry a pooler too.
+        tensors.discard(r"(vit\.)?pooler\..*")
     num_classes = tensors.shape(head, 2)[0] if has_head else 0
     width, channels, patch_size, _ = tensors.shape(prefix + _FIRST_TENSORS[family], 4)
 

@@ -29,11 +29,9 @@ def read(note: Settings) -> Weights:
     """Everything but the parameters."""
     if note.get("version", VERSION) > VERSION:
         raise UserError(f"{note.origin} was exported by a newer vit-jax; upgrade to read it.")
-    fields: dict[str, Any] = {
-        key: tuple(x) if isinstance(x, list) else x for key, x in note.get("preprocessing", {}).items()
-    }
     try:
-        spec, preprocessing = ModelSpec.from_dict(note.get("spec", {})), Preprocessing(**fields)
+        spec = ModelSpec.from_dict(note.get("spec", {}))
+        preprocessing = Preprocessing.from_dict(note.get("preprocessing", {}))
     except TypeError as error:
         raise UserError(f"{note.origin} has a damaged {KEY} entry ({error}); export it again.") from None
     labels = tuple(note.get("labels", [])) or None
