@@ -3,9 +3,9 @@
     python benchmarks/faults.py --hosts=1 --kills=15
     python benchmarks/faults.py --hosts=2 --kills=15
 
-Each life gets SIGKILL a random number of steps and then a random time past the last, and the run saves so often that many
-kills land in mid-save. With several hosts a random one dies first. A run that finishes is compared with the
-reference, every array and every metrics row, and the kills go on in a new run.
+Each life gets SIGKILL a random number of steps, and then a random time, past the last. The run saves so
+often that many kills land in mid-save. With several hosts a random one dies first. A run that finishes is
+compared with the reference, every array and every metrics row, and the kills go on in a new run.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """`vit_jax.load`: any weights, ready to predict and to embed. It does not need TensorFlow."""
 
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,8 +16,10 @@ from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.models import Classifier, ModelSpec
 from vit_jax.training import journal
+from vit_jax.training.progress import Progress
 from vit_jax.weights.bundle import Weights
 
+log = logging.getLogger(__name__)
 _BATCH_SIZE = 32
 
 
@@ -47,27 +50,17 @@ def _read_own(path: storage.Path, best: bool) -> Weights:
             raise UserError(f"{path} has no checkpoint yet; let the run reach its first save.")
         workdir, path = path, path / checkpoints.FOLDER / str(steps[-1])
         if best:
-            summary = workdir / "summary.json"
-            record = (
-                storage.read_json(summary) if summary.exists() else checkpoints.read_about(path)["progress"]
-            )
-            if not record["best"]:
-                raise UserError(f"{workdir} has no best checkpoint; train with --config.keep_best=True.")
-            path = path.parent / str(record["best"]["step"])
+            path = path.parent / str(_best_step(workdir, checkpoints.read_about(path)))
     about = checkpoints.read_about(path)
     group = "average" if any(name.startswith("average/") for name in about["arrays"]) else "params"
-    names = {"backbone": "backbone", "pre_logits": "pre_logits", _head_name(path, about["step"]): "head"}
+    names = {"backbone": "backbone", "pre_logits": "pre_logits", _head_name(path, about): "head"}
     arrays = checkpoints.read_arrays(path, [*(f"{group}/{name}" for name in names), "objective/batch_stats"])
     params = {names[name]: tree for name, tree in arrays[group].items()}
     spec = ModelSpec.from_dict(about["model"])
-    stored = {
-        key: tuple(value) if isinstance(value, list) else value
-        for key, value in about["preprocessing"].items()
-    }
     return Weights(
         spec=spec if "pre_logits" in params else spec.replace(pre_logits=0),
         params=params,
-        preprocessing=Preprocessing(**stored),  # type: ignore[arg-type]
+        preprocessing=Preprocessing.from_dict(about["preprocessing"]),
         batch_stats=arrays.get("objective", {}).get("batch_stats", {}),
         labels=tuple(about["labels"]) if about["labels"] and "head" in params else None,
         sigmoid=about["sigmoid"],
@@ -75,11 +68,31 @@ def _read_own(path: storage.Path, best: bool) -> Weights:
     )
 
 
-def _head_name(checkpoint: storage.Path, step: int) -> str:
+def _best_step(workdir: storage.Path, newest: dict[str, Any]) -> int:
+    config, progress = newest["config"], Progress(**newest["progress"])
+    # A checkpoint is saved before its own step's score counts.
+    if config["keep_best"] or config["early_stopping"]:
+        for row in journal.read_rows(workdir / "metrics.jsonl"):
+            if row["step"] == newest["step"] and config["select_by"] in row:
+                progress.select(row, config["select_by"])
+    if not progress.best:
+        raise UserError(f"{workdir} has no best checkpoint; train with --config.keep_best=True.")
+    return progress.best["step"]
+
+
+def _head_name(checkpoint: storage.Path, about: dict[str, Any]) -> str:
     """A linear probe with several rates has a head for each, and validation data has chosen one."""
-    rows = journal.read_rows(checkpoint.parent.parent / "metrics.jsonl")
-    chosen = [row["validation/probe"] for row in rows if "validation/probe" in row and row["step"] <= step]
-    return f"probe_{chosen[-1]}" if chosen else "head"
+    if not any(name.startswith("params/probe_") for name in about["arrays"]):
+        return "head"
+    metrics = checkpoint.parent.parent / "metrics.jsonl"
+    rows = [row for row in journal.read_rows(metrics) if row["step"] <= about["step"]]
+    if chosen := [row["validation/probe"] for row in rows if "validation/probe" in row]:
+        return f"probe_{chosen[-1]}"
+    log.warning(
+        f"{checkpoint} has a head for each of several rates, and no {metrics} says which was chosen, so only"
+        " its backbone is loaded. Keep the whole workdir, or export from it."
+    )
+    return "head"
 
 
 class Model:

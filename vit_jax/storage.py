@@ -1,12 +1,14 @@
 """Files on a local disk or in a gs:// bucket, which has no append and no atomic rename."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from etils import epath
 
-from vit_jax.errors import UserError
+from vit_jax.errors import RunFailed, UserError
 
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
@@ -46,6 +48,19 @@ def write_whole(path: PathLike, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def writing(path: PathLike, flag: str = "--out") -> Iterator[None]:
+    """Explains a failure to write to the place that the user named with `flag`."""
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise disk_full(path) from error
+        raise UserError(
+            f"Cannot write to {path}: {error.strerror or error}. Choose another {flag}."
+        ) from None
+
+
 def write_json(path: PathLike, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
 
@@ -79,3 +94,7 @@ def is_disk_full(error: BaseException | None) -> bool:
         return False
     signs = ("No space left", "ENOSPC", "Disk quota exceeded", "EDQUOT")
     return any(sign in str(error) for sign in signs) or is_disk_full(error.__cause__ or error.__context__)
+
+
+def disk_full(path: PathLike) -> RunFailed:
+    return RunFailed(f"The disk under {path} is full. Free some space and rerun; what was saved is intact.")

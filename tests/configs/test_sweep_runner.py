@@ -4,11 +4,13 @@ import csv
 import json
 import time
 
+import numpy as np
 import pytest
 
 from tests import runs
 from vit_jax import UserError, cli, configs, experiment, storage
 from vit_jax.configs.sweep_format import grid, sweep
+from vit_jax.data.images import UnreadableImage
 from vit_jax.errors import Diverged, Interrupted, RunFailed
 from vit_jax.studies import sweep as runner
 from vit_jax.studies import sweep_table
@@ -205,3 +207,29 @@ def test_six_real_trials_killed_halfway_give_the_same_table(tmp_path):
     assert (tmp_path / "killed/results.csv").read_bytes() == (tmp_path / "unbroken/results.csv").read_bytes()
     assert runs.rows(workdirs[4]) == runs.rows(tmp_path / "unbroken" / unbroken["trials"][4]["workdir"])
     assert (workdirs[0] / "summary.json").stat().st_mtime_ns == written_at
+
+
+def test_trials_on_changed_data_are_not_ranked_together(tmp_path):
+    def write_data(seed):
+        rng = np.random.default_rng(seed)
+        x, y = rng.integers(256, size=(60, 8, 8), dtype=np.uint8), np.arange(60) % 10
+        np.savez(tmp_path / "data.npz", x_train=x, y_train=rng.permutation(y), x_test=x, y_test=y)
+
+    shared = runs.TINY | {"data.source": str(tmp_path / "data.npz")}
+    config = sweep("quickstart", grid({RATE: (0.1, 0.2)}), shared=shared)
+    write_data(0)
+    runner.run(config, tmp_path / "sweep", (0, 2))
+    write_data(1)
+    with pytest.raises(UserError, match="has changed since trial"):
+        runner.run(config, tmp_path / "sweep")
+    write_data(0)
+    assert [row["runs"] for row in runner.run(config, tmp_path / "sweep")["table"]] == [1, 1]
+
+
+def test_an_error_of_any_class_names_its_trial(trained, tmp_path, monkeypatch):
+    def train(config, workdir):
+        raise UnreadableImage("a.jpg", "is empty")
+
+    monkeypatch.setattr(experiment, "train", train)
+    with pytest.raises(UnreadableImage, match=r"In trial .*a\.jpg is empty"):
+        runner.run(tiny_sweep(), tmp_path)

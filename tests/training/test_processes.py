@@ -28,7 +28,7 @@ MOCO = {
 }
 
 
-def start_hosts(workdir, overrides, count=2, devices=2, second=None):
+def start_hosts(workdir, overrides, count=2, devices=2, second=None, folders=(None, None)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -38,7 +38,7 @@ def start_hosts(workdir, overrides, count=2, devices=2, second=None):
         own = {**overrides, **(second or {})} if index else overrides
         return [*tiny_flags(own), f"--workdir={workdir}", *(cluster if count > 1 else [])]
 
-    return [start("train", *flags(index), devices=devices) for index in range(count)]
+    return [start("train", *flags(index), devices=devices, cwd=folders[index]) for index in range(count)]
 
 
 def finish(processes, *statuses):
@@ -115,6 +115,14 @@ def test_the_survivor_exits_when_its_peer_dies(tmp_path):
 def test_hosts_with_different_configs_are_refused(tmp_path):
     for log in finish(start_hosts(tmp_path, {}, second={"seed": 1}), 2, 2):
         assert "seed: host 0 has 0, host 1 has 1" in log
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_hosts_with_disks_of_their_own_are_refused(tmp_path_factory):
+    folders = [tmp_path_factory.mktemp("host") for _ in range(2)]
+    for log in finish(start_hosts("/proc/self/cwd/run", {}, folders=folders), 2, 2):
+        assert "Host 1 cannot see what host 0 writes" in log
 
 
 @pytest.mark.slow

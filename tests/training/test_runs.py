@@ -230,12 +230,17 @@ def test_selection_uses_validation_data_and_survives_a_stop(tmp_path, monkeypatc
 
     monkeypatch.setattr(evaluators, "create_hooks", scripted)
     config = tiny(eval_every=1, early_stopping=3, keep_checkpoints=1)
-    stop_after(4, config, tmp_path, monkeypatch)
+    stop_after(3, config, tmp_path, monkeypatch)
+    shutil.copytree(tmp_path / "checkpoints/2", tmp_path / "killed/checkpoints/2")
+    shutil.copy(tmp_path / "metrics.jsonl", tmp_path / "killed")
+    assert vit_jax.load(f"{tmp_path}/killed@best").weights.origin.endswith("checkpoints/2")
     summary = vit_jax.train(config, tmp_path)
     assert (summary["step"], summary["best"]["step"], steps(tmp_path)) == (5, 2, [2, 5])
     assert vit_jax.load(f"{tmp_path}@best").weights.origin.endswith("checkpoints/2")
     with pytest.raises(UserError, match="test data"):
         vit_jax.train(tiny(select_by="eval/accuracy"), tmp_path)
+    with pytest.raises(UserError, match="set eval_every"):
+        vit_jax.train(tiny(keep_best=True), tmp_path)
 
 
 def test_timed_saves_and_the_profile(tmp_path):
@@ -273,3 +278,26 @@ def test_a_full_disk_under_the_log_is_explained(unfinished, monkeypatch):
 def test_a_signal_after_the_last_step_is_not_swallowed(unfinished, monkeypatch):
     stop_after(6, tiny({"evaluators.classify": False}), unfinished, monkeypatch)
     assert steps(unfinished)[-1] == 6 and not (unfinished / "summary.json").exists()
+
+
+def test_a_signal_is_heard_when_every_step_is_saved(tmp_path, monkeypatch):
+    stop_after(2, tiny(checkpoint_every=1), tmp_path, monkeypatch)
+    assert steps(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["summary.json", "sweep.json", "model.safetensors"])
+def test_a_folder_with_other_results_is_left_alone(name, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match=f"has a {name}"):
+        vit_jax.train(tiny(), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_one_failed_read_costs_no_checkpoint(unfinished, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise OSError("Connection reset")
+
+    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", fail_once)
+    vit_jax.train(tiny(), unfinished)
+    assert steps(unfinished) == [4, 5, 6] and not (unfinished / "damaged").exists()

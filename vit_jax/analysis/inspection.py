@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax import inference, storage
-from vit_jax.analysis import embeddings, figures, output, tracing
+from vit_jax.analysis import embeddings, figures, spreadsheet, tracing
 from vit_jax.errors import check_range
 from vit_jax.weights.bundle import Weights
 
@@ -41,7 +41,8 @@ def inspect(
     # The quick figures come first, so that a folder which cannot be written is found before the long part.
     for files in (_of_weights(model.weights, result), _of_attention(model, pictures, show, query, result)):
         for name, content in files:
-            output.write(folder / name, content)
+            with storage.writing(folder / name):
+                storage.write_whole(folder / name, content)
             result["files"].append(str(folder / name))
     return result
 
@@ -82,7 +83,7 @@ def _of_attention(
         for name, row in by_layer.items()
         for head, pixels in enumerate(row, 1)
     ]
-    yield "distance.csv", output.csv_text(("layer", "along", "head", "pixels"), rows)
+    yield "distance.csv", spreadsheet.csv_text(("layer", "along", "head", "pixels"), rows)
     if trace.rollout is None or trace.heads is None:
         result["skipped"] |= dict.fromkeys(("attention", "heads"), "this model's grid changes between layers")
         return

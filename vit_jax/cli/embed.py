@@ -37,10 +37,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--out must name a file that ends in .npz or .csv, not {args.out}.")
     paths = [str(path) for path in data.find_images(args.paths)]
     features = inference.load(args.weights, num_heads=args.num_heads).features(paths, args.layer)
-    try:
+    with storage.writing(out):
         storage.write_whole(out, encode(paths, features))
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from None
     count, width = features.shape
     document = {"out": str(out), "count": count, "width": width, "layer": args.layer}
     flags.print_result(args, document, f"Wrote {width:,} features for each of {count:,} images to {out}.")

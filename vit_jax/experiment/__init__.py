@@ -1,6 +1,6 @@
 """Turns a config into a run: source, objective, optimizer and evaluators."""
 
 from vit_jax.experiment.assembly import abstract_step, check
-from vit_jax.experiment.run import train
+from vit_jax.experiment.run import has_same_data, train
 
-__all__ = ["abstract_step", "check", "train"]
+__all__ = ["abstract_step", "check", "has_same_data", "train"]

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from vit_jax import configs, data, inference, logs, storage, weights
+from vit_jax import data, inference, logs, storage, weights
 from vit_jax.data.specs import Preprocessing
-from vit_jax.errors import RunFailed, UserError
+from vit_jax.errors import UserError
 from vit_jax.experiment import description, evaluators, resume
 from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_execution
 from vit_jax.experiment.recipe import Recipe, read_recipe
@@ -38,14 +38,31 @@ def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
     recipe.microbatches(sharding.batch_shards(mesh))
     try:
         with contextlib.ExitStack() as stack:
+            hosts.on_lead(lambda: _check_unused(folder))
             hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
+            hosts.check_shared(folder)
             return _run(recipe, folder, mesh)
     except OSError as error:
         if not storage.is_disk_full(error):
             raise
-        raise RunFailed(
-            f"The disk under {folder} is full. Free some space and rerun; checkpoints are intact."
-        ) from error
+        raise storage.disk_full(folder) from error
+
+
+def has_same_data(config: Any, workdir: storage.Path) -> bool:
+    """Whether the config's source still has the examples that the run in `workdir` had."""
+    if not (stored := checkpoints.newest_about(workdir)):
+        return True
+    inherited = stored["inherited"] and Preprocessing.from_dict(stored["inherited"]["preprocessing"])
+    source = _open_source(read_recipe(config), inherited, verify=False)
+    return source.fingerprint == stored["data"]["fingerprint"]
+
+
+def _check_unused(folder: storage.Path) -> None:
+    """A new run would overwrite another's results, or a model's config.json."""
+    signs = ("summary.json", "sweep.json", "model.safetensors", "pytorch_model.bin")
+    found = next((name for name in signs if (folder / name).exists()), None)
+    if found and not checkpoints.saved_steps(folder):
+        raise UserError(f"{folder} has a {found}, but no checkpoint to resume. Choose another --workdir.")
 
 
 def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict[str, Any]:
@@ -55,9 +72,7 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     pretrained = inference.read_weights(recipe.init_from, heads) if recipe.init_from and not stored else None
     inherited = stored["inherited"] if stored else _inheritance(pretrained) if pretrained else None
     base_model = ModelSpec.from_dict(inherited["model"]) if inherited else None
-    base_preprocessing = (
-        configs.read_section(Preprocessing, inherited["preprocessing"]) if inherited else None
-    )
+    base_preprocessing = Preprocessing.from_dict(inherited["preprocessing"]) if inherited else None
 
     source = _open_source(recipe, base_preprocessing, verify=not stored)
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from vit_jax import storage
 from vit_jax.errors import UserError
 from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.request import Request
@@ -149,10 +150,8 @@ def _write_bundle(bundle: Bundle, out: str) -> Path:
     folder = Path(out).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"--out={out} is not an empty folder. Name a new one, or remove it first.")
-    try:
+    with storage.writing(folder):
         bundle.write(folder)
-    except OSError as error:
-        raise UserError(f"Cannot write to --out={out}: {error.strerror}.") from None
     return folder
 
 

@@ -82,9 +82,5 @@ class Request:
             return
         if any((folder / sign).exists() for sign in ("config.json", "sweep.json")):
             raise UserError(f"{folder} holds another run. Give the protocol a --workdir of its own.")
-        try:
+        with storage.writing(folder, "--workdir"):
             storage.write_json(path, ours | {"weights": self.location})
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another --workdir."
-            ) from None

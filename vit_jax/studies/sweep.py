@@ -69,6 +69,8 @@ def run(config: Any, workdir: storage.PathLike, shard: tuple[int, int] = (0, 1))
     entries = hosts.on_lead(lambda: [_entry(trial, folder) for trial in trials])
     own = [i for i in range(index, len(trials), count) if entries[i]["status"] == "pending"]
     _check_runnable([trials[i] for i in own])
+    finished = {folder / e["workdir"]: t for t, e in zip(trials, entries, strict=True) if e["summary"]}
+    hosts.on_lead(lambda: _check_same_data(finished, [trials[i] for i in own]))
     log.info(f"{len(trials)} trials, of which {len(own)} are left to run here.")
 
     def publish() -> dict[str, Any]:
@@ -101,7 +103,8 @@ def _naming(trial: Trial) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise type(error)(f"In trial {trial}: {error}") from None
+        error.args = (f"In trial {trial}: {error}",)
+        raise
 
 
 def _check_metric(metric: str, recipe: Recipe) -> None:
@@ -154,6 +157,19 @@ def _check_runnable(trials: Sequence[Trial]) -> None:
             is_path = source not in ("digits", "synthetic") and not source.startswith("tfds:")
             if is_path and not storage.as_path(source).exists():
                 raise UserError(f"The data source {source} does not exist.")
+
+
+def _check_same_data(finished: dict[storage.Path, Trial], pending: Sequence[Trial]) -> None:
+    """One table must not rank trials from before and after the data changed."""
+    unchecked = {read_recipe(trial.config).data for trial in pending}
+    for workdir, trial in finished.items():
+        if (spec := read_recipe(trial.config).data) in unchecked:
+            unchecked.remove(spec)
+            if not experiment.has_same_data(trial.config, workdir):
+                raise UserError(
+                    f"{spec.source} has changed since trial {trial} ran, so the trials that are left could"
+                    " not be compared with it. Restore the data, or use a new --workdir."
+                )
 
 
 def _run_trial(trial: Trial, workdir: storage.Path) -> dict[str, Any] | None:

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vit_jax import storage
-from vit_jax.analysis import output
-from vit_jax.errors import RunFailed, UserError
-from vit_jax.training.progress import is_better
+from vit_jax.analysis import spreadsheet
+from vit_jax.training.progress import has_test_scores, is_better
 
 Entry = Mapping[str, Any]  # One of sweep.json's "trials".
 _SCORES = ("mean", "std", "test_mean", "test_std")
@@ -18,13 +17,9 @@ _SCORES = ("mean", "std", "test_mean", "test_std")
 
 def write(folder: storage.Path, metric: str, entries: Sequence[Entry]) -> dict[str, Any]:
     result = {"metric": metric, "trials": list(entries), "table": rank(metric, entries)}
-    try:
+    with storage.writing(folder, "--workdir"):
         storage.write_json(folder / "sweep.json", result)
         storage.write_whole(folder / "results.csv", _as_csv(result))
-    except OSError as error:
-        if storage.is_disk_full(error):
-            raise RunFailed(f"The disk under {folder} is full. Free some space and rerun.") from error
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --workdir.") from None
     return json.loads(json.dumps(result))
 
 
@@ -52,7 +47,7 @@ def _row(metric: str, group: Sequence[Entry]) -> dict[str, Any]:
     results = [entry["summary"].get("best") or entry["summary"] for entry in group if entry["summary"]]
     results = [result for result in results if math.isfinite(result.get(metric, math.nan))]
     test_metric = metric.replace("validation/", "eval/", 1)
-    tests = [result[test_metric] for result in results if test_metric in result and _has_test_split(result)]
+    tests = [result[test_metric] for result in results if test_metric in result and has_test_scores(result)]
     scores = (*_mean_and_spread([result[metric] for result in results]), *_mean_and_spread(tests))
     return {
         "settings": group[0]["settings"],
@@ -60,12 +55,6 @@ def _row(metric: str, group: Sequence[Entry]) -> dict[str, Any]:
         **dict(zip(_SCORES, scores, strict=True)),
         "trials": [entry["id"] for entry in group],
     }
-
-
-def _has_test_split(result: Mapping[str, Any]) -> bool:
-    """Without one, every "eval/" figure repeats the validation split's."""
-    names = [name.removeprefix("eval/") for name in result if name.startswith("eval/")]
-    return any(result[f"eval/{name}"] != result.get(f"validation/{name}") for name in names)
 
 
 def _mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
@@ -101,7 +90,7 @@ def _as_csv(result: Mapping[str, Any]) -> bytes:
         settings, scores = (_setting(row, name) for name in names), (row[name] for name in _SCORES)
         workdirs = " ".join(entry["workdir"] for entry in entries)
         rows.append([row["rank"], *settings, result["metric"], *counts, *scores, workdirs])
-    text = output.csv_text([*header, "workdirs"], rows)
+    text = spreadsheet.csv_text([*header, "workdirs"], rows)
     return text.encode(
         "ascii" if text.isascii() else "utf-8-sig", "backslashreplace"
     )  # Excel needs the mark.

@@ -103,7 +103,11 @@ def _restore_one(path: storage.Path, abstract: TrainState) -> tuple[TrainState, 
     try:
         about = read_about(path)
         _check_fit(path, about["arrays"], wanted)
-        arrays = _load(path, wanted)
+        try:
+            arrays = _load(path, wanted)
+        except Damaged:  # A network's passing fault looks the same, and must not cost a checkpoint.
+            time.sleep(10 if storage.is_remote(path) else 0)
+            arrays = _load(path, wanted)
     except Damaged as error:
         problem = str(error)
     if problem := next(filter(None, hosts.gather(problem)), None):  # Each host reads its own shards.

@@ -54,3 +54,9 @@ class Watchdog:
         if self._seconds and now - self._armed_at > self._seconds / 100:  # Arming starts a thread.
             faulthandler.dump_traceback_later(self._seconds, exit=True, file=sys.__stderr__ or 2)
             self._armed_at = now
+
+    def allow_longer(self) -> None:
+        """Four times the usual wait, for the next beat alone."""
+        if self._seconds:
+            faulthandler.dump_traceback_later(4 * self._seconds, exit=True, file=sys.__stderr__ or 2)
+            self._armed_at = float("-inf")

@@ -7,7 +7,9 @@ import json
 import logging
 import os
 import sys
+import time
 import traceback
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,10 +18,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vit_jax import environment
+from vit_jax import environment, storage
 from vit_jax.errors import Interrupted, RunFailed, UserError
 
 _PEER_TIMEOUT_SECONDS = 60
+_SHARING_SECONDS = 20
 
 
 def in_cluster(environ: Mapping[str, str]) -> bool:
@@ -149,6 +152,25 @@ def check_same(facts: Mapping[str, Any]) -> None:
     if differences:
         listing = "\n".join(differences[:20])
         raise SharedUserError(f"The hosts differ. Give them the same command, data and versions:\n{listing}")
+
+
+def check_shared(folder: storage.Path) -> None:
+    """On disks of their own, hosts would each save a part of every checkpoint, and none could be read."""
+    if jax.process_count() == 1 or storage.is_remote(folder):
+        return
+    # A new name, since a network file system remembers that a file was absent.
+    token = folder / on_lead(lambda: f".shared-{uuid.uuid4().hex}")
+    on_lead(lambda: storage.write_whole(token, ""))
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not token.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [host for host, sees in enumerate(gather(token.exists())) if not sees]
+    on_lead(token.unlink)
+    if blind:
+        raise SharedUserError(
+            f"Host {blind[0]} cannot see what host 0 writes in {folder}. Every host saves a part of each"
+            " checkpoint, so give them a --workdir in a gs:// bucket or on a shared file system."
+        )
 
 
 class Vote:

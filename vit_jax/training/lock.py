@@ -38,11 +38,9 @@ def _this_process() -> str:
 
 def _lock_file(workdir: storage.Path, stack: contextlib.ExitStack) -> bool:
     """The kernel's lock, which ends with the process. False where the file system has none."""
-    try:
+    with storage.writing(workdir, "--workdir"):
         workdir.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(open(workdir / ".lock", "a+"))  # noqa: SIM115
-    except OSError as error:
-        raise UserError(f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir.") from None
     try:
         import fcntl
 

@@ -74,6 +74,8 @@ class Loop:
         self._restart_clock()
         result = self._finish_step() if self._step else None
         while result is None:
+            if step_function is None:  # A resumed TFRecord source first reads through its epoch so far.
+                self._watchdog.allow_longer()
             asked_at = time.perf_counter()
             batch = next(batches)
             self._input_wait += time.perf_counter() - asked_at
@@ -94,6 +96,7 @@ class Loop:
         return result
 
     def _compile(self, batch: Any) -> Any:
+        self._watchdog.beat()
         started = time.perf_counter()
         log.info("Compiling the step...")
         compiled = self.learner.step.lower(self._state, batch).compile()
@@ -108,7 +111,8 @@ class Loop:
         def due(every: int | None) -> bool:
             return last or bool(every and step % every == 0)
 
-        if due(spec.checkpoint_every) or self._poll() == _SAVE:
+        self._poll()
+        if due(spec.checkpoint_every):
             self._save()
         hooks = [hook for hook in self.hooks if due(hook.every)]
         if not hooks and not due(spec.log_every):
@@ -144,19 +148,15 @@ class Loop:
     def _evaluate(self, hooks: Sequence[Hook], row: dict[str, Any]) -> dict[str, Any]:
         details = {}
         for hook in hooks:
-            for name, value in hook.evaluator(self._state, self._tick).items():
+            for name, value in hook.evaluator(self._state, self._poll).items():
                 if isinstance(value, numbers.Real):
                     row[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
                 else:
                     details[name] = value
         return details
 
-    def _tick(self) -> None:
-        if self._poll() == _SAVE:
-            self._save()
-
-    def _poll(self) -> int:
-        """What the hosts have agreed to do now. A stop is carried out here."""
+    def _poll(self) -> None:
+        """Stops or saves, if the hosts have agreed to."""
         self._watchdog.beat()
         self._saver.check()
         minutes = self.spec.checkpoint_minutes
@@ -166,7 +166,9 @@ class Loop:
         verdict = self._vote.cast(_STOP if self._signals.received else _SAVE if overdue else _GO_ON)
         if verdict == _STOP:
             self._stop()
-        return verdict
+        if verdict == _SAVE:
+            self._save()
+            self._vote.forget()
 
     def _stop(self) -> NoReturn:
         self._save()
@@ -195,7 +197,6 @@ class Loop:
         best = self._progress.best
         self._saver.save(self._step, self._state, progress, best["step"] if best else None)
         self._saved_step, self._saved_at = self._step, time.monotonic()
-        self._vote.forget()
 
     def _restart_clock(self) -> None:
         self._clock_step, self._clock, self._input_wait = self._step, time.perf_counter(), 0.0

@@ -4,14 +4,16 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from vit_jax.errors import Diverged, UserError, check_range
-from vit_jax.training.state import TrainState
+
+if TYPE_CHECKING:  # Reports read this module, and need no JAX.
+    from vit_jax.training.state import TrainState
 
 
 class Evaluator(Protocol):
-    def __call__(self, state: TrainState, tick: Callable[[], None]) -> Mapping[str, Any]:
+    def __call__(self, state: "TrainState", tick: Callable[[], None]) -> Mapping[str, Any]:
         """Numbers are logged; the last step's other values go to evaluation.json.
 
         Every host calls this, and each must call `tick` once a batch so that the run can stop.
@@ -46,6 +48,8 @@ class LoopSpec:
             raise UserError(
                 f"select_by={self.select_by} would let test data choose the model; use a validation/ metric."
             )
+        if self.selects and not self.eval_every:
+            raise UserError("keep_best and early_stopping compare evaluations; set eval_every too.")
 
     @property
     def selects(self) -> bool:
@@ -54,6 +58,12 @@ class LoopSpec:
 
 def is_better(metric: str, value: float, than: float) -> bool:
     return value < than if metric.endswith("loss") else value > than
+
+
+def has_test_scores(row: Mapping[str, Any]) -> bool:
+    """A source with no test split repeats its validation scores as "eval/"."""
+    names = [name.removeprefix("eval/") for name in row if name.startswith("eval/")]
+    return any(row[f"eval/{name}"] != row.get(f"validation/{name}") for name in names)
 
 
 @dataclasses.dataclass

@@ -1,10 +1,9 @@
 """Writes weights in another library's format."""
 
-import errno
 import importlib
 
 from vit_jax import storage
-from vit_jax.errors import RunFailed, UserError, check_choice
+from vit_jax.errors import UserError, check_choice
 from vit_jax.weights import google_bit, google_vit, hf, notes, timm
 from vit_jax.weights.bundle import Weights
 
@@ -29,11 +28,8 @@ def export(weights: Weights, format: str, out: storage.PathLike) -> storage.Path
         written = importlib.import_module("vit_jax.weights.onnx").write(weights, target.name)
         files = {target.parent / name: content for name, content in written.items()}
     for path, content in files.items():
-        try:
+        with storage.writing(path):
             storage.write_whole(path, content)
-        except OSError as error:
-            kind = RunFailed if error.errno in (errno.ENOSPC, errno.EDQUOT) else UserError
-            raise kind(f"Cannot write {path}: {error.strerror or error}. Choose another --out.") from None
     return target
 
 

@@ -3,7 +3,6 @@
 import html
 
 from vit_jax import storage
-from vit_jax.analysis import output
 from vit_jax.analysis.reports import page, run, sweep, vtab
 from vit_jax.errors import UserError
 
@@ -28,7 +27,8 @@ def write_report(workdir: storage.PathLike, out: storage.PathLike | None = None)
         raise UserError(
             f"The results in {folder} lack {error}: they are damaged, or not written by vit-jax."
         ) from error
-    output.write(target, page.render(described))
+    with storage.writing(target):
+        storage.write_whole(target, page.render(described))
     return target
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 import vit_jax
-from vit_jax.analysis import output
+from vit_jax.analysis import spreadsheet
 
 
 class Chart(NamedTuple):
@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
     @property
     def csv_address(self) -> str:
-        text = output.csv_text(self.header, ([cell.value for cell in row] for row in self.rows))
+        text = spreadsheet.csv_text(self.header, ([cell.value for cell in row] for row in self.rows))
         # Without the byte-order mark Excel garbles names that are not ASCII.
         return data_address("text/csv", text.encode("utf-8-sig", "replace"))
 

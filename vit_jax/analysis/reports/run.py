@@ -22,6 +22,7 @@ from vit_jax.analysis.reports.page import (
 )
 from vit_jax.analysis.style import COLOURS
 from vit_jax.training.journal import read_rows
+from vit_jax.training.progress import has_test_scores
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -42,14 +43,7 @@ def describe(folder: storage.Path) -> Page:
         read_optional(folder / f"{name}.json") for name in ("config", "summary", "evaluation")
     )
     warnings = summary.get("warnings", [])
-    # A source with no test split reports its validation scores as eval/ too.
-    scored = [
-        (row[key], row.get(key.replace("validation/", "eval/")))
-        for row in rows
-        for key in row
-        if key.startswith("validation/")
-    ]
-    has_test = not scored or any(validation != test for validation, test in scored)
+    has_test = any(map(has_test_scores, rows))
     splits = {prefix: name for prefix, name in _SPLITS.items() if has_test or prefix != "eval"}
     sections = [
         Section("Warnings", warnings=[f"Step {w['step']:,}: {w['message']}" for w in warnings]),

@@ -1,20 +1,9 @@
-"""Writing what a user asked for: files whose failure is explained, and CSV in which names stay text."""
+"""CSV in which names stay text."""
 
 import csv
 import io
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-from vit_jax import storage
-from vit_jax.errors import RunFailed, UserError
-
-
-def write(path: storage.Path, content: str | bytes) -> None:
-    try:
-        storage.write_whole(path, content)
-    except OSError as error:
-        kind = RunFailed if storage.is_disk_full(error) else UserError
-        raise kind(f"Cannot write {path}: {error.strerror or error}. Choose another --out.") from None
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
