@@ -125,7 +125,7 @@ def main(argv=None):
     parser.add_argument("--photos", help="a folder of JPEGs (default: generated ones)")
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=2.5, help="for each pipeline in each round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--crop_only", action="store_true", help="time only the pipeline that has a target")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)

@@ -152,7 +152,8 @@ class _Feed:
             rows = _by_step(self.read, start_step, at_once=_REMOTE_STEPS if store.remote else None)
         else:
             rows = self._streamed(start_step)
-        prepared = rows.unbatch().map(unconverted(prepare), tf.data.AUTOTUNE)
+        # In a fixed order, one large photo holds up those behind it. AUTOTUNE's one a core then idles cores.
+        prepared = rows.unbatch().map(unconverted(prepare), 8 * threads.cores())
         options = tf.data.Options()
         options.deterministic = True
         options.threading.max_intra_op_parallelism = 1
