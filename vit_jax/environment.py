@@ -14,8 +14,14 @@ def set_defaults() -> None:
     # Otherwise etils imports TensorFlow to open any path.
     os.environ.setdefault("EPATH_USE_TF", "0")
     if not has_tpu_chips():
-        # An installed libtpu would otherwise spend minutes asking for a cloud metadata server.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        keep_libtpu_offline()
+
+
+def keep_libtpu_offline() -> None:
+    """Otherwise it spends minutes asking a cloud metadata server for these, or complains that it has none."""
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
 
 
 def has_tpu_chips() -> bool:

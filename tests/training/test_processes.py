@@ -108,7 +108,10 @@ def test_the_survivor_exits_when_its_peer_dies(tmp_path):
     processes = start_hosts(tmp_path, LONG)
     wait_for_training(tmp_path, processes)
     processes[1].kill()
-    assert "most recent call" in finish(processes, 1, -signal.SIGKILL)[0]
+    # Either a collective fails, or JAX misses the peer's heartbeat and aborts.
+    status = processes[0].wait(timeout=300)
+    assert status in (1, -signal.SIGABRT)
+    assert "most recent call" in finish(processes, status, -signal.SIGKILL)[0]
 
 
 @pytest.mark.slow

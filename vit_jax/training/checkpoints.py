@@ -166,6 +166,11 @@ def _set_aside(workdir: storage.Path, problems: Mapping[int, str]) -> None:
         log.warning(f"{problem} It is now at {target}, and the run goes on from the checkpoint before.")
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback for a full disk, which `Saver` explains in a line."""
+    return not (record.exc_info and storage.is_disk_full(record.exc_info[1]))
+
+
 class _Keep:
     """Orbax's preservation policy: the last few, and the best."""
 
@@ -182,6 +187,7 @@ class Saver:
     """Writes in the background. An old checkpoint is deleted only after a newer one is complete."""
 
     def __init__(self, workdir: storage.Path, keep: int, about: Mapping[str, Any]) -> None:
+        logging.getLogger("absl").addFilter(_is_news)
         self._folder, self._about, self._keep = workdir / FOLDER, about, _Keep(keep)
         self._checkpointer = ocp.training.Checkpointer(
             self._folder,

@@ -9,6 +9,7 @@ import os
 import re
 from typing import Any
 
+from vit_jax import environment
 from vit_jax.errors import UserError, unknown
 from vit_jax.training.hardware import TPUS, Tpu
 
@@ -109,14 +110,12 @@ def _shape(tpu: Tpu, chips: int) -> tuple[int, ...]:
 
 
 def _stay_offline() -> None:
-    """Otherwise libtpu asks the cloud's metadata server what it is running on, and waits for an answer."""
+    """Loads libtpu as a compiler alone."""
     import jax
 
     # On a TPU VM, planning must not take the chips from a run. In a process that has them already,
     # libtpu has read its settings and this changes nothing.
     if not jax.config.values["jax_platforms"]:
         jax.config.update("jax_platforms", "cpu")
-    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
-    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    environment.keep_libtpu_offline()
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "true")
