@@ -9,9 +9,10 @@ import pytest
 from tests.configs import catalogue
 from tests.configs.catalogue import load
 from vit_jax import UserError, cli, configs
-from vit_jax.configs import provenance, schema
+from vit_jax.configs import provenance, schema, sweep_format
 from vit_jax.experiment import resume
 from vit_jax.experiment.recipe import read_recipe
+from vit_jax.models import model_spec
 
 OURS = {"benchmark", "families", "family_member", "fashion_mnist", "finetune"}
 
@@ -205,3 +206,25 @@ def test_the_configs_in_the_table_of_the_papers_load():
     assert len(named) > 20
     for text in named:
         load(text)
+
+
+def test_overriding_epochs_is_not_outranked_by_a_configs_steps():
+    assert read_recipe(configs.load_config("finetune", {"epochs": "2"})).steps(1600)[0] == 200
+    assert read_recipe(configs.load_config("finetune", {"epochs": 2, "total_steps": 7})).steps(1600)[0] == 7
+    swept = sweep_format.sweep("finetune", sweep_format.grid({"epochs": [1, 2]}))
+    trials = sweep_format.expand(configs.load_config(swept))
+    assert [read_recipe(trial.config).steps(1600)[0] for trial in trials] == [100, 200]
+
+
+def test_crops_and_rates_follow_the_authors_code():
+    areas = {"big_vision_s16": 0.05, "pretrain": 0.05, "deit": 0.08, "moco_v3": 0.08}
+    assert {name: configs.load_config(name).augment.min_area for name in areas} == areas
+    recipe = read_recipe("moco_transfer")
+    assert recipe.optimizer.peak_rate(recipe.batch_size) == pytest.approx(3e-4 * 1024 / 512)
+
+
+@pytest.mark.parametrize(("name", "weights_of"), [("BN-B/16", "MoCo-B/16"), ("MoCo-S/16", "S/16")])
+def test_a_name_that_the_weights_contradict_is_refused(name, weights_of):
+    recipe = read_recipe(configs.load_config("finetune", {"model.name": name}))
+    with pytest.raises(UserError, match="the weights decide"):
+        recipe.model(model_spec(weights_of))

@@ -322,6 +322,15 @@ def test_a_bad_table_is_explained(content, message, tmp_path):
 @pytest.mark.parametrize("kind", ["folder", "npz", "array_record"])
 def test_examples_set_aside_for_scoring_are_not_trained_on_too(kind, locations):
     assert list(open_source(locations(kind), test_split="train[80%:]").splits) == ["test"]
+    with pytest.raises(UserError, match="lies inside"):
+        open_source(locations(kind), train_split="train", validation_split="train[80%:]")
+
+
+def test_row_numbers_in_a_csv_with_no_header_are_no_labels(tmp_path):
+    write_photos(tmp_path, [f"{n}.jpg" for n in range(12)])
+    (tmp_path / "list.csv").write_text("".join(f"{n},{n}.jpg,{'ab'[n % 2]}\n" for n in range(12)))
+    source = open_source(tmp_path / "list.csv")
+    assert source.class_names == ("a", "b") and not source.multi_label
 
 
 def test_a_network_fault_is_not_called_damage(monkeypatch):

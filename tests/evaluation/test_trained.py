@@ -121,6 +121,28 @@ def test_what_chooses_a_rate_never_scores_it(layout, tmp_path):
     assert len(names) == len(set(names)) == 60 * len(layout)
 
 
+def test_a_folder_with_no_splits_is_scored_on_what_training_left_out(tmp_path):
+    spec = data.SourceSpec(str(write_colours(tmp_path, {"": 100})))
+    plain = data.open_source(spec).splits
+    probe = data.open_source(dataclasses.replace(spec, test_split="holdout"), need_validation=True).splits
+    assert list(probe["test"].ids) == list(plain["validation"].ids)
+    assert 15 <= probe["validation"].count <= 40
+
+
+def test_each_final_rate_has_its_own_run_and_adamw_keeps_its_rate(colours, tmp_path, monkeypatch):
+    trained = []
+
+    def train(config, workdir):
+        trained.append((config.optimizer.learning_rate, workdir.name))
+        return {f"eval/{name}": 1 for name in ("accuracy", "top5", "loss", "count")}
+
+    monkeypatch.setattr(experiment, "train", train)
+    request = Request("weights", random_weights(0), str(colours), {})
+    finetune.run(request, tmp_path, "moco_finetune:dataset=own")
+    finetune.run(request, tmp_path, "moco_finetune:dataset=own", rates=[0.1])
+    assert trained == [(5e-4, "final-0.0005"), (0.1, "final-0.1")]
+
+
 @pytest.mark.parametrize(("side", "size", "resized"), [(95, 128, 160), (96, 384, 448)])
 def test_bits_rule_measures_the_data(side, size, resized, tmp_path):
     folder = write_colours(tmp_path / "data", {"train": 2}, side)
@@ -166,7 +188,7 @@ def test_finetuning_chooses_on_development_data_and_reruns_on_all(exported, colo
     trials = [read(path) for path in tmp_path.glob("tuned/rates/trials/*/summary.json")]
     assert [trial["train_examples"] + trial["validation/count"] for trial in trials] == [60, 60]
     assert sorted(t["validation/accuracy"] for t in trials) == sorted(r["accuracy"] for r in result["rates"])
-    final = tmp_path / "tuned/final"
+    final = tmp_path / "tuned/final-0.1"
     assert read(final / "config.json")["optimizer"]["learning_rate"] == result["learning_rate"] == 0.1
     assert read(final / "summary.json")["train_examples"] == 60
     assert result["accuracy"] == run_eval(capsys, final, colours)["accuracy"] > 0.9

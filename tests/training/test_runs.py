@@ -198,6 +198,8 @@ def test_a_changed_recipe_is_refused_unless_allowed(finished, tmp_path):
         vit_jax.train(tiny({"data.source": "synthetic"}), workdir)
     with pytest.raises(UserError, match="does not fit this config"):
         vit_jax.train(tiny({"model.depth": 2}, allow_changes=True), workdir)
+    with pytest.raises(UserError, match="no step would be trained"):
+        vit_jax.train(tiny({"optimizer.learning_rate": 0.5}, allow_changes=True), workdir)
     assert (workdir / "summary.json").exists() and steps(workdir) == [4, 5, 6]
     assert vit_jax.train(tiny(total_steps=8, allow_changes=True), workdir)["step"] == 8
     assert [row["step"] for row in rows(workdir)] == [2, 4, 6, 8]

@@ -55,9 +55,12 @@ def development_split(name: str) -> dict[str, str]:
     return {"data.train_split": f"train[:{100 - share}%]", "data.validation_split": f"train[{100 - share}%:]"}
 
 
-def usual_crops(config: ConfigDict) -> None:
-    """Random crops and flips to train, and the central 224 of a short side of 256 to evaluate."""
-    config.augment.update(crop="inception", flip=True)
+def usual_crops(config: ConfigDict, min_area: float = 0.08) -> None:
+    """Random crops and flips to train, and the central 224 of a short side of 256 to evaluate.
+
+    torchvision's crops take at least 8% of the area, and big_vision's 5%.
+    """
+    config.augment.update(crop="inception", min_area=min_area, flip=True)
     config.preprocess.update(resize="short_side", crop_fraction=0.875)
 
 

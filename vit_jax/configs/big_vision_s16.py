@@ -20,7 +20,7 @@ def get_config(dataset: str = "imagenet") -> ConfigDict:
     config.model.update(
         name="S/16", pool="mean", position="sincos_big_vision", pre_logits=384, init="big_vision"
     )
-    _datasets.usual_crops(config)
+    _datasets.usual_crops(config, min_area=0.05)
     config.preprocess.interpolation = "area"
     config.augment.update(randaugment_ops=2, randaugment_magnitude=10.0, mixup=0.2)
     config.optimizer.update(

@@ -60,6 +60,8 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     for name, value in traverse_util.flatten_dict(given, sep=".").items():
         set_value(loaded, name, value)
     provenance.check_published(loaded)
+    if values.convert("epochs", overrides.get("epochs")):  # total_steps would silently outrank it.
+        overrides.setdefault("total_steps", None)
     for name, value in overrides.items():
         if sweep is None or not name.startswith("sweep."):
             set_value(loaded, name, value)

@@ -36,6 +36,7 @@ def get_config(dataset: str = "cifar10", model: str = "B/16") -> ConfigDict:
     config.preprocess.interpolation = "bilinear"
     config.augment.update(defaults().augment.to_dict())
     config.augment.update(crop="inception", min_area=0.05, flip=True, mixup=row.mixup, cutmix=row.cutmix)
+    # The authors pass this to DeiT's script, which scales it by batch / 512, as `reference_batch` does.
     config.optimizer.update(learning_rate=3e-4, weight_decay=row.weight_decay)
     config.schedule.warmup_epochs = 3
     borrowed = ("optimizer.learning_rate", "optimizer.weight_decay", "model.drop_path", "augment.mixup")

@@ -1,7 +1,7 @@
 """Supervised pre-training: the ViT paper's Table 3.
 
 TFDS has neither ImageNet-21k nor JFT. Their recipes take any large multi-label `data.source`: list the
-images and their labels in a CSV file, and convert it with `vit-jax data prepare`.
+images and their labels in a CSV file, and convert it with `vit-jax data prepare --holdout=0`.
 """
 
 from typing import NamedTuple
@@ -67,7 +67,7 @@ def get_config(
     data = _datasets.use(config, dataset, ("imagenet", "imagenet21k", "jft"))
     row, listed_as = _row(model, dataset)
     config.update(batch_size=4096, epochs=epochs or row.epochs[0], eval_every=5000)
-    _datasets.usual_crops(config)
+    _datasets.usual_crops(config, min_area=0.05)
     config.model.update(name=model, head_bias=-10.0)
     if spec.is_transformer:
         config.model.update(pre_logits=spec.width, dropout=row.dropout)

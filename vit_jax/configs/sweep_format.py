@@ -173,7 +173,7 @@ def expand(config: ConfigDict) -> list[Trial]:
             raise UserError("A trial sets seed and the sweep has seeds too; give them in one place.")
         settings.pop("seed", None)
         for seed in [{"seed": seed} for seed in section.seeds if "seed" not in pinned] or [{}]:
-            run = loading.load_config(start | keys | pinned | seed)
+            run = loading.load_config(start, keys | pinned | seed)
             name = provenance.checksum(provenance.recipe(run, also=(*keys, *measures)))
             trials.setdefault(name, Trial(name, settings, run.seed, run))
     return list(trials.values())

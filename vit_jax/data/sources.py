@@ -17,6 +17,7 @@ from vit_jax.errors import UserError, unknown
 logger = logging.getLogger(__name__)
 
 _KINDS = "tfds:NAME, a folder of images, a .csv or .npz file, digits, or synthetic"
+HOLDOUT = "holdout"  # As data.test_split: the examples that a plain run would hold out to validate on.
 _SLICE = re.compile(r"(?P<name>.+?)\[(?P<start>-?[\d.]+%|-?\d+)?:(?P<stop>-?[\d.]+%|-?\d+)?\]")
 
 
@@ -34,8 +35,10 @@ def open_source(
     one, or if a labelled source has nothing else to evaluate on; `spec.holdout = 0` turns the latter off.
     `verify=False` skips the scan. Only `synthetic` reads `image_size`.
     """
-    source = _open(spec, image_size, need_labels, verify)
-    splits = _assign_roles(source, spec)
+    tests_on_holdout = spec.test_split == HOLDOUT
+    named = dataclasses.replace(spec, test_split=None) if tests_on_holdout else spec
+    source = _open(named, image_size, need_labels, verify)
+    splits = _assign_roles(source, named)
     if spec.multi_label is False and source.multi_label:
         raise UserError(f"{source.name} has images with several labels, but data.multi_label is False.")
     multi_label = source.multi_label or bool(spec.multi_label)
@@ -43,9 +46,18 @@ def open_source(
         split.store.multi_label = multi_label
     held_out = False
     if "train" in splits:
+        if tests_on_holdout:
+            splits["train"], splits["test"] = _hold_out(splits["train"], spec.holdout)
+            if not splits["test"].count:
+                raise UserError(
+                    f"data.holdout={spec.holdout} of {source.name} leaves nothing to test on."
+                    " Add a test folder or more images, or change data.holdout."
+                )
         nothing_to_score = source.labelled and len(splits) == 1 and spec.holdout > 0
         if held_out := "validation" not in splits and (need_validation or nothing_to_score):
-            splits["train"], splits["validation"] = _hold_out(splits["train"], spec.holdout)
+            splits["train"], splits["validation"] = _hold_out(
+                splits["train"], spec.holdout, gone=tests_on_holdout * spec.holdout
+            )
             if not splits["validation"].count:
                 if need_validation:
                     raise UserError(
@@ -123,6 +135,13 @@ def _suggestion(name: str) -> str:
 def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
     asked = {"train": spec.train_split, "validation": spec.validation_split, "test": spec.test_split}
     chosen = {role: _named_split(source, text) for role, text in asked.items() if text}
+    for role, text in asked.items():
+        part = _SLICE.fullmatch(text or "")
+        if role != "train" and part and part["name"] in (spec.train_split or "").split("+"):
+            raise UserError(
+                f"data.{role}_split={text} lies inside data.train_split={spec.train_split}. Train on the"
+                f" rest alone, as with {part['name']}[:90%] and {part['name']}[90%:]."
+            )
     for role, aliases in ROLE_NAMES.items():
         if role in chosen:
             continue
@@ -171,7 +190,8 @@ def _named_split(source: Source, text: str) -> Split:
     return split.sample(*slice(*bounds).indices(split.count)[:2])
 
 
-def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
+def _hold_out(split: Split, share: float, gone: float = 0.0) -> tuple[Split, Split]:
+    """What is kept, and what is held out. `gone` is the share that an earlier call has taken."""
     if share == 0:
         return split, split.select(range(0))
     if split.store.shuffled:
@@ -184,6 +204,7 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
     classes = labels if labels.ndim == 1 else labels[:, 0]
     hashes = split.store.holdout_hashes(split.ids)
     draws = np.random.RandomState(0).rand(split.count) if hashes is None else hashes / 2.0**64
+    draws = (draws - gone) / (1 - gone)
     by_class = np.lexsort((draws, classes))
     held = np.zeros(split.count, bool)
     for members in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):

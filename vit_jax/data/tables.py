@@ -147,7 +147,9 @@ def _columns(spec: SourceSpec, header: Row | None, rows: Sequence[Row], path: in
         if not labels:
             raise unknown(f"data.label_key for {spec.source}", spec.label_key, filter(None, titles.values()))
     elif header is None or len(others) == 1:
-        labels = others
+        # Row numbers and ids are no labels. In a handful of rows, chance makes labels look like them.
+        repeating = [c for c in others if len({row.cell(c) for row in rows}) < len(rows) or len(rows) < 10]
+        labels = repeating or others
     else:
         labels = [column for column in others if _LABEL_HEADER.fullmatch(titles[column])]
         labels = labels or [column for column in others if _NUMBER_HEADER.fullmatch(titles[column])]

@@ -97,7 +97,8 @@ def abstract_step(config: Any, devices: Sequence[Any] | None = None) -> Assembly
     are unset, to be 1,000 classes of RGB. Weights are read only if no model is named.
     """
     recipe = read_recipe(config)
-    pretrained = None if recipe.model_name else inference.read_weights(recipe.init_from or "")
+    heads = recipe.model_changes.get("num_heads")
+    pretrained = None if recipe.model_name else inference.read_weights(recipe.init_from or "", heads)
     return _without_data(
         recipe,
         recipe.model(pretrained.spec if pretrained else None),

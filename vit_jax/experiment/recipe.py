@@ -18,7 +18,10 @@ from vit_jax.training.progress import LoopSpec
 from vit_jax.training.schedules import ScheduleSpec
 
 # What a name says about an architecture that its weights must agree with.
-_SHAPE = ("family", "width", "depth", "mlp_dim", "patch_size", "hybrid", "units", "width_factor")
+_SHAPE = (
+    *("family", "width", "depth", "mlp_dim", "num_heads", "mlp_norm"),
+    *("patch_size", "hybrid", "units", "width_factor"),
+)
 # What belongs to a run, and so is not taken over from pretrained weights.
 _NOT_INHERITED = dict(pre_logits=0, head_bias=0.0, dropout=0.0, attention_dropout=0.0, drop_path=0.0)
 

@@ -76,7 +76,8 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
 
     source = _open_source(recipe, base_preprocessing, verify=not stored)
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
-    if stored and not changed and (finished := hosts.on_lead(lambda: _finished(workdir, stored["step"]))):
+    finished = stored and hosts.on_lead(lambda: _finished(workdir, stored["step"]))
+    if finished and not changed:
         log.info(f"{workdir} has already finished.")
         return finished
 
@@ -98,6 +99,11 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
             resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
         else:
             state, progress = _new_state(assembly, source, pretrained), Progress()
+    if finished and int(state.step) >= assembly.total_steps:
+        raise hosts.SharedUserError(
+            f"{workdir} has finished, so no step would be trained with these changes, and its results would"
+            " pass for theirs. Raise total_steps too, or use a new --workdir."
+        )
     del pretrained, restored
     hosts.on_lead(lambda: _begin(workdir, recipe))
 
@@ -136,7 +142,8 @@ def _open_source(recipe: Recipe, inherited: Preprocessing | None, verify: bool) 
     )
     if "train" not in source.splits:
         raise UserError(
-            f"{spec.source} has no training split, only {', '.join(source.splits)}; set data.train_split."
+            f"{spec.source} has no training split, only {', '.join(source.splits)}. Set data.train_split"
+            " to what is left, such as train[:90%]."
         )
     return source
 

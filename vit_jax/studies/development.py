@@ -9,6 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import data
+from vit_jax.data.sources import HOLDOUT
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError
 from vit_jax.experiment.recipe import read_recipe
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 def open_data(config: ConfigDict) -> data.Source:
     """The config's source with the splits that it comes with: none is held out."""
     recipe = read_recipe(config)
-    return data.open_source(dataclasses.replace(recipe.data, holdout=0), image_size=recipe.image_size)
+    spec = recipe.data if recipe.data.test_split == HOLDOUT else dataclasses.replace(recipe.data, holdout=0)
+    return data.open_source(spec, image_size=recipe.image_size)
 
 
 def ensure_test_split(config: ConfigDict, source: data.Source) -> dict[str, Any]:
@@ -33,14 +35,8 @@ def ensure_test_split(config: ConfigDict, source: data.Source) -> dict[str, Any]
     if "validation" in source.splits:
         log.info(f"{source.name} has no test split, so its validation split is scored and chooses nothing.")
         return {"data.test_split": _validation_name(config)}
-    if not 0 < round(config.data.holdout * source.splits["train"].count) < source.splits["train"].count:
-        raise UserError(
-            f"{source.name} has no test split, and data.holdout={config.data.holdout} of it cannot make one."
-            " Add a test folder or more images, or change data.holdout."
-        )
-    kept = round(100 * (1 - config.data.holdout))
-    log.info(f"{source.name} has no test split, so a fixed random {100 - kept}% of it is set aside as one.")
-    return {"data.train_split": f"train[:{kept}%]", "data.test_split": f"train[{kept}%:]"}
+    log.info(f"{source.name} has no test split, so what a plain run would hold out of it is scored.")
+    return {"data.test_split": HOLDOUT}
 
 
 def _validation_name(config: ConfigDict) -> str:

@@ -26,7 +26,7 @@ def run(
     rates: Sequence[float] | None = None,
     rule: str = "vit",
 ) -> dict[str, Any]:
-    """The trials are a sweep in WORKDIR/rates, and the rerun is WORKDIR/final. BiT's rule has one rate."""
+    """The trials are a sweep in WORKDIR/rates, and the rerun is WORKDIR/final-RATE."""
     check_choice("rule", rule, ("vit", "bit"))
     if config and rule == "bit":
         raise UserError("--rule=bit chooses the config. Drop --config, and change keys with --config.KEY.")
@@ -40,15 +40,15 @@ def run(
     if rule == "bit":
         base = bit_config(request, source.splits["train"])
     if rates is None:
-        fixed = rule == "bit" or _RATE in request.overrides
-        own = request.config(base, settings).optimizer.learning_rate
-        rates = (own,) if fixed else transfer.TABLE_4[request.dataset].rates
+        own = request.config(base, settings).optimizer
+        fixed = rule == "bit" or _RATE in request.overrides or own.name != "sgd"  # Table 4's rates are SGD's.
+        rates = (own.learning_rate,) if fixed else transfer.TABLE_4[request.dataset].rates
     rates = development.check_rates(rates)
     recipe = [provenance.recipe(request.config(base, settings)), source.fingerprint]
     folder = request.claim(workdir, "finetune", recipe)
 
     result: dict[str, Any] = {"learning_rate": rates[0]}
-    final, final_folder = request.config(base, settings | {_RATE: rates[0]}), folder / "final"
+    final, final_folder = request.config(base, settings | {_RATE: rates[0]}), None
     if len(rates) > 1:
         chosen_splits = any(key.endswith("_split") for key in request.overrides)
         split = {} if chosen_splits else _datasets.development_split(request.dataset)
@@ -64,6 +64,7 @@ def run(
             final.need_validation, final_folder = True, folder / "rates" / best["workdir"]
         else:
             log.info(f"\nTraining on all the training data at the rate {result['learning_rate']:g}.")
+    final_folder = final_folder or folder / f"final-{result['learning_rate']:g}"
     result = (
         development.scores(experiment.train(final, final_folder)) | result | {"workdir": str(final_folder)}
     )

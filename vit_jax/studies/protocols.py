@@ -8,6 +8,7 @@ from typing import Any
 
 from vit_jax import data, inference, logs, storage
 from vit_jax.configs import values
+from vit_jax.data.sources import HOLDOUT
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError, check_choice
 from vit_jax.evaluation import fewshot, imagenet, knn
@@ -97,7 +98,7 @@ def _about(source: data.Source, role: str, split: str | None) -> dict[str, Any]:
 def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     frozen, spec = _frozen(request), _source_spec(request)
     # Nothing is learned here, so nothing is held out: data with no splits is scored whole.
-    whole = split is None or split.casefold() not in ROLE_NAMES["validation"]
+    whole = split is None or split.casefold() not in (*ROLE_NAMES["validation"], HOLDOUT)
     source, role = _open(dataclasses.replace(spec, holdout=0) if whole else spec, frozen, split)
     result = frozen.classify(source, role) | _about(source, role, split)
     if list(source.splits) == ["train"] and (seen := _as_trained_on(request, spec)):

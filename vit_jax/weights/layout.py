@@ -101,14 +101,14 @@ def nested(ours: str, theirs: str, inner: Mapping[str, str]) -> dict[str, str]:
 def attention_heads(origin: str, stated: int | None, given: int | None, width: int) -> int:
     """The head count is in no PyTorch tensor, and a wrong one still loads and gives wrong answers."""
     if stated and given is not None and stated != given:
-        raise UserError(f"{origin} has {stated} attention heads, not {given}; leave out --num_heads.")
+        raise UserError(f"{origin} has {stated} attention heads, not {given}; leave num_heads out.")
     if (heads := stated or given) is None:
         usual = f" Width {width} usually has {width // 64}." if width % 64 == 0 and width <= 1024 else ""
         if width == 384:
             usual += " MoCo v3's has 12."
         raise UserError(
-            f"{origin} does not say how many attention heads it has. Give --num_heads (num_heads in "
-            f"Python), or keep the model's config.json beside it.{usual}"
+            f"{origin} does not say how many attention heads it has. Give --num_heads (for init_from,"
+            f" --config.model.num_heads), or keep the model's config.json beside it.{usual}"
         )
     if heads < 1 or width % heads:
         raise UserError(f"{origin} has width {width}, which {heads} attention heads do not divide.")
