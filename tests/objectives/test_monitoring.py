@@ -5,6 +5,8 @@ import pytest
 from sklearn.neighbors import KNeighborsClassifier
 
 import vit_jax
+from tests.runs import tiny
+from vit_jax import experiment
 from vit_jax.evaluation import monitor
 from vit_jax.training.stability import StabilityWatch
 
@@ -58,3 +60,17 @@ def test_only_a_collapsing_run_is_warned_of_collapse(healthy, tmp_path):
     collapses = [w["message"] for w in vit_jax.train(config, tmp_path)["warnings"] if w["kind"] == "collapse"]
     assert bool(collapses) != healthy
     assert all("objective.head_norm=True" in message for message in collapses)
+
+
+@pytest.mark.parametrize(
+    ("settings", "passes"),
+    [
+        ({}, 3),
+        ({"optimizer.freeze": "backbone"}, 1),
+        ({"objective.name": "linear_probe"}, 1),
+        ({"objective.name": "moco_v3"}, 8),
+    ],
+)
+def test_compute_counts_only_the_passes_that_run(settings, passes):
+    assembly = experiment.abstract_step(tiny(settings))
+    assert assembly.flops_per_image == 2 * passes * assembly.macs

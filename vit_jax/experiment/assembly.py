@@ -13,6 +13,7 @@ from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Task, objective_class
 from vit_jax.training import hardware, kernel_choice, schedules, sharding
+from vit_jax.training.state import flatten
 from vit_jax.training.step import Learner
 
 
@@ -48,7 +49,11 @@ class Assembly:
     @property
     def flops_per_image(self) -> float:
         """The model's own work in training, as the papers count it: recomputation earns no credit."""
-        return 2.0 * self.macs * self.learner.objective.passes_per_image
+        learner, objective = self.learner, self.learner.objective
+        names = flatten(learner.abstract_variables["params"])
+        learns = any(name.startswith("backbone/") and name not in learner.frozen for name in names)
+        backward_passes = len(objective.views) if learns else 0  # Each costs two forward ones.
+        return 2.0 * self.macs * (objective.forward_passes + 2 * backward_passes)
 
 
 def resolve_execution(recipe: Recipe, model: ModelSpec, mesh: Mesh, *, verify: bool) -> Execution:

@@ -62,9 +62,9 @@ class Objective(abc.ABC):
         return self.task.model.has_batch_norm
 
     @property
-    def passes_per_image(self) -> int:
-        """Forward passes' worth of work for one training image. A backward pass costs two."""
-        return 3
+    def forward_passes(self) -> int:
+        """Of the backbone, for one training image."""
+        return len(self.views)
 
     @property
     def views(self) -> tuple[Augmentation, ...]:

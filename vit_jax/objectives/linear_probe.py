@@ -35,10 +35,6 @@ class LinearProbe(Supervised):
         return False
 
     @property
-    def passes_per_image(self) -> int:
-        return 1
-
-    @property
     def frozen(self) -> tuple[str, ...]:
         return ("backbone",)
 

@@ -30,6 +30,16 @@ def similarities(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b.T, precision="highest")
 
 
+def _interleave(first: jax.Array, second: jax.Array) -> jax.Array:
+    """One batch of both views. Unlike concatenation, this leaves each example on its device."""
+    return jnp.stack([first, second], axis=1).reshape(-1, *first.shape[1:])
+
+
+def _separate(both: jax.Array) -> Pair:
+    pairs = both.reshape(-1, 2, *both.shape[1:])
+    return pairs[:, 0], pairs[:, 1]
+
+
 class Siamese(Objective):
     separable = False
     defaults: ClassVar[dict[str, Any]]  # For the spec's unset fields.
@@ -69,8 +79,8 @@ class Siamese(Objective):
         """
 
     @property
-    def passes_per_image(self) -> int:
-        return 2 * (3 + self.has_teacher)
+    def forward_passes(self) -> int:
+        return 2 * (1 + self.has_teacher)
 
     @property
     def views(self) -> tuple[Augmentation, ...]:
@@ -140,26 +150,28 @@ class Siamese(Objective):
             )
             return out.pooled, {"backbone": updated["batch_stats"]} if stats else {}
 
-        online, taught = [], []
+        views = []
         for view, pixels, keys in zip(self.views, examples["views"], examples["keys"], strict=True):
-            view_keys, online_keys, teacher_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(
-                keys
-            )
-            images = device.augment(view_keys, pixels, view, self.task.preprocessing)
+            view_keys, *model_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(keys)
+            views.append((device.augment(view_keys, pixels, view, self.task.preprocessing), *model_keys))
+        # One pass over both views sums the gradient across devices once. BatchNorm must see each alone.
+        together = not self.uses_batch_statistics
+        online, taught = [], []
+        for images, online_keys, teacher_keys in [jax.tree.map(_interleave, *views)] if together else views:
             features, stats = run(params, images, online_keys)
-            online.append(features)
+            online += _separate(features) if together else [features]
             if teacher:
-                taught.append(run(teacher, images, teacher_keys)[0])
+                features = run(teacher, images, teacher_keys)[0]
+                taught += _separate(features) if together else [features]
         return stats, (online, taught)
 
     def _apply(self, head: MlpHead, params: Tree, views: Any) -> Pair:
         def run(x: jax.Array) -> Any:
             return head.apply({"params": params}, x)
 
-        if not self.heads_see_both_views:
-            return run(views[0]), run(views[1])
-        both = run(jnp.stack(views, axis=1).reshape(2 * len(views[0]), -1))  # Interleaved, to stay on device.
-        return both[0::2], both[1::2]
+        if self.heads_see_both_views:
+            return _separate(run(_interleave(*views)))
+        return run(views[0]), run(views[1])
 
     def momentum(self, step: jax.Array) -> jax.Array | float:
         if self.spec.momentum_schedule == "constant":
