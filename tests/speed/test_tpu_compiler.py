@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.runs import tiny_flags
-from vit_jax import cli, load_config
+from vit_jax import UserError, cli, load_config
 from vit_jax.cli.plan import describe
 from vit_jax.experiment.plan import plan_training
 from vit_jax.models import Execution, kernels
@@ -116,3 +116,13 @@ def test_inference_finds_a_batch_that_cannot_be_doubled(capsys):
         capsys, *SMALL, "--inference", "--no_search", f"--config.batch_size={2 * largest['batch_size']}"
     )
     assert not doubled["fits"]
+
+
+@pytest.mark.parametrize("name", ["v5e-16", "v6e-64", "v4-32"])
+def test_the_tensor_axis_stays_within_a_host(name):
+    target = find_slice(name)
+    mesh = sharding.create_mesh(sharding.MeshSpec(fsdp=2, tensor=4), target.devices)
+    assert {len({device.process_index for device in group}) for group in mesh.devices.reshape(-1, 4)} == {1}
+    assert len(set(mesh.devices.flat)) == target.num_devices
+    with pytest.raises(UserError, match="4 devices of one host"):
+        plan_training(load_config("benchmark", {"mesh.tensor": 8}), name)

@@ -55,6 +55,7 @@ def slow(*case):
     [
         ("plain", 8, {}),
         ("plain", 8, {"mesh.fsdp": 8}),
+        ("plain", 8, {**EVERY_AXIS, "mesh.shard_optimizer": True}),
         ("plain", 8, {"mesh.tensor": 2}),
         ("plain", 1, {"microbatch_size": 4}),
         ("plain", 8, {**EVERY_AXIS, "execution.scan": True, "execution.remat": "full"}),
@@ -76,7 +77,7 @@ def test_loss_and_gradients_match_one_device(run, devices, layout):
 
 
 def test_state_is_made_in_its_shards_and_donated():
-    learner = learners.learner({**EVERY_AXIS, "optimizer.polyak": 0.9}, 8)
+    learner = learners.learner({**EVERY_AXIS, "optimizer.polyak": 0.9, "mesh.shard_optimizer": True}, 8)
     state = learner.init(seed=0)
     arrays = flatten(state)
 

@@ -21,6 +21,10 @@ from vit_jax.training.planning.slices import Slice, find_slice
 log = logging.getLogger(__name__)
 
 BASIS = "compiler estimates, not measurements"
+_UNREAD_WEIGHTS = (
+    "init_from was not read. Weights from PyTorch bring the exact GELU, which takes more memory; to plan with"
+    " it, pass --config.model.gelu=erf, or --config.model.name=None to read them."
+)
 
 
 def plan_training(config: Any, tpu: str, *, find_fit: bool = True) -> dict[str, Any]:
@@ -55,7 +59,7 @@ def plan_inference(config: Any, tpu: str, *, find_largest: bool = True) -> dict[
     """The forward pass from uint8 pixels to logits, at the config's batch and at the largest that fits."""
     target = find_slice(tpu)
     config, _ = _with_a_length(configs.load_config(config, {"microbatch_size": None}))
-    assembly = abstract_step(config, target.devices)
+    assembly = _assemble(config, target)
     result = _estimate_forward(assembly, target, assembly.recipe.batch_size)
     report = _report(assembly, result, 2.0 * assembly.macs)
     if not find_largest:
@@ -87,8 +91,13 @@ def _flags(start: search.Layout, layout: search.Layout) -> str:
     return " ".join(f"--config.{key}={value}" for key, value in changed)
 
 
+def _assemble(config: Any, target: Slice) -> Assembly:
+    target.check_tensor(read_recipe(config).mesh.tensor)
+    return abstract_step(config, target.devices)
+
+
 def _estimate_step(config: Any, target: Slice) -> tuple[Assembly, Estimate]:
-    assembly = abstract_step(config, target.devices)
+    assembly = _assemble(config, target)
     learner = assembly.learner
     settings = ", ".join(f"{key}={value}" for key, value in _layout(assembly).overrides().items())
     log.info(f"Compiling for {target.name} with {settings}. The first time takes minutes.")
@@ -134,13 +143,13 @@ def _training_report(assembly: Assembly, result: Estimate, knows_length: bool) -
 
 
 def _report(assembly: Assembly, result: Estimate, flops_per_image: float) -> dict[str, Any]:
-    target, execution = result.target, assembly.execution
+    target, execution, recipe = result.target, assembly.execution, assembly.recipe
     report = {
         "basis": BASIS,
         "tpu": target.name,
         "chips": target.chips,
         "hosts": target.hosts,
-        "model": assembly.recipe.model_name or assembly.recipe.init_from,
+        "model": recipe.model_name or recipe.init_from,
         "batch_size": result.images,
         "mesh": dict(assembly.learner.mesh.shape),
         **{name: getattr(execution, name) for name in ("dtype", "attention", "scan")},
@@ -167,5 +176,5 @@ def _report(assembly: Assembly, result: Estimate, flops_per_image: float) -> dic
         "costliest": [
             {"name": name, "cycles_per_image": result.per_image(n)} for name, n in cost.costliest(12)
         ],
-        "caveats": cost.caveats,
+        "caveats": [*cost.caveats, *([_UNREAD_WEIGHTS] if recipe.init_from and recipe.model_name else [])],
     }

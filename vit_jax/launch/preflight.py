@@ -39,6 +39,7 @@ def check(request: Request) -> Request:
         raise UserError(f"--slices={request.shards} is more than the sweep's {len(runs)} trials.")
     # `sweep.check` has built every model. What is left depends on the slice, through these keys alone.
     for run in {(run.batch_size, run.microbatch_size, str(run.mesh)): run for run in runs}.values():
+        request.machines.accelerator.check_tensor(run.mesh.tensor)
         experiment.check(run, num_devices=request.machines.accelerator.num_devices * request.slices_per_shard)
     check_paths(job, runs)
     return request

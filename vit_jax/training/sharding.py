@@ -30,7 +30,8 @@ class MeshSpec:
 
     fsdp: int = 1
     tensor: int = 1
-    shard_optimizer: bool = True  # Also spread the optimizer's state, and so its work, over the data axis.
+    # Spreads the optimizer's state over the data axis too. Gathering the update costs more than it saves.
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         check_range("mesh.fsdp", self.fsdp, 1)
@@ -58,20 +59,21 @@ def create_mesh(spec: MeshSpec | None = None, devices: Sequence[Any] | None = No
     """Only the data axis crosses slices, since the network between them is slow."""
     spec = spec or MeshSpec()
     devices = list(devices or jax.devices())
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
-    if devices[0].platform != "tpu":
-        grid = np.array(sorted(devices, key=lambda d: (d.process_index, d.id))).reshape(
-            spec.shape(len(devices))
-        )
-    elif slices > 1:
-        shape = spec.shape(len(devices) // slices)
-        grid = mesh_utils.create_hybrid_device_mesh(
-            shape, (slices, 1, 1), devices, allow_split_physical_axes=True
-        )
-    else:
-        grid = mesh_utils.create_device_mesh(
-            spec.shape(len(devices)), devices, allow_split_physical_axes=True
-        )
+    on_tpu = devices[0].platform == "tpu"
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if on_tpu else 1
+    shape = spec.shape(len(devices) // slices)
+    by_host = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.process_index, d.id))
+    grid = np.array(by_host).reshape(-1, *shape[1:])
+    if on_tpu:
+        if slices > 1:
+            torus = mesh_utils.create_hybrid_device_mesh(
+                shape, (slices, 1, 1), devices, allow_split_physical_axes=True
+            )
+        else:
+            torus = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        # These lay the tensor axis along a line of chips, which leaves a host's 2x2 block after two.
+        if all(len({d.process_index for d in group}) == 1 for group in torus.reshape(-1, spec.tensor)):
+            grid = torus
     # Explicit axes, the default of jax.make_mesh, fail on sharded convolutions and similarity matrices.
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
 

@@ -28,7 +28,7 @@ class Learner:
         mesh: Mesh,
         batch_size: int,
         *,
-        shard_optimizer: bool = True,
+        shard_optimizer: bool = False,
         queue_size: int = 0,
         watch_gradients: bool = False,
     ) -> None:

@@ -52,6 +52,13 @@ class Slice:
             return (self.chips >= 64,) * 3
         return tuple(side**2 == _MOST_CHIPS[self.tpu.name] for side in self.shape)
 
+    def check_tensor(self, tensor: int) -> None:
+        if (per_host := self.num_devices // self.hosts) % tensor:
+            raise UserError(
+                f"mesh.tensor={tensor} must divide the {per_host} devices of one host of a {self.name}."
+                " Use mesh.fsdp for the rest."
+            )
+
     @functools.cached_property
     def devices(self) -> list[Any]:
         if importlib.util.find_spec("libtpu") is None:
