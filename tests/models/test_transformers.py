@@ -143,6 +143,20 @@ def test_an_examples_dropout_does_not_depend_on_its_batch():
         model.apply(variables, IMAGES, train=True)
 
 
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_masks_are_as_independent_as_coin_tosses(rate):
+    keys = jax.random.split(jax.random.key(0), 16)
+    dropped = np.array(layers.dropout(np.ones((16, 64, 1024), np.float32), rate, keys)) == 0
+    scores = (dropped - rate) / np.sqrt(rate * (1 - rate))
+    # In standard errors: the mean, and correlations along the examples, the tokens and the units.
+    errors = [scores.mean() * 1024]
+    for axis, lags in enumerate([(1, 2, 5), (1, 2, 3, 8, 16), (1, 2, 3, 4, 8, 16, 64, 128, 256)]):
+        errors += [(scores * np.roll(scores, lag, axis)).mean() * 1024 for lag in lags]
+    assert np.abs(errors).max() < 4
+    for axis in range(3):  # Counts spread as binomial ones do: neither clumped nor too even.
+        assert scores.sum(axis).var() / scores.shape[axis] == pytest.approx(1, abs=0.15)
+
+
 def test_dropout_and_stochastic_depth_keep_the_mean():
     keys, ones = jax.random.split(jax.random.key(0), 4000), np.ones((4000, 4), np.float32)
     dropped, skipped = (

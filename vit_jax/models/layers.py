@@ -1,5 +1,7 @@
 """The small layers of a Transformer. Random ones take a key an example."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -30,8 +32,20 @@ def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
     if keys is None or not rate:
         return x
     shape = (len(x) // len(keys), *x.shape[1:])
-    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(keys)
+    keep = jax.vmap(lambda key: _cheap_bits(key, shape))(keys) >= jnp.uint32(int(rate * 2**32))
     return jnp.where(keep.reshape(x.shape), x / (1 - rate), 0)
+
+
+def _cheap_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A keyed hash of each element's place, whose high bits are as good as random.
+
+    Threefry for every activation nearly doubles a TPU step, and the TPU's own generator depends on the
+    sharding. The multipliers are those of Chris Wellons's lowbias32.
+    """
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + first
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x7FEB352D) + second
+    return (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B)
 
 
 def drop_path(branch: jax.Array, rate: float | jax.Array, keys: Keys) -> jax.Array:
