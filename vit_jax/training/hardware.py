@@ -70,12 +70,13 @@ def peak_flops(device: Any) -> float | None:
 def compiler_options(mesh: Any) -> dict[str, Any]:
     """For the train step.
 
-    The TPU compiler would cut each kernel's gradient into pieces to overlap its reduce-scatter. That stops
-    GELU and LayerNorm from fusing into the matmul, and pays only where activations are what is sent.
+    The TPU compiler would cut each matmul into pieces, to overlap the gathering of its weights or the
+    scattering of their gradient. That stops GELU and LayerNorm from fusing into the matmul, and pays only
+    where activations are what is sent.
     """
     if mesh.devices.flat[0].platform != "tpu" or mesh.shape["tensor"] > 1:
         return {}
-    return {"xla_tpu_enable_windowed_einsum_for_reduce_scatter": False}
+    return {f"xla_tpu_enable_windowed_einsum_for_{kind}": False for kind in ("all_gather", "reduce_scatter")}
 
 
 def is_ampere_or_later(device: Any) -> bool:
