@@ -156,7 +156,8 @@ class Siamese(Objective):
             views.append((device.augment(view_keys, pixels, view, self.task.preprocessing), *model_keys))
         # One pass over both views sums the gradient across devices once. BatchNorm must see each alone.
         together = not self.uses_batch_statistics
-        online, taught = [], []
+        online: list[jax.Array] = []
+        taught: list[jax.Array] = []
         for images, online_keys, teacher_keys in [jax.tree.map(_interleave, *views)] if together else views:
             features, stats = run(params, images, online_keys)
             online += _separate(features) if together else [features]
