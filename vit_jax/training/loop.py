@@ -100,6 +100,8 @@ class Loop:
         started = time.perf_counter()
         log.info("Compiling the step...")
         compiled = self.learner.step.lower(self._state, batch).compile()
+        # One host may have had the step cached, and on CPUs a first collective waits only 30 s for the rest.
+        hosts.gather(None)
         log.info(f"Compiled in {time.perf_counter() - started:.0f} s.")
         self._restart_clock()
         return compiled
