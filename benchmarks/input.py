@@ -29,6 +29,8 @@ TUNED = "the same, casting before the resize"  # As ours does: how much of the g
 CROP = {"crop": "inception", "flip": True}
 PIPELINES = {
     "vit-jax": [data.Augmentation(**CROP)],
+    # The baseline never antialiases, so this is its very resize.
+    "vit-jax, no antialiasing": [data.Augmentation(**CROP, antialias_above=1000.0)],
     "vit-jax, fast_decode": [data.Augmentation(**CROP, fast_decode=True)],
     "vit-jax, RandAugment(2, 10)": [data.Augmentation(**CROP, randaugment_ops=2)],
     "vit-jax, two views": [data.Augmentation(**CROP)] * 2,
@@ -124,8 +126,8 @@ def main(argv=None):
     )
     parser.add_argument("--photos", help="a folder of JPEGs (default: generated ones)")
     parser.add_argument("--batch_size", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=2.5, help="for each pipeline in each round")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each pipeline in each round")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--crop_only", action="store_true", help="time only the pipeline that has a target")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
