@@ -114,7 +114,7 @@ class _Counter:
     def _kernel(self, call: hlo.Instruction, computation: hlo.Computation) -> Charge:
         operands = _operands(call, computation)
         schedule, name = self.schedule(Kernel.of(call, operands), self.target), call.name.partition(".")[0]
-        if schedule.has_inner_loop:
+        if schedule.has_uncounted_loop:
             self.caveats.add(f"The kernel {name} has an inner loop, which is counted once.")
         scheduled = schedule.bundles * math.ceil(schedule.grid_steps / self.target.tpu.cores)
         return Charge(

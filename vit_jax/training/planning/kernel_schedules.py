@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
 
@@ -51,7 +52,7 @@ class Kernel:
 class Schedule:
     bundles: int  # Of one grid step, at one a cycle. Waits for memory are not in it, so it is a lower bound.
     grid_steps: int
-    has_inner_loop: bool  # If so, `bundles` holds that loop's body just once.
+    has_uncounted_loop: bool  # If so, `bundles` holds that loop's body just once.
 
 
 def mosaic_text(body: str) -> str:
@@ -64,14 +65,35 @@ def mosaic_text(body: str) -> str:
 
 def schedule(kernel: Kernel, target: Slice) -> Schedule:
     text = mosaic_text(kernel.body)
-    key = cache.key(target.tpu.name, text, kernel.request.replace(kernel.body, ""))
-    bundles = cache.remember(key, lambda: _count_bundles(kernel, target))
+    key = cache.key("depths", target.tpu.name, text, kernel.request.replace(kernel.body, ""))
+    return from_depths(cache.remember(key, lambda: _bundles_by_depth(kernel, target)), text)
+
+
+def from_depths(bundles: Sequence[int], text: str) -> Schedule:
+    """`bundles[n]` is how many lie inside n loops, and `text` is the kernel's Mosaic module."""
     grid = re.search(r"iteration_bounds = array<i64: ([\d, ]+)>", text)
     steps = math.prod(map(int, grid[1].split(","))) if grid else 1
-    return Schedule(bundles, steps, has_inner_loop=bool(re.search(r"scf\.(for|while)\b", text)))
+    loops = len(re.findall(r"scf\.(?:for|while)\b", text))
+    trips = _trips(text) if loops == 1 else None
+    depth = 1 + (steps > 1)  # The grid is itself a loop.
+    if trips is None or len(bundles) != depth + 1:
+        # A loop of one trip is compiled to straight-line code.
+        return Schedule(sum(bundles), steps, has_uncounted_loop=loops > 0 and trips != 1)
+    return Schedule(sum(bundles) + (trips - 1) * bundles[depth], steps, has_uncounted_loop=False)
 
 
-def _count_bundles(kernel: Kernel, target: Slice) -> int:
+def _trips(text: str) -> int | None:
+    """Of a module's only loop, if its bounds are constants, as `fori_loop` writes them."""
+    before, _, after = text.partition('scf.for"(')
+    known = {name: int(n) for name, n in re.findall(r'(%\w+) = \S+constant"\(\) {value = (-?\d+) :', before)}
+    for name, left, right in re.findall(r'(%\w+) = \S+addi"\((%\w+), (%\w+)\)', before):
+        if left in known and right in known:
+            known[name] = known[left] + known[right]
+    bounds = after.partition(")")[0].split(", ")[:3]
+    return len(range(*(known[name] for name in bounds))) if all(name in known for name in bounds) else None
+
+
+def _bundles_by_depth(kernel: Kernel, target: Slice) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
         flags += " --xla_jf_dump_llo_pass_label_regex=final_bundles"
@@ -86,11 +108,21 @@ def _count_bundles(kernel: Kernel, target: Slice) -> int:
             report = path.read_text(errors="replace")
             total = re.search(r"total scheduled bundles:\s*(\d+)", report)
             if total and "tpu_custom_call" in report and "-TLP-" not in path.name:
-                return int(total[1])
+                for listing in Path(folder).glob(f"{path.name.partition('-')[0]}-*[0-9]-final_bundles.txt"):
+                    if len(depths := read_depths(listing.read_text(errors="replace"))) == int(total[1]):
+                        return np.bincount(depths).tolist()
     raise RunFailed(
         "The TPU compiler gave no schedule for a Pallas kernel, so its cost is unknown. Plan with"
         f" --config.execution.attention=plain, or use the libtpu in constraints.txt. {done.stderr[-500:]}"
     )
+
+
+def read_depths(listing: str) -> list[int]:
+    """Each bundle's number of enclosing loops, which the compiler's listing shows as that many ">"."""
+    depths: list[int] = []
+    for marks, is_empty in re.findall(r"^\s*(?:0x[0-9a-f]+|0) +[A-Z, ]*: (>*) {(}?)", listing, re.MULTILINE):
+        depths.append(depths[-1] if is_empty and depths else len(marks))  # Idle bundles carry no marks.
+    return depths
 
 
 def _compile_alone(request: dict[str, Any], target: Slice) -> None:
