@@ -117,9 +117,12 @@ def test_a_constant_filter_has_a_finite_gradient():
     assert np.isfinite(gradient).all()
 
 
-@pytest.mark.parametrize("axis", [1, 2])
-def test_axial_attention_matches_plain_loops(axis):
-    layer, x = AxisAttention(ModelSpec("axial_resnet", num_heads=2), axis, train=False), noise(2, 3, 5, 8)
+@pytest.mark.parametrize(("axis", "path"), [(1, "plain"), (2, "plain"), (1, "pallas")])
+def test_axial_attention_matches_plain_loops(axis, path):
+    layer = AxisAttention(
+        ModelSpec("axial_resnet", num_heads=2), Execution(attention=path), axis, train=False
+    )
+    x = noise(2, 3, 5, 8)
     variables = randomised(jax.eval_shape(layer.init, KEY, x))
     params, stats = variables["params"], variables["batch_stats"]
 

@@ -61,6 +61,7 @@ def test_defaults(on, dtype, path, teraflops):
         ({"spec": model_spec("B/16", attention_dropout=0.1)}, "attention_dropout"),
         ({"spec": model_spec("B/16", num_heads=64)}, "multiple of 8"),
         ({"size": 1024}, "tokens"),
+        ({"spec": model_spec("AxialResNet50"), "size": 512}, "on-chip memory"),
     ],
 )
 def test_auto_avoids_what_a_named_kernel_refuses(options, reason):
@@ -72,6 +73,14 @@ def test_auto_avoids_what_a_named_kernel_refuses(options, reason):
 def test_a_kernel_for_other_hardware_is_refused():
     with pytest.raises(UserError, match="NVIDIA"):
         choose(V5E, "cudnn")
+
+
+def test_only_pallas_has_a_kernel_for_an_axial_resnet():
+    spec, a100 = model_spec("AxialResNet50"), device("NVIDIA A100-SXM4-40GB", "8.0")
+    assert [choose(V5E, spec=spec, size=size) for size in (224, 384)] == ["pallas", "pallas"]
+    assert choose(a100, spec=spec) == choose(V5E, spec=model_spec("ResNet50")) == "plain"
+    with pytest.raises(UserError, match="relative positions"):
+        choose(a100, "cudnn", spec)
 
 
 def crashing(kernel):
@@ -90,20 +99,31 @@ def wrong_only_backwards(kernel):
 
 
 def not_a_number(kernel):
-    return lambda inputs, biases, **options: inputs[0] * np.nan
+    return lambda *args, **options: kernel(*args, **options) * np.nan
 
 
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [(None, None), (crashing, "Mosaic failed"), (wrong_only_backwards, "differs"), (not_a_number, "differs")],
 )
-def test_the_start_up_check(fault, warning, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("kernel", "spec", "size"),
+    [
+        ("fused_attention", model_spec("B/16", width=32, num_heads=2), 224),
+        (
+            "fused_axial_attention",
+            model_spec("AxialResNet50", units=(1,), width_factor=1 / 16, num_heads=2),
+            20,
+        ),
+    ],
+    ids=["vit", "axial_resnet"],
+)
+def test_the_start_up_check(kernel, spec, size, fault, warning, monkeypatch, caplog):
     monkeypatch.setattr(kernel_choice, "_kernel_for", lambda device: "pallas")  # Interpreted here.
     if fault:
-        monkeypatch.setattr(kernels, "fused_attention", fault(kernels.fused_attention))
-    spec = model_spec("B/16", width=32, num_heads=2)
+        monkeypatch.setattr(kernels, kernel, fault(getattr(kernels, kernel)))
     with caplog.at_level(logging.WARNING):
-        path = kernel_choice.choose_attention("auto", spec, (224, 224), Execution("bfloat16"), verify=True)
+        path = kernel_choice.choose_attention("auto", spec, (size, size), Execution("bfloat16"), verify=True)
     assert path == ("plain" if fault else "pallas")
     assert warning in caplog.text if fault else not caplog.text
 

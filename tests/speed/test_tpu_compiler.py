@@ -6,6 +6,7 @@ import json
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.runs import tiny_flags
@@ -59,6 +60,31 @@ def test_a_compiled_loop_is_counted_by_its_trips():
     assert cycles(700) == pytest.approx(7 * cycles(100), rel=0.02)
 
 
+@pytest.mark.parametrize("steps", [4, pytest.param(1, marks=slow)])
+def test_a_kernels_loop_is_counted_by_its_trips(steps):
+    target = find_slice("v5e-4")
+    _, (x,) = on_one_device(target, (steps * 256, 128))
+
+    def counted(loop):
+        def kernel(x_ref, out_ref):
+            def body(*_):
+                out_ref[...] = jnp.sin(out_ref[...].astype(jnp.float32)).astype(out_ref.dtype)
+
+            out_ref[...] = x_ref[...]
+            loop(body)
+
+        block = pl.BlockSpec((256, 128), lambda i: (i, 0))
+        call = pl.pallas_call(kernel, x, grid=(steps,), in_specs=[block], out_specs=block)
+        return estimate(jax.jit(call).lower(x), target, 1, Memory(0)).cost
+
+    once, looped = counted(lambda body: body()), counted(lambda body: jax.lax.fori_loop(3, 53, body, None))
+    assert (
+        looped.cycles("kernel") == pytest.approx(50 * once.cycles("kernel"), rel=0.2) and not looped.caveats
+    )
+    open_ended = counted(lambda body: jax.lax.fori_loop(0, 50 + pl.program_id(0), body, None))
+    assert "counted once" in open_ended.caveats[0]
+
+
 @slow
 @pytest.mark.parametrize("name", ["v3-8", "v4-8", "v5e-1", "v5p-8", "v6e-4", "v7-8"])
 def test_each_generations_peak_agrees_with_the_compilers_own_model(name):
@@ -79,6 +105,33 @@ def test_the_kernels_compile(name, tokens, heads, dim):
     execution = Execution("bfloat16", attention="pallas", mesh=mesh)
     loss = jax.value_and_grad(lambda *args: kernels.fused_attention(*args, heads, execution).sum(), (0, 1))
     text = jax.jit(loss).lower([x] * 3, [bias] * 3).compile().as_text()
+    assert text.count('custom_call_target="tpu_custom_call"') == 2
+
+
+@slow
+@pytest.mark.parametrize("name", ["v4-8", "v5e-4", "v5p-8", "v6e-4", "v7-8"])
+@pytest.mark.parametrize(
+    ("length", "depth", "dtype"),
+    # The first of each dtype are the largest that `lines_fit` allows.
+    [
+        (104, 16, "bfloat16"),
+        (24, 64, "bfloat16"),
+        (80, 16, "float32"),
+        (28, 16, "bfloat16"),
+        (7, 64, "bfloat16"),
+        (1, 2, "bfloat16"),
+    ],
+)
+def test_the_axial_kernels_compile(name, length, depth, dtype):
+    assert kernels.axial_obstacle("pallas", length, 2 * depth, dtype) is None
+    tables = [(2 * length - 1, d) for d in (depth // 2, depth // 2, depth)]
+    mesh, (x, *tables) = on_one_device(find_slice(name), (8, 32, length, 4 * depth), *tables)
+    execution = Execution(dtype, attention="pallas", mesh=mesh)
+
+    def loss(x, tables):
+        return kernels.fused_axial_attention(x.astype(dtype), tables, execution).sum()
+
+    text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(x, tables).compile().as_text()
     assert text.count('custom_call_target="tpu_custom_call"') == 2
 
 

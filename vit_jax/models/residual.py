@@ -108,6 +108,7 @@ class Unit(nn.Module):
     """A bottleneck unit: its input to a map that is `EXPANSION * width` wide."""
 
     spec: ModelSpec
+    execution: Execution
     width: int
     stride: int
     train: bool
@@ -151,7 +152,8 @@ class Stage(nn.Module):
         width = root_width(self.spec) * 2**self.index
         for j in range(self.spec.units[self.index]):
             stride = 2 if self.index and not j else 1
-            x = self.execution.shard_batch(unit(self.spec, width, stride, self.train, name=f"unit_{j}")(x))
+            x = unit(self.spec, self.execution, width, stride, self.train, name=f"unit_{j}")(x)
+            x = self.execution.shard_batch(x)
         return x
 
 

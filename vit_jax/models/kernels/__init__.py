@@ -1,13 +1,14 @@
-"""Fused self-attention: Pallas on TPUs, cuDNN on NVIDIA GPUs. Neither gives weights or biases scores."""
+"""Fused self-attention: Pallas on TPUs, cuDNN on NVIDIA GPUs. None gives the attention weights."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from vit_jax.models.execution import BATCH_AXES, Execution
-from vit_jax.models.kernels.tiling import MAX_TOKENS
+from vit_jax.models.kernels.tiling import MAX_TOKENS, lines_fit
 
 Qkv = Sequence[jax.Array]
 
@@ -23,6 +24,15 @@ def obstacle(path: str, tokens: int, head_dim: int, dtype: str) -> str | None:
     return None
 
 
+def axial_obstacle(path: str, length: int, depth: int, dtype: str) -> str | None:
+    """As `obstacle`, for an AxialResNet's lines. `depth` sums a head's query, key and value."""
+    if path != "pallas":
+        return "it has no relative positions"
+    if not lines_fit(length, depth, jnp.dtype(dtype).itemsize):
+        return f"lines of {length} positions with {depth} channels a head do not fit in on-chip memory"
+    return None
+
+
 def fused_attention(inputs: Qkv, biases: Qkv, num_heads: int, execution: Execution) -> jax.Array:
     """Runs `execution.attention`'s kernel on each device's images and heads. Off TPUs, Pallas is interpreted.
 
@@ -33,23 +43,44 @@ def fused_attention(inputs: Qkv, biases: Qkv, num_heads: int, execution: Executi
       execution: Its path must not be "plain".
     """
     batch, _, width = inputs[0].shape
-    mesh = execution.mesh
     if execution.attention == "cudnn":
         kernel = functools.partial(_cudnn, head_dim=width // num_heads)
     else:
         kernel = functools.partial(
             _pallas, head_dim=width // num_heads, interpret=execution.platform != "tpu"
         )
-    if mesh is None:
-        return kernel(inputs, biases)
-    # XLA cannot partition a kernel. Whatever does not divide evenly is repeated on each device.
-    images = BATCH_AXES if batch % (mesh.size // mesh.shape["tensor"]) == 0 else None
-    heads = "tensor" if num_heads % mesh.shape["tensor"] == 0 else None
+    images, heads = _split(execution, batch, num_heads)
     spec = PartitionSpec(images, None, heads)
-    on_each = jax.shard_map(
-        kernel, mesh=mesh, in_specs=(spec, PartitionSpec(heads)), out_specs=spec, check_vma=False
+    return _on_each_device(kernel, execution, spec, PartitionSpec(heads))(inputs, biases)
+
+
+def fused_axial_attention(qkv: jax.Array, tables: Qkv, execution: Execution) -> jax.Array:
+    """`axial_resnet.attend_along`, by its Pallas kernel on each device's images and heads."""
+    from vit_jax.models.kernels import pallas_axial
+
+    kernel = functools.partial(pallas_axial.attention, interpret=execution.platform != "tpu")
+    images, heads = _split(execution, len(qkv), qkv.shape[-1] // sum(table.shape[1] for table in tables))
+    spec = PartitionSpec(images, None, None, heads)
+    return _on_each_device(kernel, execution, spec, PartitionSpec())(qkv, tables)
+
+
+def _split(execution: Execution, batch: int, num_heads: int) -> tuple[tuple[str, ...] | None, str | None]:
+    """The mesh axes of images and of heads. Whatever does not divide evenly is repeated on each device."""
+    if (mesh := execution.mesh) is None:
+        return None, None
+    images = BATCH_AXES if batch % (mesh.size // mesh.shape["tensor"]) == 0 else None
+    return images, "tensor" if num_heads % mesh.shape["tensor"] == 0 else None
+
+
+def _on_each_device(
+    kernel: Callable[..., jax.Array], execution: Execution, activations: PartitionSpec, weights: PartitionSpec
+) -> Callable[..., jax.Array]:
+    """XLA cannot partition a kernel."""
+    if execution.mesh is None:
+        return kernel
+    return jax.shard_map(
+        kernel, mesh=execution.mesh, in_specs=(activations, weights), out_specs=activations, check_vma=False
     )
-    return on_each(inputs, biases)
 
 
 def _pallas(inputs: Qkv, biases: Qkv, *, head_dim: int, interpret: bool) -> jax.Array:

@@ -4,7 +4,7 @@ An image has few enough tokens for all of a head's keys to stay on the chip, so 
 softmax, and scores never reach HBM. Scores are held as [keys, queries]: the softmax then reduces across
 vector registers instead of within them, and a head of any size is a slice of rows of a transposed operand.
 
-The kernels have no inner loop and fetch each block once. `vit-jax plan` relies on both to cost them.
+The kernels fetch each block once, which `vit-jax plan` relies on to cost them.
 """
 
 import collections

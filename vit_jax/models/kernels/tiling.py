@@ -14,6 +14,7 @@ _ELEMENTS_PER_STEP = 350_000
 _ELEMENTS_PER_BLOCKED_STEP = 250_000
 _MAX_TOKENS_FOR_WIDE_BLOCKS = 1400
 _SCORES_IN_FLIGHT = 3 * 200 * 256
+_ON_CHIP_BYTES = 15 * 2**20  # Of the 16 MiB that a kernel gets on every generation.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,14 @@ def sequences_to_pack(batch: int, tokens: int) -> int:
     if tokens > LANES // 4:
         return 1
     return max(n for n in _divisors(batch) if n * tokens <= LANES)
+
+
+def lines_fit(length: int, depth: int, itemsize: int) -> bool:
+    """Whether the axial backward kernel has room for a head whose query, key and value total `depth`."""
+    # In float32: the table and its gradient, each twice a line's length, and three working copies.
+    # Then two buffers for each of those three. The output's gradient is half the size of the others.
+    element_bytes = 4 * (2 + 2 + 2.5) + itemsize * 2 * 2.5
+    return element_bytes * depth * _round_up(length, 8) * LANES <= _ON_CHIP_BYTES
 
 
 def _divisors(n: int) -> list[int]:
