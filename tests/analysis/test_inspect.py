@@ -19,6 +19,7 @@ from vit_jax.data.specs import Preprocessing
 from vit_jax.models import Classifier, ModelSpec
 from vit_jax.models.attention import MAPS
 from vit_jax.models.axial_resnet import AxisAttention, by_offset
+from vit_jax.models.execution import Execution
 
 VIT = ModelSpec(width=16, depth=2, mlp_dim=16, num_heads=2, patch_size=4)
 AXIAL = VIT.replace(family="axial_vit", pool="mean", depth=1)
@@ -71,7 +72,8 @@ def test_an_axial_resnets_distances_follow_its_grids():
 
 
 def test_an_axial_resnets_weights_are_the_ones_that_made_its_output():
-    layer, x = AxisAttention(AXIAL_RESNET, 2, False), PICTURES[:1].reshape(1, 3, 12, 8) / np.float32(99)
+    layer = AxisAttention(AXIAL_RESNET, Execution(), 2, False)
+    x = PICTURES[:1].reshape(1, 3, 12, 8) / np.float32(99)
     variables = randomised(jax.eval_shape(layer.init, jax.random.key(0), x))
     variables["params"]["out_norm"] = {"scale": np.ones(8), "bias": np.zeros(8)}
     variables["batch_stats"]["out_norm"] = {"var": np.ones(8), "mean": np.zeros(8)}

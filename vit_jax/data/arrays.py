@@ -67,7 +67,7 @@ class SyntheticStore(ArrayStore):
     @functools.cached_property
     def _noise(self) -> np.ndarray:
         random = np.random.RandomState(zlib.crc32(self._split.encode()))
-        return random.randint(0, 64, (self._POOL, *self.shape), np.uint8)
+        return random.randint(0, 64, (self._POOL, *self.shape), dtype=np.uint8)
 
     def pixels(self, ids: np.ndarray) -> np.ndarray:
         height, width, channels = self.shape

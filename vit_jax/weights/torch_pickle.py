@@ -21,7 +21,7 @@ from vit_jax.errors import UserError
 
 LEGACY_START = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # Before PyTorch 1.6.
 
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     "FloatStorage": "<f4",
     "DoubleStorage": "<f8",
     "HalfStorage": "<f2",
