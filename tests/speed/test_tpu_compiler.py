@@ -153,11 +153,20 @@ SMALL = ("--config=benchmark:model=B/16", "--config.model.depth=1", "--config.mo
 
 @slow
 def test_the_suggested_flags_fit(capsys):
-    report = plan(capsys, *SMALL, "--config.batch_size=131072")
+    # A second block, since the last one keeps activations for the class token alone.
+    crowded = (*(flag.replace("depth=1", "depth=2") for flag in SMALL), "--config.batch_size=32768")
+    report = plan(capsys, *crowded)
     assert not report["fits"] and report["hbm_bytes"] > report["hbm_capacity_bytes"]
     assert report["suggestion"]["flags"] in describe(report)
-    again = plan(capsys, *SMALL, "--config.batch_size=131072", *report["suggestion"]["flags"].split())
+    again = plan(capsys, *crowded, *report["suggestion"]["flags"].split())
     assert again["fits"] and again["cycles_per_image"] == report["suggestion"]["cycles_per_image"]
+
+
+@slow
+def test_nothing_is_suggested_when_the_pixels_alone_overflow(capsys):
+    report = plan(capsys, *SMALL, "--config.batch_size=131072")
+    assert not report["fits"] and report["suggestion"] is None
+    assert "smaller batch_size" in describe(report)
 
 
 @slow

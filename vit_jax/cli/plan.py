@@ -38,7 +38,10 @@ def describe(report: dict[str, Any]) -> str:
     if suggestion := report.get("suggestion"):
         sections += [f"The cheapest settings found that fit:\n  {suggestion['flags']}", _table(suggestion)]
     elif "suggestion" in report:
-        sections.append("No sharding, remat or microbatch fits. Use a larger slice or a smaller image_size.")
+        sections.append(
+            "No sharding, remat or microbatch fits. Use a larger slice, or a smaller batch_size or"
+            " image_size: a microbatch shrinks the activations, but the whole batch's pixels stay in memory."
+        )
     if largest := report.get("largest_batch"):
         sections.append(
             f"The largest batch that fits is about {largest['batch_size']:,}"
