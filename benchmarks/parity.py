@@ -8,6 +8,7 @@ FOLDER holds images and a labels.csv with the columns `file` and `label` (the cl
 import argparse
 import csv
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def labelled_images(folder: Path) -> tuple[list[Path], np.ndarray]:
 
 def exported_logits(format: str, path: str, pixels: torch.Tensor) -> np.ndarray:
     if format == "onnx":
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         return onnxruntime.InferenceSession(path).run(None, {"pixel_values": pixels.numpy()})[0]

@@ -10,6 +10,7 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="true",
     JAX_PLATFORMS="cpu",
     MPLBACKEND="Agg",
+    ORT_DISABLE_TELEMETRY="1",  # Once imported, onnxruntime would report to its makers in the background.
 )
 CACHE = Path(__file__).parents[1] / ".cache"
 os.environ.setdefault("VIT_JAX_CACHE", str(CACHE))
