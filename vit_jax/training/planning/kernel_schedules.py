@@ -104,17 +104,26 @@ def _bundles_by_depth(kernel: Kernel, target: Slice) -> list[int]:
         }
         command = [sys.executable, "-m", __name__, target.name]
         done = subprocess.run(command, input=kernel.request, env=environment, text=True, capture_output=True)
-        for path in Path(folder).glob("*schedule-analysis_final_bundles.txt"):
-            report = path.read_text(errors="replace")
-            total = re.search(r"total scheduled bundles:\s*(\d+)", report)
-            if total and "tpu_custom_call" in report and "-TLP-" not in path.name:
-                for listing in Path(folder).glob(f"{path.name.partition('-')[0]}-*[0-9]-final_bundles.txt"):
-                    if len(depths := read_depths(listing.read_text(errors="replace"))) == int(total[1]):
-                        return np.bincount(depths).tolist()
+        if (depths := _dumped_depths(Path(folder))) is not None:
+            return np.bincount(depths).tolist()
     raise RunFailed(
         "The TPU compiler gave no schedule for a Pallas kernel, so its cost is unknown. Plan with"
         f" --config.execution.attention=plain, or use the libtpu in constraints.txt. {done.stderr[-500:]}"
     )
+
+
+def _dumped_depths(folder: Path) -> list[int] | None:
+    """`read_depths` of the kernel's listing, which is the one as long as its schedule's report says."""
+    for path in folder.glob("*schedule-analysis_final_bundles.txt"):
+        report = path.read_text(errors="replace")
+        total = re.search(r"total scheduled bundles:\s*(\d+)", report)
+        if not total or "tpu_custom_call" not in report or "-TLP-" in path.name:
+            continue
+        for listing in folder.glob(f"{path.name.partition('-')[0]}-*[0-9]-final_bundles.txt"):
+            depths = read_depths(listing.read_text(errors="replace"))
+            if len(depths) == int(total[1]):
+                return depths
+    return None
 
 
 def read_depths(listing: str) -> list[int]:
