@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from vit_jax.errors import UserError, check_choice
 from vit_jax.models.execution import ATTENTION_PATHS, MESH_AXES, Execution
 from vit_jax.models.spec import ModelSpec
-from vit_jax.training import hardware
+from vit_jax.training import hardware, hosts
 from vit_jax.training.kernel_check import Case, cases_of, kernel_error
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ def _obstacle(path: str, device: Any, spec: ModelSpec, cases: list[Case], dtype:
 def _fault_on_any_host(execution: Execution, cases: list[Case]) -> str | None:
     """All hosts must compile the same step, so one host's failure is everyone's."""
     fault = _fault(execution, cases)
-    if jax.process_count() > 1 and multihost_utils.process_allgather(np.array(bool(fault))).any():
+    if any(hosts.gather(bool(fault))):
         return fault or "failed its check on another host"
     return fault
 
