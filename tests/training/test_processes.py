@@ -28,10 +28,14 @@ MOCO = {
 }
 
 
-def start_hosts(workdir, overrides, count=2, devices=2, second=None, folders=(None, None)):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def start_hosts(workdir, overrides, count=2, devices=2, second=None, folders=(None, None)):
+    address = free_address()
 
     def flags(index):
         cluster = [f"--coordinator={address}", f"--num_processes={count}", f"--process_id={index}"]
@@ -118,6 +122,36 @@ def test_the_survivor_exits_when_its_peer_dies(tmp_path):
 def test_hosts_with_different_configs_are_refused(tmp_path):
     for log in finish(start_hosts(tmp_path, {}, second={"seed": 1}), 2, 2):
         assert "seed: host 0 has 0, host 1 has 1" in log
+
+
+CHOOSE_A_KERNEL = """
+import sys
+from vit_jax.models import Execution, kernels, model_spec
+from vit_jax.training import hosts, kernel_choice
+
+address, index, broken = sys.argv[1:]
+hosts.start(address, 2, int(index))
+kernel_choice._kernel_for = lambda device: "pallas"  # Interpreted here.
+if index == broken:
+    sound = kernels.fused_attention
+    kernels.fused_attention = lambda *args, **options: 2 * sound(*args, **options)
+spec = model_spec("B/16", width=32, num_heads=2)
+print(kernel_choice.choose_attention("auto", spec, (64, 64), Execution("bfloat16"), verify=True))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("broken", "path"), [("none", "pallas"), ("1", "plain")])
+def test_a_kernel_that_fails_on_one_host_is_dropped_by_both(broken, path, tmp_path):
+    address, outputs = free_address(), [tmp_path / index for index in "01"]
+    processes = []
+    for output in outputs:
+        with output.open("w") as file:
+            command = [sys.executable, "-c", CHOOSE_A_KERNEL, address, output.name, broken]
+            processes.append(subprocess.Popen(command, stdout=file, stderr=subprocess.PIPE, text=True))
+    logs = finish(processes, 0, 0)
+    assert [output.read_text().split()[-1] for output in outputs] == [path, path]
+    assert ("on another host" in logs[0], "differs" in logs[1]) == (path == "plain",) * 2
 
 
 @pytest.mark.slow
