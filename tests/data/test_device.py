@@ -124,7 +124,8 @@ def test_an_image_depends_on_its_own_key_alone():
 def test_mixed_targets_are_the_shares_of_the_pixels(options, cut_share):
     targets = np.eye(3, dtype=np.float32)
     images = np.broadcast_to(targets[:, None, None], (3, 12, 10, 3))
-    run = jax.jit(jax.vmap(lambda key: mixing.mix(key, images, targets, Augmentation(**options))))
+    own, others = (images, targets), mixing.partners((images, targets))
+    run = jax.jit(jax.vmap(lambda key: mixing.mix(key, own, others, Augmentation(**options))))
     mixed, shares = map(np.asarray, run(jax.random.split(jax.random.key(0), 500)))
     np.testing.assert_allclose(mixed.mean(axis=(2, 3)), shares, atol=1e-5)
     np.testing.assert_allclose(shares[:, 1, 1] + shares[:, 1, 0], 1, atol=1e-5)

@@ -129,7 +129,9 @@ def test_masked_patch_losses(target):
 
     def reference(p, _, batch):
         key = jax.random.fold_in(jax.random.key(0), 0)
-        drawn = jax.device_get(jax.jit(lambda: learner.objective.prepare(batch, key) | {"keys": 0})())
+        drawn = jax.device_get(
+            jax.jit(lambda: learner.objective.prepare(batch, key) | {"keys": 0, "view_keys": 0})()
+        )
         pixels = np.array(batch["views"][0])
         clean = embed(pixels, p["backbone"])
         x = [

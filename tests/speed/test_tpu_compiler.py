@@ -152,9 +152,10 @@ SMALL = ("--config=benchmark:model=B/16", "--config.model.depth=1", "--config.mo
 
 
 @slow
-def test_the_suggested_flags_fit(capsys):
-    # A second block, since the last one keeps activations for the class token alone.
-    crowded = (*(flag.replace("depth=1", "depth=2") for flag in SMALL), "--config.batch_size=32768")
+# Activations overflow only with a second block, since the last one keeps them for the class token alone.
+@pytest.mark.parametrize(("depth", "batch"), [(1, 131072), (2, 32768)], ids=["float_pixels", "activations"])
+def test_the_suggested_flags_fit(depth, batch, capsys):
+    crowded = (*(flag.replace("depth=1", f"depth={depth}") for flag in SMALL), f"--config.batch_size={batch}")
     report = plan(capsys, *crowded)
     assert not report["fits"] and report["hbm_bytes"] > report["hbm_capacity_bytes"]
     assert report["suggestion"]["flags"] in describe(report)
@@ -164,7 +165,7 @@ def test_the_suggested_flags_fit(capsys):
 
 @slow
 def test_nothing_is_suggested_when_the_pixels_alone_overflow(capsys):
-    report = plan(capsys, *SMALL, "--config.batch_size=131072")
+    report = plan(capsys, *SMALL, "--config.batch_size=524288")  # 18 GiB of uint8 a chip.
     assert not report["fits"] and report["suggestion"] is None
     assert "smaller batch_size" in describe(report)
 

@@ -92,15 +92,23 @@ def test_state_is_made_in_its_shards_and_donated():
     assert all(array.is_deleted() for name, array in arrays.items() if name != "seed")
 
 
+def working_memory(overrides):
+    learner = learners.learner(overrides)
+    lowered = jax.jit(learner.gradients).lower(learner.abstract_state, learner.abstract_batch)
+    return lowered.compile().memory_analysis().temp_size_in_bytes
+
+
 def test_microbatches_save_compiled_memory():
     run = {"objective.name": "moco_v3", "image_size": 32, "batch_size": 128, "model.depth": 2}
+    assert working_memory({**run, "microbatch_size": 8}) < working_memory(run) / 6
 
-    def memory(**more):
-        learner = learners.learner({**run, **more})
-        lowered = jax.jit(learner.gradients).lower(learner.abstract_state, learner.abstract_batch)
-        return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(microbatch_size=8) < memory() / 6
+@pytest.mark.parametrize("run", ["supervised", "masked_patch"])
+def test_only_a_microbatch_is_held_as_floats(run):
+    sizes = {"image_size": 32, "model.patch_size": 16, "batch_size": 1024, "microbatch_size": 8}
+    batch_as_float32 = 1024 * 32 * 32 * 3 * 4
+    objective = {"objective.name": run} | ({"augment.mixup": 0.5} if run == "supervised" else {})
+    assert working_memory(objective | sizes) < batch_as_float32
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,28 @@
 """Mixup and CutMix, on the device, with one draw for the whole batch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from vit_jax.data.specs import Augmentation
 
+Labelled = tuple[jax.Array, jax.Array]  # Images [batch, H, W, C] and their targets [batch, classes].
 
-def mix(
-    key: jax.Array, images: jax.Array, targets: jax.Array, augmentation: Augmentation
-) -> tuple[jax.Array, jax.Array]:
-    """Blends each image [batch, H, W, C] and its targets [batch, classes] with those of the row before.
+
+def partners(rows: Any) -> Any:
+    """For each row of these arrays, the row before.
 
     Pairing neighbours moves one image between devices, where reversing the batch would move them all.
     """
-    if not augmentation.mixup and not augmentation.cutmix:
-        return images, targets
+    return jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), rows)
+
+
+def mix(key: jax.Array, examples: Labelled, others: Labelled, augmentation: Augmentation) -> Labelled:
+    """Blends each example with the same row of `others`."""
+    if not augmentation.mixes:
+        return examples
+    (images, targets), (other_images, other_targets) = examples, others
     choice_key, share_key, box_key = jax.random.split(key, 3)
     both = augmentation.mixup and augmentation.cutmix
     cuts = jax.random.bernoulli(
@@ -26,8 +34,8 @@ def mix(
     if augmentation.cutmix:
         own = jnp.where(cuts, ~_box(box_key, images.shape[1], images.shape[2], 1 - share), own)
     kept = own.mean()  # What a box really covers, once the edges have clipped it.
-    mixed = own * images + (1 - own) * jnp.roll(images, 1, axis=0)
-    return mixed.astype(images.dtype), kept * targets + (1 - kept) * jnp.roll(targets, 1, axis=0)
+    mixed = own * images + (1 - own) * other_images
+    return mixed.astype(images.dtype), kept * targets + (1 - kept) * other_targets
 
 
 def _box(key: jax.Array, height: int, width: int, area: jax.Array) -> jax.Array:

@@ -131,3 +131,7 @@ class Augmentation:
             )
         if len(self.blur_sigma) != 2 or not 0 < self.blur_sigma[0] <= self.blur_sigma[1]:
             raise UserError(f"augment.blur_sigma is a positive (lowest, highest), not {self.blur_sigma}.")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)

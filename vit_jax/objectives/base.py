@@ -89,7 +89,10 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:
-        """Turns the pipeline's whole batch into `loss`'s input: arrays with a row an example."""
+        """Turns the pipeline's whole batch into `loss`'s input: arrays with a row an example.
+
+        Leave the pixels as uint8 and augment them in `loss`, so that only a microbatch is ever floats.
+        """
 
     @abc.abstractmethod
     def loss(

@@ -52,7 +52,8 @@ class LinearProbe(Supervised):
         return jnp.stack([features.astype(jnp.float32) @ h["kernel"] + h["bias"] for h in heads], axis=1)
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
-        logits, targets = self.logits({"params": params, **state}, examples["images"]), examples["targets"]
+        images, targets = self.images_and_targets(examples)
+        logits = self.logits({"params": params, **state}, images)
         each = jnp.broadcast_to(targets[:, None], logits.shape)
         losses = cross_entropy(logits, each, self.spec.loss, self.spec.label_smoothing).mean(0)
         accuracies = jnp.take_along_axis(targets, logits.argmax(-1), axis=1).mean(0)

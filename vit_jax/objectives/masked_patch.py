@@ -54,7 +54,7 @@ class MaskedPatch(Objective):
             raise UserError(
                 f"3-bit colours of {channels} channels are too many; use objective.target=pixels."
             )
-        if task.augmentation.mixup or task.augmentation.cutmix:
+        if task.augmentation.mixes:
             raise UserError("masked_patch has no labels to mix; set augment.mixup and augment.cutmix to 0.")
         self.backbone = create_backbone(model, task.execution)
         self.colours = LEVELS**channels
@@ -70,21 +70,20 @@ class MaskedPatch(Objective):
         return variables
 
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:
-        task, preprocessing, size = self.task, self.task.preprocessing, self.task.model.patch_size
         (view,) = batch["views"]
         view_keys, mask_keys, model_keys = (
             example_keys(part, len(view)) for part in jax.random.split(key, 3)
         )
-        images = device.augment(view_keys, view, task.augmentation, preprocessing)
+        patches = math.prod(side // self.task.model.patch_size for side in view.shape[1:3])
+        corruption = jax.vmap(lambda one: draw_corruption(one, patches, self.spec.corruption))(mask_keys)
+        return {"pixels": view, "view_keys": view_keys, "keys": model_keys, **corruption}
+
+    def _targets(self, images: jax.Array) -> jax.Array:
+        preprocessing, size = self.task.preprocessing, self.task.model.patch_size
         if self.spec.target == "pixels":
-            targets = cut_patches(images, size).reshape(len(view), -1, self.decoder.features)
-        else:
-            pixels = jnp.round(255 * (images * jnp.array(preprocessing.std) + jnp.array(preprocessing.mean)))
-            targets = colour_classes(pixels, size, CELLS[self.spec.target])
-        corruption = jax.vmap(lambda one: draw_corruption(one, targets.shape[1], self.spec.corruption))(
-            mask_keys
-        )
-        return {"images": images, "targets": targets, "keys": model_keys, **corruption}
+            return cut_patches(images, size).reshape(len(images), -1, self.decoder.features)
+        pixels = jnp.round(255 * (images * jnp.array(preprocessing.std) + jnp.array(preprocessing.mean)))
+        return colour_classes(pixels, size, CELLS[self.spec.target])
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
         def corrupt(embeddings: jax.Array) -> jax.Array:
@@ -94,10 +93,14 @@ class MaskedPatch(Objective):
             )
             return jnp.where(examples["masked"][..., None], params["mask_token"].astype(shown.dtype), shown)
 
-        stats, targets, scored = state["batch_stats"], examples["targets"], examples["scored"]
+        task = self.task
+        images = device.augment(
+            examples["view_keys"], examples["pixels"], task.augmentation, task.preprocessing
+        )
+        stats, targets, scored = state["batch_stats"], self._targets(images), examples["scored"]
         features, updated = self.backbone.apply(
             {"params": params["backbone"], "batch_stats": stats.get("backbone", {})},
-            examples["images"],
+            images,
             train=True,
             keys=examples["keys"],
             grid=True,

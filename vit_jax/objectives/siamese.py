@@ -50,7 +50,7 @@ class Siamese(Objective):
     def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
         shared = dict(predictor_layers=0, predictor_output_norm=False, head_norm=True)
         super().__init__(spec.with_defaults(**shared | self.defaults), task)
-        if task.augmentation.mixup or task.augmentation.cutmix or task.augmentation.repeats > 1:
+        if task.augmentation.mixes or task.augmentation.repeats > 1:
             raise UserError(
                 f"{spec.name} pairs each image with its own other view, so it cannot use augment.mixup,"
                 " augment.cutmix or augment.repeats; turn them off."
@@ -110,7 +110,6 @@ class Siamese(Objective):
         return state
 
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:
-        # The views stay uint8 until a microbatch needs them.
         keys = [example_keys(jax.random.fold_in(key, view), len(batch["label"])) for view in range(2)]
         return {"views": tuple(batch["views"]), "keys": tuple(keys)}
 

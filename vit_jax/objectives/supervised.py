@@ -35,24 +35,36 @@ class Supervised(Objective):
         return dict(self.model.init(key, self.blank_images()))
 
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:
-        task, count = self.task, len(batch["label"])
+        count = len(batch["label"])
         view_key, mix_key, model_key = jax.random.split(key, 3)
         (view,) = batch["views"]
-        images = device.augment(example_keys(view_key, count), view, task.augmentation, task.preprocessing)
-        targets = dense_targets(batch["label"], task.num_classes)
-        images, targets = mixing.mix(mix_key, images, targets, task.augmentation)
-        images = images.astype(task.execution.dtype)
-        return {"images": images, "targets": targets, "keys": example_keys(model_key, count)}
+        own = {"pixels": view, "labels": batch["label"], "keys": example_keys(view_key, count)}
+        # A microbatch does not hold its rows' neighbours, so it is handed them.
+        apart = self.task.augmentation.mixes and self.task.microbatches > 1
+        return {
+            "own": own,
+            "partners": mixing.partners(own) if apart else None,
+            "mix_key": jnp.broadcast_to(mix_key, (count,)),
+            "keys": example_keys(model_key, count),
+        }
+
+    def images_and_targets(self, examples: Tree) -> mixing.Labelled:
+        task = self.task
+
+        def augment(rows: Tree) -> mixing.Labelled:
+            images = device.augment(rows["keys"], rows["pixels"], task.augmentation, task.preprocessing)
+            return images, dense_targets(rows["labels"], task.num_classes)
+
+        own = augment(examples["own"])
+        others = augment(examples["partners"]) if examples["partners"] else mixing.partners(own)
+        images, targets = mixing.mix(examples["mix_key"][0], own, others, task.augmentation)
+        return images.astype(task.execution.dtype), targets
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
+        images, targets = self.images_and_targets(examples)
         logits, updated = self.model.apply(
-            {"params": params, **state},
-            examples["images"],
-            train=True,
-            keys=examples["keys"],
-            mutable=["batch_stats"],
+            {"params": params, **state}, images, train=True, keys=examples["keys"], mutable=["batch_stats"]
         )
-        targets = examples["targets"]
         loss = cross_entropy(logits, targets, self.spec.loss, self.spec.label_smoothing).mean()
         accuracy = (jax.nn.one_hot(logits.argmax(-1), logits.shape[-1]) * targets).sum(-1).mean()
         return loss, Outcome({**state, **updated}, {"accuracy": accuracy})
