@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,12 @@ def tiny(overrides=None, **top_level):
 def tiny_flags(overrides=None, **top_level):
     values = {**TINY, **(overrides or {}), **top_level}
     return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in values.items())]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def start(*arguments, devices=1, env=None, **options):

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 
@@ -24,9 +23,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def real_trainer(cloud, monkeypatch):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("FAKE_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("FAKE_PORT", str(runs.free_port()))
     monkeypatch.setenv("FAKE_PYTHON", str(STAND_INS / "real_python"))
     monkeypatch.setenv("REAL_PYTHON", sys.executable)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")

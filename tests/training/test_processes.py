@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.runs import rows, start, tiny_flags
+from tests.runs import free_port, rows, start, tiny_flags
 from tests.trees import assert_close
 from vit_jax import storage
 from vit_jax.errors import UserError
@@ -28,14 +27,8 @@ MOCO = {
 }
 
 
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def start_hosts(workdir, overrides, count=2, devices=2, second=None, folders=(None, None)):
-    address = free_address()
+    address = f"127.0.0.1:{free_port()}"
 
     def flags(index):
         cluster = [f"--coordinator={address}", f"--num_processes={count}", f"--process_id={index}"]
@@ -143,7 +136,7 @@ print(kernel_choice.choose_attention("auto", spec, (64, 64), Execution("bfloat16
 @pytest.mark.slow
 @pytest.mark.parametrize(("broken", "path"), [("none", "pallas"), ("1", "plain")])
 def test_a_kernel_that_fails_on_one_host_is_dropped_by_both(broken, path, tmp_path):
-    address, outputs = free_address(), [tmp_path / index for index in "01"]
+    address, outputs = f"127.0.0.1:{free_port()}", [tmp_path / index for index in "01"]
     processes = []
     for output in outputs:
         with output.open("w") as file:

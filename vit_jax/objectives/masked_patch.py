@@ -74,7 +74,7 @@ class MaskedPatch(Objective):
         view_keys, mask_keys, model_keys = (
             example_keys(part, len(view)) for part in jax.random.split(key, 3)
         )
-        patches = math.prod(side // self.task.model.patch_size for side in view.shape[1:3])
+        patches = math.prod(self.task.model.grid(view.shape[1:3]))
         corruption = jax.vmap(lambda one: draw_corruption(one, patches, self.spec.corruption))(mask_keys)
         return {"pixels": view, "view_keys": view_keys, "keys": model_keys, **corruption}
 
