@@ -2,19 +2,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GCLOUD := .cache/gcloud
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q -rfEs -n 2 --dist loadfile
 
-.PHONY: quickstart test test-all lint clean
+.PHONY: quickstart test test-all tpu-compiler lint clean
 
 quickstart: .venv/.installed
 	$(BIN)/vit-jax train --config=quickstart --workdir=runs/quickstart
 	@echo "(Run 'source .venv/bin/activate' first, to put vit-jax on your PATH.)"
 
 test: .venv/.installed-dev
+	@$(MAKE) --no-print-directory tpu-compiler || echo "WARNING: libtpu did not install, so the TPU compiler's tests are SKIPPED."
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/.installed-dev $(GCLOUD)/bin/gcloud
+test-all: .venv/.installed-dev tpu-compiler $(GCLOUD)/bin/gcloud
 	$(PYTEST)
+
+# libtpu is built for x86 Linux alone.
+tpu-compiler: $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv/.installed-tpu)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -35,6 +39,10 @@ $(BIN)/python:
 .venv/.installed-dev: setup.py vit_jax/launch/constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt --editable ".[dev]"
 	touch .venv/.installed $@
+
+.venv/.installed-tpu: .venv/.installed-dev
+	$(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt "jax[tpu]"
+	touch $@
 
 $(GCLOUD)/bin/gcloud:
 	@command -v micromamba >/dev/null || { echo "The launcher's tests install gcloud with micromamba; install that first."; exit 1; }

@@ -55,7 +55,6 @@ setup(
         "onnx": ["onnx"],
         "heic": ["pillow-heif"],
         "dev": [
-            "jax[tpu]; sys_platform == 'linux' and platform_machine == 'x86_64'",
             "build",
             "ipykernel",
             "mypy",

@@ -23,4 +23,6 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Make room for PyTorch, TensorFlow and libtpu
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Require the TPU compiler, so that its tests cannot be skipped
+        run: make tpu-compiler
       - run: bash .ci/run
