@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GCLOUD := .cache/gcloud
+INSTALL := $(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt
 PYTEST := $(BIN)/pytest -q -rfEs -n 2 --dist loadfile
 
 .PHONY: quickstart test test-all tpu-compiler lint clean
@@ -33,15 +34,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: setup.py vit_jax/launch/constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.installed-dev: setup.py vit_jax/launch/constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch .venv/.installed $@
 
 .venv/.installed-tpu: .venv/.installed-dev
-	$(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt "jax[tpu]"
+	$(INSTALL) "jax[tpu]"
 	touch $@
 
 $(GCLOUD)/bin/gcloud:
