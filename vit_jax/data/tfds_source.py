@@ -1,6 +1,5 @@
 """TFDS data sets that have been prepared, as TFRecord or ArrayRecord. Nothing is downloaded."""
 
-import contextlib
 import hashlib
 import logging
 import math
@@ -10,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax import storage
-from vit_jax.data import derived, images, records
+from vit_jax.data import derived, images, records, tfds_builders
 from vit_jax.data.arrays import ArrayStore
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.specs import SourceSpec
@@ -253,7 +251,7 @@ class TfdsStore(Store):
 
 def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source:
     """Opens `tfds:NAME`, or the data set whose files are in `folder`."""
-    info = _builder(spec, folder).info
+    info = tfds_builders.open_prepared(spec, folder).info
     if info.file_format is not None and info.file_format.value not in ("tfrecord", "array_record"):
         raise UserError(
             f"{spec.source} is stored as {info.file_format.value}. Prepare it as tfrecord or array_record."
@@ -283,36 +281,3 @@ def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source
 def _withholds_labels(store: TfdsStore) -> bool:
     """ImageNet's test split, like those of other competitions, has -1 for every label."""
     return store.count > 0 and bool((store.labels(range(min(store.count, 8))) < 0).all())
-
-
-def _builder(spec: SourceSpec, folder: str | None) -> Any:
-    tfds = tensorflow_datasets()
-    if folder is not None:
-        return tfds.builder_from_directory(folder)
-    name = spec.source.removeprefix("tfds:")
-    data_dir = str(storage.as_path(spec.data_dir)) if spec.data_dir else None
-    try:
-        return tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
-    except tfds.core.DatasetNotFoundError:
-        raise _not_prepared(name, data_dir or str(tfds.core.constants.DATA_DIR)) from None
-    except ValueError as error:
-        raise UserError(f"{spec.source} cannot be opened: {str(error).strip().splitlines()[0]}") from None
-
-
-def _not_prepared(name: str, data_dir: str) -> UserError:
-    base = re.split("[/:]", name)[0]
-    prepared: list[str] = []
-    with contextlib.suppress(OSError):
-        prepared = sorted(
-            path.name for path in storage.as_path(data_dir).iterdir() if path.name != "downloads"
-        )
-    known = [*prepared, *tensorflow_datasets().list_builders(with_community_datasets=False)]
-    if base not in known:
-        return UserError(f"{unknown('TFDS data set', base, known)} Looked in {data_dir} (data.data_dir).")
-    offline = (
-        " (or offline: `python -m vit_jax.data.fashion_mnist --help`)" if base == "fashion_mnist" else ""
-    )
-    return UserError(
-        f"The TFDS data set {name} is not prepared in {data_dir}. Run `tfds build {name} "
-        f"--data_dir={data_dir}`{offline}, or set data.data_dir to where it is."
-    )
