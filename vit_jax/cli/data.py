@@ -1,4 +1,4 @@
-"""`vit-jax data check | prepare | dedup`."""
+"""`vit-jax data check | prepare | dedup | download`."""
 
 import argparse
 import dataclasses
@@ -17,11 +17,11 @@ _SOURCE = "tfds:NAME, a folder of images, a .csv or .npz file, digits, or synthe
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, source: str = _SOURCE) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        action.add_argument("source", help=_SOURCE)
+        action.add_argument("source", help=source)
         action.add_argument("--data_dir", help="where TFDS keeps its data sets")
-        action.add_argument("--label_key", help="the TFDS feature or CSV column with the label")
+        action.add_argument("--label_key", help="the feature, column or field with the label")
         action.add_argument(
             "--multi_label",
             action="store_const",
@@ -34,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check = add("check", "Count each class; list unreadable and ignored files, and duplicates across splits.")
     check.add_argument("--strict", action="store_true", help="exit with 2 on unreadable or duplicated images")
 
-    prepare = add("prepare", "Write a sharded TFDS data set (ArrayRecord) for reading at pod scale.")
+    prepare = add(
+        "prepare",
+        "Write a shuffled, sharded TFDS data set (ArrayRecord) for reading at pod scale.",
+        f"{_SOURCE}; also ImageNet's official tars, Parquet or WebDataset shards, or a tar or zip of folders",
+    )
     prepare.add_argument("--out", required=True, metavar="DIR", help="gets NAME/1.0.0; may be gs://")
     prepare.add_argument("--name", help="the data set's name (default: the source's)")
     prepare.add_argument("--shards", type=int, help="files a split (default: about 512 MiB each)")
@@ -47,6 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     prepare.add_argument("--exclude", metavar="FILE", help="training images to leave out, from `dedup`")
 
+    prepare.add_argument("--image_key", help="the Parquet column or WebDataset extension with the image")
+    prepare.add_argument(
+        "--scratch",
+        metavar="DIR",
+        help="room for a copy of Parquet or compressed images; may be gs:// (default: in --out if that is "
+        "local, or else in ~/.cache/vit-jax)",
+    )
+
     dedup = add("dedup", "List the training images that nearly duplicate a test image, for data.exclude.")
     dedup.add_argument(
         "--against", required=True, action="append", help="the source whose test split to protect; repeatable"
@@ -57,13 +69,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for action in (prepare, dedup):
         action.add_argument("--skip_unreadable", action="store_true", help="leave out damaged images")
 
+    summary = "Download and build a data set of the TFDS catalogue, to use as tfds:NAME."
+    download = actions.add_parser("download", help=summary, description=summary, allow_abbrev=False)
+    download.add_argument("name", help="NAME or NAME/CONFIG, such as cifar10")
+    download.add_argument("--data_dir", help="where to put it; may be gs:// (default: ~/tensorflow_datasets)")
+    download.add_argument("--manual_dir", help="the files that TFDS cannot download by itself")
+    download.add_argument(
+        "--file_format",
+        choices=("array_record", "tfrecord"),
+        help="default: array_record, if it is installed",
+    )
+    flags.add_json(download)
+
 
 def run(args: argparse.Namespace) -> None:
     if hasattr(sys.stdout, "reconfigure"):  # File names need not be valid text.
         sys.stdout.reconfigure(
             errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace"
         )
-    {"check": _check, "prepare": _prepare, "dedup": _dedup}[args.action](args)
+    try:
+        {"check": _check, "prepare": _prepare, "dedup": _dedup, "download": _download}[args.action](args)
+    except UserError as error:  # The library names the config's key, which is a flag of its own here.
+        raise UserError(
+            str(error).replace("--config.data.skip_unreadable=True", "--skip_unreadable")
+        ) from None
 
 
 def _spec(args: argparse.Namespace, **changes: Any) -> Any:
@@ -87,14 +116,43 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from vit_jax.data import prepare, sources
+    from vit_jax.data import prepare
 
-    source = sources.open_with_any_labels(_spec(args))
-    done = prepare.prepare(source, args.out, name=args.name, shards=args.shards, max_side=args.max_side)
+    options = {key: getattr(args, key) for key in ("name", "shards", "max_side", "scratch", "image_key")}
+    done = prepare.prepare_spec(_spec(args), args.out, **options)
+    if done.held_out:
+        logger.warning(
+            "%s has nothing to score on, so the validation split is %g%% of its training images (--holdout).",
+            args.source,
+            100 * args.holdout,
+        )
     counts = ", ".join(f"{count:,} {role}" for role, count in done.counts.items())
-    kind = f"in {source.num_classes:,} classes" if source.labelled else "without labels"
+    kind = f"in {done.num_classes:,} classes" if done.num_classes else "without labels"
     text = f"Wrote {counts} images {kind}. Train on them with --config.data.source={done.folder}"
-    flags.print_result(args, {**dataclasses.asdict(done), "skipped": len(source.skipped)}, text)
+    if done.name == "imagenet2012":
+        _warn_unless_imagenet(done)
+        text += f"\nThe ImageNet recipes find them with --config.data.data_dir={args.out}"
+    flags.print_result(args, dataclasses.asdict(done), text)
+
+
+def _warn_unless_imagenet(done: Any) -> None:
+    """Recipes take the name at its word, and last shards can be missing with nothing else to show it."""
+    found = (done.counts.get("train", 0), done.counts.get("validation", 0), done.num_classes)
+    if found != (whole := (1_281_167, 50_000, 1000)):
+        sizes = "{:,} training and {:,} validation images in {:,} classes"
+        logger.warning("This has %s, but ImageNet has %s.", sizes.format(*found), sizes.format(*whole))
+
+
+def _download(args: argparse.Namespace) -> None:
+    from vit_jax.data import tfds_builders
+
+    name = args.name.removeprefix("tfds:")
+    folder = tfds_builders.download(
+        name, args.data_dir, manual_dir=args.manual_dir, file_format=args.file_format
+    )
+    where = f" --config.data.data_dir={args.data_dir}" if args.data_dir else ""
+    text = f"{name} is in {folder}. Train on it with --config.data.source=tfds:{name}{where}"
+    flags.print_result(args, {"name": name, "folder": folder}, text)
 
 
 def _dedup(args: argparse.Namespace) -> None:

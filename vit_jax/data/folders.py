@@ -24,6 +24,14 @@ def open_folder(
     need_labels: bool,
     verify: bool,
 ) -> Source:
+    entries, stray = classify(spec, root, found, need_labels=need_labels)
+    return files.file_source(spec, root, entries, [*ignored, *(file.path for file in stray)], verify=verify)
+
+
+def classify(
+    spec: SourceSpec, root: str, found: Sequence[listing.File], *, need_labels: bool
+) -> tuple[list[files.Entry], list[listing.File]]:
+    """Each image with its split and class, and the images that lie outside them all."""
     depth = _wrappers(found)
     tree = _by_folder(found, depth)
     if names := _split_folders(spec, tree, depth):
@@ -41,7 +49,15 @@ def open_folder(
         for name, members in classes.items():
             label = (files.composed(name),) if labelled else ()
             entries += [files.Entry(file, split, label) for file in members]
-    return files.file_source(spec, root, entries, [*ignored, *(file.path for file in stray)], verify=verify)
+    return entries, stray
+
+
+def as_split(found: Sequence[listing.File], split: str) -> list[listing.File]:
+    """Moves the files into a folder named `split`, in the place of any that enclose their classes."""
+    depth = _wrappers(found)
+    tree = _by_folder(found, depth)
+    depth += len(tree) == 1 and next(iter(tree)).casefold() in _SPLIT_NAMES
+    return [file._replace(path=f"{split}/{file.path.split('/', depth)[-1]}") for file in found]
 
 
 def _by_folder(found: Sequence[listing.File], depth: int) -> Tree:

@@ -1,6 +1,7 @@
 """Lists the files under a folder, on a disk or in a bucket, without what operating systems leave there."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -41,13 +42,18 @@ def describe(root: str, path: str) -> File:
 
 def list_images(root: str) -> tuple[list[File], list[str]]:
     """The images under `root`, sorted by path, and the paths of everything else."""
-    found, ignored = [], []
+    found, others = list_files(root)
+    return found, [file.path for file in others]
+
+
+def list_files(root: str) -> tuple[list[File], list[File]]:
+    """The images under `root`, and everything else, both sorted by path."""
+    found: list[File] = []
+    others: list[File] = []
     for file in _walk_bucket(root) if storage.is_remote(root) else _walk(root, "", ()):
-        if is_image(file.path) and not any(map(is_clutter, file.path.split("/"))):
-            found.append(file)
-        else:
-            ignored.append(file.path)
-    return sorted(found), sorted(ignored)
+        wanted = is_image(file.path) and not any(map(is_clutter, file.path.split("/")))
+        (found if wanted else others).append(file)
+    return sorted(found), sorted(others)
 
 
 def _walk(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[File]:
@@ -109,6 +115,14 @@ def find_images(paths: Iterable[storage.PathLike] | storage.PathLike) -> list[st
         else:
             raise UserError(f"{path} does not exist.")
     return found
+
+
+def default_name(source: str) -> str:
+    """A name that TFDS accepts, for a data set made from `source`."""
+    tfds_name = source.startswith("tfds:") and re.split("[/:]", source)[1]
+    stem = tfds_name or storage.as_path(source).stem.removesuffix(".tar")
+    name = re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_")
+    return name if name[:1].isalpha() else f"images_{name}".rstrip("_")
 
 
 def no_images(folder: str) -> UserError:

@@ -1,31 +1,38 @@
-"""Writes any source as a sharded TFDS data set in ArrayRecord, which a pod reads with random access."""
+"""Writes any source as a shuffled, sharded TFDS data set in ArrayRecord, which a pod can read."""
 
+import contextlib
 import dataclasses
-import io
+import functools
+import hashlib
+import itertools
 import logging
-import os
 import re
 import shutil
-import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
-from vit_jax import storage
-from vit_jax.data import images, order, scan, threads
+from vit_jax import environment, storage
+from vit_jax.data import listing, order, processes, shard_writer, sources
 from vit_jax.data.arrays import ArrayStore
-from vit_jax.data.libraries import tensorflow, tensorflow_datasets
-from vit_jax.data.splits import Encoding, Example, Source, Split
+from vit_jax.data.files import FileStore
+from vit_jax.data.libraries import tensorflow_datasets
+from vit_jax.data.packed import inventory, spooled
+from vit_jax.data.packed.store import PackedStore, open_packs
+from vit_jax.data.shard_writer import Item
+from vit_jax.data.specs import SourceSpec
+from vit_jax.data.splits import Source, Split
 from vit_jax.errors import RunFailed, UserError, check_range
 
 logger = logging.getLogger(__name__)
 
 VERSION = "1.0.0"
-_PLAN = "prepared_from.json"
+PLAN = "prepared_from.json"
+_RECEIPT = ".finished.json"
 _SHARD_BYTES = 512 * 2**20
-_MOST_SHARDS = 512  # Training keeps this many open at once.
+_MOST_SHARDS = 99_999  # Their names have five digits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +41,9 @@ class Prepared:
     folder: str
     counts: dict[str, int]
     shards: dict[str, int]
+    num_classes: int = 0
+    skipped: int = 0  # Unreadable images.
+    held_out: bool = False  # Whether the validation split was taken out of the training images.
 
 
 def prepare(
@@ -43,148 +53,241 @@ def prepare(
     name: str | None = None,
     shards: int | None = None,
     max_side: int | None = None,
+    scratch: storage.PathLike | None = None,
 ) -> Prepared:
     """Writes OUT/NAME/1.0.0. Running it again keeps the shards that are finished."""
-    name = name or _default_name(source.name)
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-        raise UserError(f"{name!r} cannot name a TFDS data set. Use lower-case letters, digits and _.")
-    for flag, value in (("--shards", shards), ("--max_side", max_side)):
-        check_range(flag, 1 if value is None else value, 1)
-    if source.channels not in (1, 3):
-        raise UserError(f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}.")
-    folder = storage.as_path(out) / name / VERSION
-    writer = _Writer(source, max_side)
-    counts = {
-        role: min(shards or writer.count_shards(split), split.count) for role, split in source.splits.items()
-    }
-    try:
-        _claim(folder, {"fingerprint": source.fingerprint, "shards": counts, "max_side": max_side})
-        lengths = {
-            role: writer.write_split(split, folder, f"{name}-{role}", counts[role])
-            for role, split in source.splits.items()
-        }
-        _write_metadata(source, name, folder, lengths, max_side)
-    except OSError as error:
-        raise RunFailed(f"{folder} could not be written: {error}. Rerun the command to carry on.") from None
-    return Prepared(name, str(folder), {role: split.count for role, split in source.splits.items()}, counts)
+    target = _Target(out, name or listing.default_name(source.name), shards, max_side, scratch)
+    with target.writing():
+        return target.write(source)
 
 
-def _default_name(source_name: str) -> str:
-    tfds_name = source_name.startswith("tfds:") and re.split("[/:]", source_name)[1]
-    stem = tfds_name or storage.as_path(source_name).stem
-    name = re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_")
-    return name if name[:1].isalpha() else f"images_{name}".rstrip("_")
+def prepare_spec(
+    spec: SourceSpec,
+    out: storage.PathLike,
+    *,
+    name: str | None = None,
+    shards: int | None = None,
+    max_side: int | None = None,
+    scratch: storage.PathLike | None = None,
+    image_key: str | None = None,
+) -> Prepared:
+    """`prepare` for a source that is not yet open, which may also be archives or Parquet files."""
+    target = _Target(out, name or listing.default_name(spec.source), shards, max_side, scratch)
+    source = None
+    if not (packs := _packs_around(spec, target.folder)):
+        try:
+            source = sources.open_with_any_labels(spec)
+        except inventory.NeedsPreparing as packed:
+            packs = list(packed.packs)
+    with target.writing():
+        if source:
+            return target.write(source)
+        # Opening packs reads all of them, so what can be told from the listing is told first.
+        files = _digest([(pack.name, pack.size) for pack in packs])
+        request = _digest(packs, spec, image_key, shards, max_side, _excluded(spec))
+        target.refuse_others({"files": files, "max_side": max_side})
+        if done := target.finished(request):
+            return done
+        source = sources.with_roles(open_packs(spec, packs, target.scratch, image_key), spec)
+        return target.write(source, {"files": files}, request)
 
 
-def _claim(folder: storage.Path, plan: dict[str, Any]) -> None:
-    """Refuses to mix shards with another data set's."""
-    if any(path.is_file() for path in (folder.parent.parent, folder.parent, folder)):
-        raise UserError(f"{folder} cannot be made, because a file is in the way. Choose another --out.")
-    occupied = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
-    if occupied and not ((folder / _PLAN).exists() and storage.read_json(folder / _PLAN) == plan):
-        raise UserError(
-            f"{folder} holds a data set made from other images or settings. Delete it, or choose another "
-            "--out or --name."
+def _packs_around(spec: SourceSpec, folder: storage.Path) -> list[inventory.Pack]:
+    """With --out inside the source, the finished data set must not pass for the source on a rerun."""
+    if spec.source.startswith("tfds:") or not spec.source:
+        return []
+    root = str(storage.as_path(spec.source))
+    if not str(folder).startswith(f"{root}/") or not (folder / PLAN).exists():
+        return []
+    found, others = listing.list_files(root)
+    outside = [file for file in others if not listing.join(root, file.path).startswith(f"{folder}/")]
+    return inventory.in_folder(root, len(found), outside)
+
+
+def _excluded(spec: SourceSpec) -> listing.File | None:
+    return listing.describe("", str(storage.as_path(spec.exclude))) if spec.exclude else None
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+
+
+class _Target:
+    """The data set's folder, and the scratch space that belongs to it."""
+
+    def __init__(
+        self,
+        out: storage.PathLike,
+        name: str,
+        shards: int | None,
+        max_side: int | None,
+        scratch: storage.PathLike | None,
+    ):
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise UserError(f"{name!r} cannot name a TFDS data set. Use lower-case letters, digits and _.")
+        check_range("--shards", 1 if shards is None else shards, 1, _MOST_SHARDS)
+        check_range("--max_side", 1 if max_side is None else max_side, 1)
+        self._name, self._shards, self._max_side = name, shards, max_side
+        self.folder = storage.as_path(out) / name / VERSION
+        own = f"scratch-{name}-{_digest(str(self.folder))}"
+        cached = storage.as_path(environment.cache_dir("prepare") / own)
+        remote = storage.is_remote(self.folder)
+        self.scratch = (
+            storage.as_path(scratch) / own if scratch else cached if remote else self.folder / ".scratch"
         )
-    storage.write_json(folder / _PLAN, plan)
+        # ArrayRecord writes only local files, and a rename does not cross disks.
+        self._staging = (
+            self.folder if not remote else cached if storage.is_remote(self.scratch) else self.scratch
+        )
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """The scratch space is kept after a failure, for the rerun."""
+        try:
+            yield
+            for folder in {self.scratch, self._staging} - {self.folder}:
+                if folder.exists():
+                    folder.rmtree()
+        except OSError as error:
+            raise RunFailed(
+                f"{self.folder} could not be written: {error}. Rerun the command to carry on."
+            ) from None
 
-class _Writer:
-    def __init__(self, source: Source, max_side: int | None):
-        self._source = source
-        self._max_side = max_side
+    def refuse_others(self, plan: dict[str, Any]) -> dict[str, Any]:
+        """Refuses to mix shards with another data set's. Returns the plan of the run that began this one."""
+        folder = self.folder
+        if any(path.is_file() for path in (folder.parent.parent, folder.parent, folder)):
+            raise UserError(f"{folder} cannot be made, because a file is in the way. Choose another --out.")
+        if not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir()):
+            return {}
+        begun = storage.read_json(folder / PLAN) if (folder / PLAN).exists() else None
+        if not isinstance(begun, dict) or any(begun.get(key) != value for key, value in plan.items()):
+            raise UserError(
+                f"{folder} holds a data set made from other images or settings. Delete it, or choose another "
+                "--out or --name."
+            )
+        return begun
 
-    def count_shards(self, split: Split) -> int:
-        sample = split.sample(0, min(split.count, 16))
-        mean = np.mean([len(self._record(sample, example)) for example in sample.examples()])
-        return int(np.clip(np.ceil(mean * split.count / _SHARD_BYTES), 1, _MOST_SHARDS))
+    def finished(self, request: str) -> Prepared | None:
+        """The result of an earlier run with the same files and settings, if all that it wrote is there."""
+        if not (self.folder / _RECEIPT).exists():
+            return None
+        receipt = storage.read_json(self.folder / _RECEIPT)
+        if receipt["request"] != request or not set(receipt["files"]) <= self._present():
+            return None
+        return Prepared(**{**receipt["result"], "folder": str(self.folder)})
 
-    def write_split(
-        self, split: Split, folder: storage.Path, prefix: str, shards: int
-    ) -> tuple[list[int], int]:
+    def _present(self) -> set[str]:
+        return {path.name for path in self.folder.iterdir()}
+
+    def write(
+        self, source: Source, plan: dict[str, Any] | None = None, request: str | None = None
+    ) -> Prepared:
+        if source.channels not in (1, 3):
+            raise UserError(
+                f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}."
+            )
+        plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self._max_side}
+        if any(map(_is_ordered_stream, source.splits.values())):
+            plan["streams"] = "shuffled"  # Version 0.1.0 left them in order.
+        writers = {role: _SplitWriter(source, split, self._max_side) for role, split in source.splits.items()}
+        begun = self.refuse_others(plan).get("shards", {})
+        plan["shards"] = {
+            role: min(self._shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
+            for role, writer in writers.items()
+        }
+        self.refuse_others(plan)
+        storage.write_json(self.folder / PLAN, plan)
+        self._staging.mkdir(parents=True, exist_ok=True)
+        for left in self._staging.glob(f"{shard_writer.PARTIAL}*"):  # By a run that was killed.
+            left.rmtree()
+        lengths = {
+            role: self._write_split(writer, role, plan["shards"][role]) for role, writer in writers.items()
+        }
+        _write_metadata(source, self._name, self.folder, lengths, self._max_side)
+        counts = {role: split.count for role, split in source.splits.items()}
+        about = (source.num_classes, len(source.skipped), source.held_out)
+        done = Prepared(self._name, str(self.folder), counts, plan["shards"], *about)
+        if request:
+            files = sorted(name for name in self._present() if not name.startswith("."))
+            receipt = {"request": request, "files": files, "result": dataclasses.asdict(done)}
+            storage.write_json(self.folder / _RECEIPT, receipt)
+        return done
+
+    def _write_split(self, writer: "_SplitWriter", role: str, shards: int) -> tuple[list[int], int]:
         """Returns each shard's length, and the bytes of them all."""
-        bounds = np.arange(shards + 1) * split.count // shards
-        paths = [folder / f"{prefix}.array_record-{shard:05d}-of-{shards:05d}" for shard in range(shards)]
-        with tqdm(desc=prefix, total=split.count, unit=" images", disable=None, leave=False) as progress:
-            for path, start, stop in zip(paths, bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
-                if path.exists():
-                    progress.update(stop - start)
-                elif _reorders(split):  # So that a slice such as train[:1%] is a fair sample.
-                    places = order.permute(np.arange(start, stop), split.count, keys=1)
-                    self._write_shard(split.select(places), path, progress)
-                else:
-                    self._write_shard(split.select(range(start, stop)), path, progress)
+        prefix, present = f"{self._name}-{role}", self._present()
+        bounds = (np.arange(shards + 1) * writer.count // shards).tolist()
+        paths = [
+            self.folder / f"{prefix}.array_record-{shard:05d}-of-{shards:05d}" for shard in range(shards)
+        ]
+        pending = {
+            str(path): range(start, stop)
+            for path, start, stop in zip(paths, bounds[:-1], bounds[1:], strict=True)
+            if path.name not in present
+        }
+        done = writer.count - sum(map(len, pending.values()))
+        with tqdm(
+            desc=prefix, total=writer.count, initial=done, unit=" images", disable=None, leave=False
+        ) as bar:
+            for count in writer.write(pending, str(self._staging), self.scratch / role) if pending else ():
+                bar.update(count)
         return np.diff(bounds).tolist(), sum(path.stat().length for path in paths)
 
-    def _write_shard(self, split: Split, path: storage.Path, progress: Any) -> None:
-        from array_record.python.array_record_module import ArrayRecordWriter
 
-        remote = storage.is_remote(path)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=None if remote else path.parent) as scratch:
-            partial = os.path.join(scratch, path.name)
-            # One record a chunk is what makes reads random; images are compressed already.
-            writer = ArrayRecordWriter(partial, "group_size:1,uncompressed")
-            records = threads.map_ahead(
-                lambda example: self._record(split, example), split.examples(), remote=split.store.remote
-            )
-            try:
-                for record in records:
-                    writer.write(record)
-                    progress.update()
-                writer.close()
-            except RunFailed:
-                raise
-            except RuntimeError as error:  # How the writer reports a full disk.
-                raise OSError(str(error)) from None
-            if not remote:
-                os.replace(partial, path)
-                return
-            try:
-                with open(partial, "rb") as local, path.open("wb") as uploaded:
-                    shutil.copyfileobj(local, uploaded, 16 * 2**20)
-            except BaseException:
-                path.unlink(missing_ok=True)  # Closing an upload publishes it, however little was sent.
-                raise
+def _is_ordered_stream(split: Split) -> bool:
+    return not split.random_access and not split.store.shuffled
 
-    def _record(self, split: Split, example: Example) -> bytes:
-        record = tensorflow().train.Example()
-        features = record.features.feature
-        try:
-            features["image"].bytes_list.value.append(self._encode(split, example.content))
-        except images.UnreadableImage as error:
-            raise images.UnreadableImage(split.name_of(example.position), error.reason) from None
-        features["file_name"].bytes_list.value.append(split.key_of(example.position).encode(errors="replace"))
-        if self._source.labelled:
-            labels = np.atleast_1d(example.label)
-            features["label"].int64_list.value.extend(
-                labels[labels >= 0] if self._source.multi_label else labels
-            )
-        return record.SerializeToString()
 
-    def _encode(self, split: Split, content: Any) -> bytes:
-        """A plain JPEG or PNG as it is; anything else as the picture that a person sees."""
-        lossy = False
-        if isinstance(content, str):
-            content = storage.as_path(content).read_bytes()
-        if isinstance(content, bytes):
-            with images.opened(content) as (header, _):
-                lossy = header.format in ("JPEG", "MPO", "HEIF", "AVIF")
-                small = not self._max_side or max(header.size) <= self._max_side
-            if small and split.store.stores_pictures and scan.encoding_of(content) != Encoding.OTHER:
-                return content
-        pixels = images.to_array(split.store.picture(content), self._source.channels)
-        image = Image.fromarray(pixels if self._source.channels == 3 else pixels[..., 0])
-        if self._max_side:
-            image.thumbnail((self._max_side, self._max_side), Image.Resampling.BICUBIC)
-        buffer = io.BytesIO()
-        image.save(
-            buffer, **({"format": "JPEG", "quality": 95, "subsampling": 0} if lossy else {"format": "PNG"})
+class _SplitWriter:
+    """Decides which example is each record of a split, and shares the shards among the cores."""
+
+    def __init__(self, source: Source, split: Split, max_side: int | None):
+        self.count, self._split, store = split.count, split, split.store
+        # The examples of these stores are only addresses, so other processes can be given them.
+        self._portable = type(store) in (FileStore, PackedStore)
+        self._encoder = shard_writer.Encoder(
+            source.channels,
+            source.labelled,
+            source.multi_label,
+            max_side,
+            None if self._portable else store.picture,
+            store.stores_pictures,
         )
-        return buffer.getvalue()
+
+    @functools.cached_property
+    def _record_bytes(self) -> float:
+        sample = self._split.sample(0, min(self.count, 16))
+        return float(np.mean([len(self._encoder.record(item)) for item in _items(sample)]))
+
+    def count_shards(self) -> int:
+        return int(np.clip(np.ceil(self._record_bytes * self.count / _SHARD_BYTES), 1, _MOST_SHARDS))
+
+    def write(self, pending: dict[str, range], staging: str, scratch: storage.Path) -> Iterator[int]:
+        """Writes each path's stretch of the records, and yields its length."""
+        split = self._split
+        if _is_ordered_stream(split):
+            split = spooled.with_random_access(split, scratch)
+
+        def shard(path: str, records: range) -> shard_writer.Shard:
+            # One permutation of the whole split, so that every stretch of it is a fair sample.
+            shuffled = split.store.shuffled
+            items = _items(split.select(records if shuffled else order.permute(records, self.count, keys=1)))
+            sent = list(items) if self._portable else items
+            return shard_writer.Shard(path, sent, self._encoder, split.store.remote, staging)
+
+        size = self._record_bytes * sum(map(len, pending.values()))
+        # Each worker has one shard on the local disk, which may be small when the data set is in a bucket.
+        room = int(shutil.disk_usage(staging).free / (1.5 * size / len(pending)))
+        most = min(len(pending), room) if self._portable else 1
+        return processes.run(
+            shard_writer.write, itertools.starmap(shard, pending.items()), most=most, size=size
+        )
 
 
-def _reorders(split: Split) -> bool:
-    return split.random_access and not split.store.shuffled
+def _items(split: Split) -> Iterator[Item]:
+    for position, content, label in split.examples():
+        yield Item(content, label, split.key_of(position), split.name_of(position))
 
 
 def _write_metadata(
@@ -216,7 +319,7 @@ def _write_metadata(
         features=tfds.features.FeaturesDict(features),
         supervised_keys=("image", "label") if source.labelled else None,
         metadata=tfds.core.MetadataDict(metadata),
-        disable_shuffling=not all(_reorders(split) or split.store.shuffled for split in splits),
+        disable_shuffling=False,  # Readers rely on any stretch of the records being a random sample.
     )
     info.set_file_format("array_record")
     template = tfds.core.ShardedFileTemplate(folder, dataset_name=name, filetype_suffix="array_record")

@@ -10,6 +10,7 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.data import arrays, folders, listing, tables, tfds_source
+from vit_jax.data.packed import inventory
 from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source, Split, as_array
 from vit_jax.errors import UserError, unknown
@@ -35,10 +36,18 @@ def open_source(
     one, or if a labelled source has nothing else to evaluate on; `spec.holdout = 0` turns the latter off.
     `verify=False` skips the scan. Only `synthetic` reads `image_size`.
     """
+    source = _open(_without_holdout(spec), image_size, need_labels, verify)
+    return with_roles(source, spec, need_validation=need_validation)
+
+
+def _without_holdout(spec: SourceSpec) -> SourceSpec:
+    return dataclasses.replace(spec, test_split=None) if spec.test_split == HOLDOUT else spec
+
+
+def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = False) -> Source:
+    """Turns a source's own splits into the train, validation and test splits that `spec` asks for."""
     tests_on_holdout = spec.test_split == HOLDOUT
-    named = dataclasses.replace(spec, test_split=None) if tests_on_holdout else spec
-    source = _open(named, image_size, need_labels, verify)
-    splits = _assign_roles(source, named)
+    splits = _assign_roles(source, _without_holdout(spec))
     if spec.multi_label is False and source.multi_label:
         raise UserError(f"{source.name} has images with several labels, but data.multi_label is False.")
     multi_label = source.multi_label or bool(spec.multi_label)
@@ -101,7 +110,10 @@ def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, veri
     if path.is_dir():
         if (path / "dataset_info.json").exists() and (path / "features.json").exists():
             return tfds_source.open_tfds(spec, str(path), need_labels)
-        found, ignored = listing.list_images(str(path))
+        found, others = listing.list_files(str(path))
+        if packs := inventory.in_folder(str(path), len(found), others):
+            raise inventory.NeedsPreparing(spec, packs)
+        ignored = [file.path for file in others]
         if found:
             return folders.open_folder(
                 spec, str(path), found, ignored, need_labels=need_labels, verify=verify
@@ -109,6 +121,10 @@ def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, veri
         prepared = [os.path.dirname(other) for other in ignored if other.endswith("/dataset_info.json")]
         if len(prepared) > 1:
             raise UserError(f"{name} holds several TFDS data sets. Name one: {', '.join(prepared[:10])}.")
+        if not prepared and any(os.path.basename(other) == "prepared_from.json" for other in ignored):
+            raise UserError(
+                f"{name} is not finished. Rerun the `vit-jax data prepare` command that began it."
+            )
         if not prepared:
             raise listing.no_images(name)
         return tfds_source.open_tfds(spec, str(path / prepared[0]), need_labels)
@@ -118,6 +134,8 @@ def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, veri
         return arrays.open_npz(spec, need_labels)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return tables.open_table(spec, need_labels=need_labels, verify=verify)
+    if inventory.is_pack(path.name):
+        raise inventory.NeedsPreparing(spec, [inventory.alone(path)])
     raise UserError(f"{name} is not a kind of data source. A source is {_KINDS}.")
 
 
