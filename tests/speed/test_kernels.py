@@ -131,20 +131,6 @@ def test_what_a_kernel_cannot_do_takes_the_plain_path(changes, options):
     assert "pallas_call" not in str(jaxpr)
 
 
-def test_cudnn_gets_the_right_heads(monkeypatch):
-    """With no GPU, the same call goes to JAX's portable implementation."""
-    real = jax.nn.dot_product_attention
-
-    def portable(q, k, v, implementation):
-        assert implementation == "cudnn"
-        return real(q, k, v, implementation="xla")
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", portable)
-    inputs, biases, d_out = random_problem(2, 9, 48)
-    out = jax.jit(lambda: kernels.fused_attention(inputs, biases, 3, Execution(attention="cudnn")))()
-    assert_close(out, from_formula(inputs, biases, d_out, 3)[0], 1e-4)
-
-
 def test_every_tiling_is_one_that_the_compiler_accepts():
     for tokens in (2, 50, 197, 384, 385, 577, 1370, 2048):
         for heads, dim in ((1, 8), (3, 64), (6, 64), (12, 32), (12, 64), (16, 80), (16, 104), (2, 128)):

@@ -90,6 +90,15 @@ def _pallas(inputs: Qkv, biases: Qkv, *, head_dim: int, interpret: bool) -> jax.
 
 
 def _cudnn(inputs: Qkv, biases: Qkv, *, head_dim: int) -> jax.Array:
-    shape = inputs[0].shape
-    q, k, v = ((x + bias).reshape(*shape[:2], -1, head_dim) for x, bias in zip(inputs, biases, strict=True))
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn").reshape(shape)
+    batch, tokens, _ = shape = inputs[0].shape
+    # JAX refuses to train on an odd length, which a class token nearly always makes.
+    padding = tokens % 2
+    lengths = jnp.full(batch, tokens, jnp.int32) if padding else None
+    q, k, v = (
+        jnp.pad(x + bias, ((0, 0), (0, padding), (0, 0))).reshape(batch, tokens + padding, -1, head_dim)
+        for x, bias in zip(inputs, biases, strict=True)
+    )
+    out = jax.nn.dot_product_attention(
+        q, k, v, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
+    )
+    return out[:, :tokens].reshape(shape)
