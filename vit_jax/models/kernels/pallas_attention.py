@@ -24,6 +24,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vit_jax.models.kernels.tiling import LANES, Tiling, choose_tiling, padded_head_dim, sequences_to_pack
 
 Ref = Any
+Interpret = bool | pltpu.InterpretParams
 Qkv = Sequence[jax.Array]
 _MASKED = -1e30
 
@@ -34,7 +35,7 @@ class _Problem:
     tokens: int
     segment: int | None  # The length of each packed sequence, if there are several.
     scale: float
-    interpret: bool
+    interpret: Interpret
 
     @property
     def query_blocks(self) -> int:
@@ -46,7 +47,7 @@ class _Problem:
         return self.scale * math.log2(math.e)
 
 
-def attention(inputs: Qkv, biases: Qkv, num_heads: int, *, interpret: bool = False) -> jax.Array:
+def attention(inputs: Qkv, biases: Qkv, num_heads: int, *, interpret: Interpret = False) -> jax.Array:
     """softmax(q k' / sqrt(dim)) v for each head, where (q, k, v) = inputs + biases, on one device.
 
     The biases come apart so that the backward kernel can sum their gradients while it has the terms at

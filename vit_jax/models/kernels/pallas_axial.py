@@ -15,12 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from vit_jax.models.kernels.pallas_attention import Interpret
 from vit_jax.models.kernels.tiling import LANES
 
 Ref = Any
 
 
-def attention(qkv: jax.Array, tables: Sequence[jax.Array], *, interpret: bool = False) -> jax.Array:
+def attention(qkv: jax.Array, tables: Sequence[jax.Array], *, interpret: Interpret = False) -> jax.Array:
     """`axial_resnet.attend_along`, on one device."""
     batch, per_image, length, _ = qkv.shape
     lines = per_image * batch
@@ -131,7 +132,7 @@ def _float32_copies(*blocks: Any) -> list[Any]:
 
 # Jitted so that a stage's units share one trace and one lowering of each kernel.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(key_depth: int, interpret: bool, qkv: jax.Array, table: jax.Array) -> jax.Array:
+def _forward(key_depth: int, interpret: Interpret, qkv: jax.Array, table: jax.Array) -> jax.Array:
     projections, whole_table, outputs = _blocks(key_depth, qkv, table)
     width = len(qkv) // len(table) * (len(table) - 2 * key_depth)
     return _call(
@@ -150,7 +151,7 @@ def _forward(key_depth: int, interpret: bool, qkv: jax.Array, table: jax.Array) 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _backward(
-    key_depth: int, interpret: bool, saved: tuple[jax.Array, jax.Array], d_out: jax.Array
+    key_depth: int, interpret: Interpret, saved: tuple[jax.Array, jax.Array], d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     qkv, table = saved
     projections, whole_table, outputs = _blocks(key_depth, qkv, table)
@@ -175,7 +176,7 @@ def _backward(
 
 
 def _forward_and_save(
-    key_depth: int, interpret: bool, qkv: jax.Array, table: jax.Array
+    key_depth: int, interpret: Interpret, qkv: jax.Array, table: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     return _forward(key_depth, interpret, qkv, table), (qkv, table)
 
