@@ -13,6 +13,9 @@ def set_defaults() -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Otherwise etils imports TensorFlow to open any path.
     os.environ.setdefault("EPATH_USE_TF", "0")
+    if "://" in os.environ.get("JAX_COMPILATION_CACHE_DIR", ""):
+        # JAX would hand the path to XLA's GPU autotuner, which crashes on anything but a local folder.
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     if not has_tpu_chips():
         keep_libtpu_offline()
 

@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vit_jax import environment, storage
 from vit_jax.errors import Interrupted, RunFailed, UserError
+from vit_jax.training import slurm
 
 _PEER_TIMEOUT_SECONDS = 60
 _SHARING_SECONDS = 20
@@ -60,7 +61,9 @@ def start(
             heartbeat_timeout_seconds=_PEER_TIMEOUT_SECONDS,
         )
     elif in_cluster(os.environ) or (platform != "cpu" and _on_cloud_tpu()):
-        jax.distributed.initialize(heartbeat_timeout_seconds=_PEER_TIMEOUT_SECONDS)
+        jax.distributed.initialize(
+            local_device_ids=slurm.own_gpus(os.environ), heartbeat_timeout_seconds=_PEER_TIMEOUT_SECONDS
+        )
     if platform:
         _require(platform)
     if jax.process_count() > 1:
@@ -154,19 +157,24 @@ def check_same(facts: Mapping[str, Any]) -> None:
         raise SharedUserError(f"The hosts differ. Give them the same command, data and versions:\n{listing}")
 
 
-def check_shared(folder: storage.Path) -> None:
-    """On disks of their own, hosts would each save a part of every checkpoint, and none could be read."""
-    if jax.process_count() == 1 or storage.is_remote(folder):
-        return
+def blind_to(folder: storage.Path, patience_seconds: float) -> list[int]:
+    """The hosts that do not see, in their `folder`, what host 0 writes in its own."""
     # A new name, since a network file system remembers that a file was absent.
     token = folder / on_lead(lambda: f".shared-{uuid.uuid4().hex}")
     on_lead(lambda: storage.write_whole(token, ""))
-    deadline = time.monotonic() + _SHARING_SECONDS
+    deadline = time.monotonic() + patience_seconds
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     blind = [host for host, sees in enumerate(gather(token.exists())) if not sees]
     on_lead(token.unlink)
-    if blind:
+    return blind
+
+
+def check_shared(folder: storage.Path) -> None:
+    """On disks of their own, hosts would each save a part of every checkpoint, and none could be read."""
+    if jax.process_count() == 1 or storage.is_remote(folder):
+        return
+    if blind := blind_to(folder, _SHARING_SECONDS):
         raise SharedUserError(
             f"Host {blind[0]} cannot see what host 0 writes in {folder}. Every host saves a part of each"
             " checkpoint, so give them a --workdir in a gs:// bucket or on a shared file system."
