@@ -4,6 +4,7 @@ gcp-storage-emulator lacks the generation headers that TensorStore, and so Orbax
 """
 
 import base64
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -14,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 BUCKET = "bucket"
+Request = collections.namedtuple("Request", "method target bytes_sent")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -25,6 +27,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         with self.server.lock:
+            self.server.requests.append(Request(self.command, self.path, len(body)))
             status, content, headers = (*self.route(self.command, self.path, body), {})[:3]
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
@@ -47,6 +50,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.batch(body)
         if url.path.startswith("/upload/"):
             return self.upload(query, body)
+        if composed := re.search(rf"/b/{BUCKET}/o/(.*)/compose$", url.path):
+            return self.compose(unquote(composed[1]), json.loads(body)["sourceObjects"], query)
         match = re.search(rf"/b/{BUCKET}(/o)?/?(.*?)(?:/(?:rewriteTo|copyTo)/b/{BUCKET}/o/(.*))?$", url.path)
         if match and not match[1]:
             return 200, {"kind": "storage#bucket", "name": BUCKET}
@@ -110,6 +115,12 @@ class Handler(BaseHTTPRequestHandler):
         self.server.objects[name] = (data, next(self.server.counter))
         return 200, self.describe(name)
 
+    def compose(self, name, sources, query):
+        objects = self.server.objects
+        if not all(source["name"] in objects for source in sources):
+            return 404, {"error": {"code": 404, "message": "Not Found"}}
+        return self.store(name, b"".join(objects[source["name"]][0] for source in sources), query)
+
     def upload(self, query, body):
         if "upload_id" in query:
             name, data = self.server.uploads[query["upload_id"]]
@@ -140,10 +151,14 @@ class Handler(BaseHTTPRequestHandler):
         return 200, f"{parts}--next--\r\n".encode(), {"Content-Type": "multipart/mixed; boundary=next"}
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256  # Readers connect many at a time.
+
+
 @contextlib.contextmanager
 def serve(home):
-    """The server, with `.objects` and the `.env` that points every client at it and at no credentials."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    """The server, with `.objects`, `.requests`, and the `.env` that points every client at it alone."""
+    with Server(("127.0.0.1", 0), Handler) as server:
         address = f"127.0.0.1:{server.server_port}"
         server.objects, server.uploads, server.counter, server.lock = (
             {},
@@ -151,9 +166,10 @@ def serve(home):
             itertools.count(1),
             threading.Lock(),
         )
-        server.url = f"http://{address}"
+        server.url, server.requests = f"http://{address}", []
         server.env = {
             "STORAGE_EMULATOR_HOST": server.url,
+            "CLOUD_STORAGE_EMULATOR_ENDPOINT": server.url,
             "TENSORSTORE_GCS_HTTP_URL": server.url,
             "TENSORSTORE_GCS_BACKEND": "gcs",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",

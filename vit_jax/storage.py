@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -21,12 +22,26 @@ def is_remote(path: PathLike) -> bool:
 def as_path(path: PathLike) -> Path:
     """An absolute path, with `~` expanded."""
     if not is_remote(path):
+        _refuse_other_schemes(str(path))
         return Path(os.path.abspath(os.path.expanduser(path)))
     import fsspec.config
 
     # gcsfs remembers listings for ever, and so would not see what other hosts and TensorStore write.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return Path(path)
+
+
+def _refuse_other_schemes(path: str) -> None:
+    """s3://x would otherwise become a local folder named "s3:", and be lost with the machine."""
+    # pathlib drops one of the two slashes, and a single letter is a Windows drive.
+    if not (scheme := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", path)):
+        return
+    if scheme[1].lower() in ("gs", "gcs"):
+        cure = "Write a bucket as gs://BUCKET/PATH; from Python, give it as a string and not a pathlib.Path."
+    else:
+        cure = "Use a local path or a gs:// bucket; other storage has to be mounted or copied first."
+    local = f" For the local folder of that name, write ./{path}." if os.path.exists(path) else ""
+    raise UserError(f"{path} is not a kind of path that vit-jax can open. {cure}{local}")
 
 
 def write_whole(path: PathLike, content: str | bytes) -> None:

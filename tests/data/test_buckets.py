@@ -42,7 +42,7 @@ def test_a_bucket_gives_the_same_batches_as_a_disk(stored, tmp_path):
     with bucket.serve(tmp_path) as server:
         for path in filter(Path.is_file, local.rglob("*")):
             server.objects[str(path.relative_to(local))] = (path.read_bytes(), next(server.counter))
-        environment = {**os.environ, **server.env, "CLOUD_STORAGE_EMULATOR_ENDPOINT": server.url}
+        environment = {**os.environ, **server.env}
         command = [sys.executable, "-c", PROGRAM, str(local)]
         root = Path(__file__).parents[2]
         result = subprocess.run(

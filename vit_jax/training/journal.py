@@ -2,13 +2,11 @@
 
 import json
 import os
-import time
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from vit_jax import storage
-
-_UPLOAD_SECONDS = 30
+from vit_jax import storage, uploads
 
 
 def read_rows(path: storage.Path) -> list[dict[str, Any]]:
@@ -27,28 +25,25 @@ def read_rows(path: storage.Path) -> list[dict[str, Any]]:
 class Journal:
     def __init__(self, path: storage.Path, from_step: int) -> None:
         """Drops the rows from `from_step` on, since the run is about to make them again."""
-        self._path = path
         kept = "".join(json.dumps(row) + "\n" for row in read_rows(path) if row["step"] < from_step)
-        storage.write_whole(path, kept)
-        # A bucket has no append, so there the text is kept and uploaded whole.
-        self._lines = [kept] if storage.is_remote(path) else None
-        self._uploaded_at = time.monotonic()
+        self._path, self._copy = path, None
+        if storage.is_remote(path):
+            self._staging = tempfile.TemporaryDirectory()
+            self._path = storage.Path(self._staging.name) / path.name
+            self._copy = uploads.GrowingCopy(self._path, path)
+        storage.write_whole(self._path, kept)
+        self.flush()
 
     def add(self, *rows: Mapping[str, Any]) -> None:
-        text = "".join(json.dumps(row) + "\n" for row in rows)
-        if self._lines is None:
-            with open(self._path, "a") as file:
-                file.write(text)
-            return
-        self._lines.append(text)
-        if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
-            self.flush()
+        with open(self._path, "a") as file:
+            file.write("".join(json.dumps(row) + "\n" for row in rows))
+        if self._copy:
+            self._copy.update_if_due()
 
     def flush(self) -> None:
         """Makes the rows durable. A checkpoint must never be ahead of them."""
-        if self._lines is None:
-            with open(self._path, "a") as file:
-                os.fsync(file.fileno())
-        else:
-            storage.write_whole(self._path, "".join(self._lines))
-            self._uploaded_at = time.monotonic()
+        if self._copy:
+            self._copy.update()
+            return
+        with open(self._path, "a") as file:
+            os.fsync(file.fileno())

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vit_jax import storage
+from vit_jax import storage, uploads
 from vit_jax.training.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ class Reporter:
         # TensorFlow's builds differ in whether they can write to a bucket, so events are copied there.
         self._staging = tempfile.TemporaryDirectory() if storage.is_remote(workdir) else None
         self._events = _event_writer(self._staging.name if self._staging else str(workdir))
+        self._event_copies: dict[str, uploads.GrowingCopy] = {}
         self._bar: Any = None
         self._printed_at = float("-inf")
 
@@ -78,7 +79,9 @@ class Reporter:
                 sink.flush()
         if self._staging:
             for file in storage.Path(self._staging.name).iterdir():
-                storage.write_whole(self._workdir / file.name, file.read_bytes())
+                if file.name not in self._event_copies:
+                    self._event_copies[file.name] = uploads.GrowingCopy(file, self._workdir / file.name)
+                self._event_copies[file.name].update()
 
     def close(self) -> None:
         if self._bar is not None:
