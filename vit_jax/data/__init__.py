@@ -6,7 +6,7 @@ from vit_jax.data.listing import find_images
 from vit_jax.data.sources import open_source
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.data.splits import Source, Split
-from vit_jax.data.train_input import train_batches
+from vit_jax.data.train_input import choose_shuffle, train_batches
 
 __all__ = [
     "Augmentation",
@@ -14,6 +14,7 @@ __all__ = [
     "Source",
     "SourceSpec",
     "Split",
+    "choose_shuffle",
     "device",
     "eval_batches",
     "find_images",

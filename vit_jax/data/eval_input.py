@@ -33,12 +33,12 @@ def eval_batches(
 ) -> Iterator[dict[str, np.ndarray]]:
     """This host's rows of ceil(count / batch_size) batches of image, label, index and mask.
 
-    Padding has mask False, and label and index -1. With random access the global batches are in index
-    order; otherwise `index` says which example each row is.
+    Padding has mask False, and label and index -1. `index` says which example each row is. With random
+    access the global batches are in index order, unless several hosts read a bucket's shards.
     """
     rows = order.host_rows(batch_size, host, num_hosts)
     steps = -(-split.count // batch_size)
-    if split.random_access:
+    if split.random_access and not (split.store.remote and split.store.contiguous and num_hosts > 1):
         mine = (np.arange(steps)[:, None] * batch_size + rows).ravel()
         mine = mine[mine < split.count]
     else:  # One stretch of the files each.

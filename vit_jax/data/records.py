@@ -4,20 +4,20 @@ import collections
 import functools
 import os
 import re
-import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import order, threads
+from vit_jax.data import order
+from vit_jax.data.array_records import ArrayRecords as ArrayRecords
+from vit_jax.data.array_records import damaged, unreachable
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.splits import Ids, as_array
-from vit_jax.errors import RunFailed, UserError
+from vit_jax.errors import UserError
 
 IN_MEMORY_BYTES = 128 * 2**20  # A TFRecord split up to this size is held undecoded, for random access.
-_OPEN_READERS = 512  # Half of the usual limit on open files.
 _INTERLEAVED_FILES = 16
 
 
@@ -63,49 +63,6 @@ class Shards:
 
     def describe(self) -> str:
         return repr(([os.path.basename(path) for path in self.paths], self.skips, self.starts.tolist()))
-
-
-def damaged(problem: str) -> UserError:
-    return UserError(f"The data set is damaged or incomplete: {problem}. Copy or prepare it again.")
-
-
-def unreachable(problem: str) -> RunFailed:
-    """Not the user's mistake, so that a supervisor tries again."""
-    return RunFailed(f"Reading the data failed: {problem}. If the network was at fault, a rerun will go on.")
-
-
-class ArrayRecords:
-    """Random access to ArrayRecord shards, opening only the files that are asked for."""
-
-    def __init__(self, shards: Shards):
-        self._shards = shards
-        self._reader = functools.lru_cache(_OPEN_READERS)(self._open)
-        self._locks = [threading.Lock() for _ in shards.paths]
-
-    def _open(self, shard: int) -> Any:
-        from array_record.python.array_record_module import ArrayRecordReader
-
-        path = self._shards.paths[shard]
-        reader = ArrayRecordReader(path, "readahead_buffer_size:0", file_reader_buffer_size=32768)
-        if not reader.ok():
-            reader.close()  # Raises the reason.
-        return reader
-
-    def read(self, ids: np.ndarray) -> np.ndarray:
-        records = np.empty(len(ids), object)
-        shards, places = self._shards.locate(ids)
-
-        def read_shard(shard: int) -> None:
-            rows = np.flatnonzero(shards == shard)
-            try:
-                with self._locks[shard]:
-                    records[rows] = np.array(self._reader(shard).read(places[rows].tolist()), object)
-            except (RuntimeError, IndexError) as error:
-                problem = f"{self._shards.paths[shard]} cannot be read ({error})"
-                raise (unreachable if self._shards.remote else damaged)(problem) from None
-
-        list(threads.map_ahead(read_shard, np.unique(shards).tolist(), remote=self._shards.remote, chunk=1))
-        return records
 
 
 class HeldRecords:

@@ -31,12 +31,14 @@ class SourceSpec:
     multi_label: bool | None = None
     max_labels: int = 32  # The most that one example of a multi-label TFDS data set may have.
     shuffle_buffer: int | None = None  # Examples a host, for TFRecord. None holds 2 GiB of them.
+    shuffle: str = "auto"  # "full", or "blocks" of neighbouring records, which is auto for large ArrayRecord.
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
             raise UserError(f"data.fraction must be above 0 and at most 1, but is {self.fraction}.")
         if not 0 <= self.holdout < 1:
             raise UserError(f"data.holdout must be at least 0 and below 1, but is {self.holdout}.")
+        check_choice("data.shuffle", self.shuffle, ("auto", "full", "blocks"))
         check_range("data.num_classes", self.num_classes or 0, 0)
         for name in ("num_examples", "channels", "max_labels", "shuffle_buffer"):
             if (value := getattr(self, name)) is not None:

@@ -48,6 +48,7 @@ class Store(abc.ABC):
     stores_pictures = True  # Whether encoded content is the picture as it stands, with no transform.
     remote = False  # Whether reading waits for a bucket.
     shuffled = False  # Whether any stretch of the examples is already a random sample.
+    contiguous = False  # Whether neighbouring examples cost little more to fetch together than one does.
     multi_label = False
 
     @abc.abstractmethod

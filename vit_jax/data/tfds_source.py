@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _SHUFFLE_BYTES = 2 * 2**30
 _DECODED_BYTES = 256 * 2**20  # Small images of one shape, such as CIFAR's, are decoded once up to this.
 _PARSE_BATCH = 256
+_REMOTE_READS = 4  # Of that many records each, at once.
 
 
 class Schema:
@@ -165,6 +166,7 @@ class TfdsStore(Store):
         elif self.count * self._shards.record_bytes <= records.IN_MEMORY_BYTES:
             self._records = records.HeldRecords(self._shards)
         self.random_access = self._records is not None
+        self.contiguous = isinstance(self._records, records.ArrayRecords)
         self.stores_pictures = not (schema.derived and schema.derived.image)
         self._decoded: ArrayStore | None = None
 
@@ -200,11 +202,15 @@ class TfdsStore(Store):
 
             def read(index: Any) -> dict[str, Any]:
                 record = tf.numpy_function(
-                    lambda at: self.rows(as_array(ids[at[0] : at[-1] + 1]))["record"], [index], tf.string
+                    lambda at: self.rows(as_array(ids[at[0] : at[-1] + 1]))["record"],
+                    [index],
+                    tf.string,
+                    stateful=False,
                 )
                 return {"index": index, "record": tf.ensure_shape(record, [None])}
 
-            rows = tf.data.Dataset.range(len(ids)).batch(_PARSE_BATCH).map(unconverted(read)).unbatch()
+            stretches = tf.data.Dataset.range(len(ids)).batch(_PARSE_BATCH)
+            rows = stretches.map(unconverted(read), _REMOTE_READS if self.remote else None).unbatch()
 
         def parse(row: dict[str, Any]) -> dict[str, Any]:
             from vit_jax.data import crops

@@ -1,6 +1,7 @@
 """Training batches, as a function of (seed, step): there is no iterator to save."""
 
 import itertools
+import logging
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -9,14 +10,22 @@ import numpy as np
 
 from vit_jax.data import eval_input, images, order, records, threads
 from vit_jax.data.arrays import ArrayStore
+from vit_jax.data.blocks import BlockOrder, BlockReader
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.specs import Augmentation, Preprocessing
-from vit_jax.data.splits import Split, take
+from vit_jax.data.splits import Split, as_array, take
 from vit_jax.errors import RunFailed, UserError
 
+log = logging.getLogger(__name__)
 Batch = dict[str, Any]
 
 _REMOTE_STEPS = 4  # Batches fetched at once, to hide a bucket's latency.
+_REQUEST_PER_IMAGE = "A full shuffle asks the bucket for each image by itself, which is too slow for a pod. "
+_USE_BLOCKS = (
+    "--config.data.shuffle=blocks reads many at once; a run that has begun also needs"
+    " --config.allow_changes=True, since its order changes."
+)
+_PREPARE_AGAIN = "`vit-jax data prepare` stores the images in a random order, so that many are read at once."
 
 
 class Batches:
@@ -42,6 +51,27 @@ def _close(batches: Generator[Batch, None, None]) -> None:
         batches.close()
 
 
+def choose_shuffle(
+    split: Split, views: Sequence[Augmentation], batch_size: int, requested: str = "auto"
+) -> str:
+    """Resolves `data.shuffle`. Where the data lies plays no part, so that moving it changes no result."""
+    store = split.store
+    can_use_blocks = store.contiguous and store.shuffled
+    if requested == "blocks" and not can_use_blocks:
+        raise UserError(
+            "data.shuffle=blocks needs ArrayRecord shards that are stored in a random order. Write them with"
+            " `vit-jax data prepare`, or use data.shuffle=auto."
+        )
+    if requested != "auto":
+        return requested
+    is_large = BlockOrder(split.count, _distinct(batch_size, views)).has_room
+    return "blocks" if can_use_blocks and is_large and not store.as_arrays() else "full"
+
+
+def _distinct(batch_size: int, views: Sequence[Augmentation]) -> int:
+    return -(-batch_size // max(view.repeats for view in views))
+
+
 def train_batches(
     split: Split,
     views: Sequence[Augmentation],
@@ -52,6 +82,7 @@ def train_batches(
     start_step: int = 0,
     host: int = 0,
     num_hosts: int = 1,
+    shuffle: str = "auto",
 ) -> Batches:
     """This host's rows of each global batch from `start_step` on: uint8 views, label and index.
 
@@ -63,10 +94,11 @@ def train_batches(
         raise ValueError("At least one view is needed.")
     if split.count < (1 if split.random_access else num_hosts):
         raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
+    in_blocks = choose_shuffle(split, views, batch_size, shuffle) == "blocks"
     if arrays := split.store.as_arrays():
         arrays.multi_label = split.store.multi_label
         split = Split(arrays, split.ids)
-    feed = _Feed(split, views, preprocessing, batch_size, seed, rows)
+    feed = _Feed(split, views, preprocessing, batch_size, seed, rows, in_blocks)
     return Batches(feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step))
 
 
@@ -79,6 +111,7 @@ class _Feed:
         batch_size: int,
         seed: int,
         rows: range,
+        in_blocks: bool,
     ):
         self.split = split
         self.views = views
@@ -87,8 +120,19 @@ class _Feed:
         self.seed = seed
         self.rows = rows
         self.repeats = max(view.repeats for view in views)
+        plan, store = BlockOrder(split.count, _distinct(batch_size, views), seed), split.store
+        self.plan = plan if in_blocks else None
+        self.reader = BlockReader(split, plan, rows) if in_blocks and store.contiguous else None
+        self.held: dict[str, np.ndarray] | None = None
+        if store.remote and store.contiguous and not in_blocks:
+            if plan.has_room:
+                log.warning(_REQUEST_PER_IMAGE + (_USE_BLOCKS if store.shuffled else _PREPARE_AGAIN))
+            else:  # No more than the blocks of one global batch would be.
+                self.held = store.rows(as_array(split.ids))
 
     def positions(self, step: int) -> np.ndarray:
+        if self.plan:
+            return self.plan.positions(self.rows, step)
         count, size = self.split.count, self.batch_size
         return order.batch_positions(
             self.rows, step, count=count, batch_size=size, repeats=self.repeats, seed=self.seed
@@ -99,7 +143,12 @@ class _Feed:
 
     def read(self, step: int) -> dict[str, np.ndarray]:
         positions = self.positions(step)
-        rows = self.split.store.rows(take(self.split.ids, positions))
+        if self.reader:
+            rows = self.reader.read(step)
+        elif self.held:
+            rows = {name: values[positions] for name, values in self.held.items()}
+        else:
+            rows = self.split.store.rows(take(self.split.ids, positions))
         return {**rows, **self.seeds(step), "index": positions.astype(np.int32)}
 
     def only_gathers(self) -> bool:
@@ -136,6 +185,9 @@ class _Feed:
                 list(eval_input.map_pictures(self.split.select(self.positions(step)), lambda _: None))
             reason = records.summarise(error) if isinstance(error, tf.errors.OpError) else error
             raise RunFailed(f"The batch for step {step} could not be read: {reason}") from None
+        finally:
+            if self.reader:
+                self.reader.close()
 
     def _dataset(self, start_step: int) -> Any:
         from vit_jax.data import crops
@@ -149,7 +201,8 @@ class _Feed:
             return {"views": views, "label": example["label"], "index": row["index"]}
 
         if store.random_access:
-            rows = _by_step(self.read, start_step, at_once=_REMOTE_STEPS if store.remote else None)
+            at_once = _REMOTE_STEPS if store.remote and not self.reader else None
+            rows = _by_step(self.read, start_step, at_once, in_turn=bool(self.reader))
         else:
             rows = self._streamed(start_step)
         # In a fixed order, one large photo holds up those behind it. AUTOTUNE's one a core then idles cores.
@@ -183,9 +236,15 @@ class _Feed:
 
 
 def _by_step(
-    function: Callable[[int], dict[str, np.ndarray]], start_step: int, at_once: int | None = None
+    function: Callable[[int], dict[str, np.ndarray]],
+    start_step: int,
+    at_once: int | None = None,
+    in_turn: bool = False,
 ) -> Any:
-    """The tf.data.Dataset of `function(step)`, for every step from `start_step`."""
+    """The tf.data.Dataset of `function(step)`, for every step from `start_step`.
+
+    Unless it must be called `in_turn`, tf.data may call it from several threads whatever `at_once` says.
+    """
     tf = tensorflow()
     first = function(start_step)
     shapes = {key: value.shape for key, value in first.items()}
@@ -193,7 +252,7 @@ def _by_step(
 
     def call(step: Any) -> dict[str, Any]:
         values = tf.numpy_function(
-            lambda at: list(function(int(at)).values()), [step], dtypes, stateful=False
+            lambda at: list(function(int(at)).values()), [step], dtypes, stateful=in_turn
         )
         return {key: tf.ensure_shape(value, shapes[key]) for key, value in zip(shapes, values, strict=True)}
 

@@ -86,8 +86,12 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count)
     execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
     assembly = assemble(recipe, subject, execution)
+    shuffle = _choose_shuffle(assembly, source, stored)
     about = description.about(assembly, source, inherited)
-    hosts.check_same({**about["machine"], "data": source.fingerprint})
+    about["data"]["shuffle"] = shuffle
+    # Each host has read the pretrained weights' settings for itself.
+    settings = resume.flat({key: about[key] for key in ("model", "preprocessing", "data")})
+    hosts.check_same(about["machine"] | settings)
     hooks = evaluators.create_hooks(assembly, source)
     log.info(description.opening(assembly, source))
 
@@ -117,6 +121,7 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
         batch_size=recipe.batch_size,
         seed=recipe.seed,
         start_step=int(state.step),
+        shuffle=shuffle,
         **feeding.host_share(mesh),
     )
     with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
@@ -155,6 +160,15 @@ def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: j
     if recipe.execution.attention == "auto" and same_hardware and before["attention"] == "plain":
         return dataclasses.replace(recipe, execution=dataclasses.replace(recipe.execution, attention="plain"))
     return recipe
+
+
+def _choose_shuffle(assembly: Assembly, source: data.Source, stored: dict[str, Any] | None) -> str:
+    """A run keeps the order that it began with. A checkpoint that names none had a full shuffle."""
+    recipe, requested = assembly.recipe, assembly.recipe.data.shuffle
+    if requested == "auto" and stored and stored["data"]["fingerprint"] == source.fingerprint:
+        requested = stored["data"].get("shuffle", "full")
+    views = assembly.learner.objective.views
+    return data.choose_shuffle(source.splits["train"], views, recipe.batch_size, requested)
 
 
 def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weights | None) -> TrainState:
