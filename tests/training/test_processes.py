@@ -1,5 +1,6 @@
 """Real processes: several hosts, signals, hangs and a full disk."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -11,9 +12,10 @@ import time
 import numpy as np
 import pytest
 
-from tests.runs import free_port, rows, start, tiny_flags
+from tests.runs import TINY, free_port, rows, start, tiny_flags
 from tests.trees import assert_close
-from vit_jax import storage
+from tests.weights.examples import random_weights, vit
+from vit_jax import storage, weights
 from vit_jax.errors import UserError
 from vit_jax.training import checkpoints, hosts
 
@@ -115,6 +117,20 @@ def test_the_survivor_exits_when_its_peer_dies(tmp_path):
 def test_hosts_with_different_configs_are_refused(tmp_path):
     for log in finish(start_hosts(tmp_path, {}, second={"seed": 1}), 2, 2):
         assert "seed: host 0 has 0, host 1 has 1" in log
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_hosts_that_read_different_preprocessing_are_refused(tmp_path):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder, mean in zip(folders, (0.5, 0.4), strict=True):
+        model = random_weights(vit())
+        preprocessing = dataclasses.replace(model.preprocessing, mean=(mean,))
+        weights.export(dataclasses.replace(model, preprocessing=preprocessing), "hf", folder / "model")
+    recipe = {key: None for key in TINY if key.startswith("model.")} | {"model.name": None}
+    recipe |= {"model.pool": None, "model.position": None, "init_from": "/proc/self/cwd/model"}
+    for log in finish(start_hosts(tmp_path / "run", recipe, folders=folders), 2, 2):
+        assert "preprocessing.mean: host 0 has [0.5" in log and "host 1 has [0.4" in log
 
 
 CHOOSE_A_KERNEL = """

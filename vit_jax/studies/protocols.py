@@ -51,6 +51,7 @@ def evaluate(
         raise UserError("Say what to score with --data: tfds:NAME, a folder, a .csv or .npz file, or digits.")
     compilation.enable_cache()
     loaded = inference.read_weights(weights, num_heads)
+    hosts.check_same({"preprocessing": dataclasses.asdict(loaded.preprocessing)})
     request = Request(str(weights), loaded, str(source or ""), converted, num_heads)
     return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}
 

@@ -1,12 +1,13 @@
 """A model's folder, on disk, in a bucket or on the Hugging Face Hub, and the settings files in it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from vit_jax import storage
 from vit_jax.errors import UserError
-from vit_jax.weights import containers
+from vit_jax.weights import containers, hub
 from vit_jax.weights.tensors import Tensors
 
 TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -73,13 +74,19 @@ class Folder:
         return Settings(f"{self.origin}/{name}", values)
 
     def tensors(self, candidates: tuple[str, ...] = TENSOR_FILES) -> Tensors:
-        for name in candidates:
-            if self.find(name):
+        fault = None
+        for name in (form for whole in candidates for form in (whole, f"{whole}.index.json")):
+            try:
+                if not self.find(name):
+                    continue
+            except hub.Unanswered as error:  # The same weights may be cached in another form.
+                fault = fault or error
+                continue
+            if name in candidates or not (index := self.settings(name)):
                 return self._open(name)
-            if index := self.settings(f"{name}.index.json"):
-                shards = map(self._open, sorted(set(map(str, index.get("weight_map", {}).values()))))
-                return Tensors(index.origin, {key: x for shard in shards for key, x in shard.arrays.items()})
-        raise UserError(f"{self.origin} has no weights: expected {' or '.join(candidates)}.")
+            shards = map(self._open, sorted(set(map(str, index.get("weight_map", {}).values()))))
+            return Tensors(index.origin, {key: x for shard in shards for key, x in shard.arrays.items()})
+        raise fault or UserError(f"{self.origin} has no weights: expected {' or '.join(candidates)}.")
 
     def _open(self, name: str) -> Tensors:
         if (path := self.find(name)) is None:
@@ -93,35 +100,4 @@ def stored(path: storage.Path) -> Folder:
 
 def on_hub(location: str) -> Folder:
     """`hf:OWNER/NAME`, with an optional `@REVISION`. Files are fetched, and cached, as they are asked for."""
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    repo, _, revision = location.removeprefix("hf:").partition("@")
-    found: dict[str, storage.Path | None] = {}
-
-    def download(name: str) -> storage.Path | None:
-        try:
-            return storage.Path(huggingface_hub.hf_hub_download(repo, name, revision=revision or None))
-        except errors.HFValidationError:
-            raise UserError(f"{location} is not a Hugging Face name; write hf:OWNER/NAME.") from None
-        except errors.LocalEntryNotFoundError:
-            if found:  # Offline with a cached model: what is not cached is taken to be absent.
-                return None
-            raise UserError(
-                f"{location} is not in the local cache and Hugging Face did not serve it. Check the name and "
-                "the network, or download the model elsewhere and give its folder."
-            ) from None
-        except errors.EntryNotFoundError:
-            return None
-        except errors.HfHubHTTPError as error:
-            raise UserError(
-                f"Hugging Face answered {error.response.status_code} for {name} of {location}. Check the "
-                "name; for a private or gated model, run `hf auth login`."
-            ) from None
-
-    def find(name: str) -> storage.Path | None:
-        if name not in found:
-            found[name] = download(name)
-        return found[name]
-
-    return Folder(location, find)
+    return Folder(location, functools.cache(functools.partial(hub.fetch, location)))

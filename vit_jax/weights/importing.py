@@ -58,9 +58,8 @@ def _read_folder(folder: Folder, tensor_files: tuple[str, ...], num_heads: int |
         timm.check_supported(config)
         return timm.read(folder.tensors(tensor_files), config, num_heads)
     hf.check_supported(config)
-    return hf.read(
-        folder.tensors(tensor_files), config, folder.settings("preprocessor_config.json"), num_heads
-    )
+    processor = folder.settings("preprocessor_config.json")  # First, so that no cache has weights without it.
+    return hf.read(folder.tensors(tensor_files), config, processor, num_heads)
 
 
 def _read_file(contents: containers.Contents, num_heads: int | None) -> Weights:
