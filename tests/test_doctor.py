@@ -1,5 +1,7 @@
 import ast
+import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -154,3 +156,58 @@ def test_this_installation(monkeypatch, capsys, tmp_path):
     assert [finding for finding in findings if finding["level"] == "problem"] == []
     assert {finding["topic"] for finding in findings} >= {"versions", "imports", "devices", "data", "workdir"}
     assert status == 0
+
+
+def examine_data(config, **overrides):
+    findings = doctor.check_config_and_data(config, {"model.depth": "1", **overrides}, None)
+    return [finding for finding in findings if finding.level != "ok"]
+
+
+@pytest.fixture
+def five_classes(tmp_path):
+    for split, count in (("train", 4), ("validation", 1)):
+        for label, number in itertools.product("abcde", range(count)):
+            (tmp_path / split / label).mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (8, 8)).save(tmp_path / split / label / f"{number}.png")
+    return {"data.source": str(tmp_path)}
+
+
+def test_data_that_contradicts_the_recipe_is_a_problem_until_the_cure_is_applied(five_classes):
+    imagenet = "pretrain:model=B/16,dataset=imagenet"
+    classes, size = examine_data(imagenet, **five_classes)
+    assert (classes.level, size.level) == ("problem", "problem")
+    assert "1,000 classes" in classes.message and classes.message.endswith("has 5.")
+    assert "1,281,167 training examples" in size.message and size.message.endswith("has 20.")
+    cures = dict(re.search(r"--config\.(\S+)=(\d+)", finding.cure).groups() for finding in (classes, size))
+    assert examine_data(imagenet, **five_classes, **cures) == []
+    assert examine_data(imagenet, **five_classes, **cures, **{"data.fraction": "0.5"}) == []
+
+
+def test_a_recipes_stand_in_figures_for_your_own_data_are_only_notes(five_classes):
+    findings = examine_data("moco_v3:dataset=own", **five_classes)
+    assert [finding.level for finding in findings] == ["note", "note"]
+
+
+@pytest.mark.parametrize(
+    "overrides, level, message",
+    [
+        ({"data.source": "{}/train/a"}, "problem", "no labels"),
+        ({"data.multi_label": "True"}, "note", "several labels"),
+        ({"data.source": "digits", "preprocess.mean": "(0.1,0.2,0.3)"}, "problem", "1 channel"),
+        ({"evaluators.fewshot": "1", "evaluators.fewshot_source": "{}/gone"}, "problem", "does not exist"),
+    ],
+)
+def test_the_rest_that_a_recipe_expects_of_its_data(five_classes, tmp_path, overrides, level, message):
+    overrides = {key: value.format(tmp_path) for key, value in overrides.items()}
+    (finding,) = examine_data("benchmark", **five_classes | {"data.num_classes": "None"} | overrides)
+    assert finding.level == level and message in finding.message
+
+
+def test_every_source_of_a_sweep_is_compared(five_classes, tmp_path):
+    trials = [{"data.source": source} for source in ("digits", five_classes["data.source"])]
+    (tmp_path / "mine.py").write_text(
+        "from vit_jax.configs.sweep_format import sweep\n"
+        f"def get_config(): return sweep('quickstart', {trials}, seeds=(0, 1))"
+    )
+    (finding,) = examine_data(f"{tmp_path}/mine.py", **{"data.num_classes": "10", "data.channels": "None"})
+    assert "10 classes" in finding.message and finding.message.endswith("has 5.")
