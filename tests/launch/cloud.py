@@ -12,12 +12,15 @@ import threading
 from pathlib import Path
 
 PROJECT, ZONE, REGION = "test-project", "us-east5-a", "us-east5"
+ZONES = [ZONE, "us-east5-b", "europe-west4-a"]
+SLICES = ("nodes", "queuedResources", "instanceGroupManagers")
 STAND_INS = Path(__file__).parent / "stand_ins"
 CHECKOUT = Path(__file__).parents[2]
 
 
 class ApiError(Exception):
     def __init__(self, code, status, message):
+        """A `code` below 100 is that of an operation, which fails after the request was accepted."""
         super().__init__(message)
         self.code, self.status = code, status
 
@@ -31,29 +34,42 @@ class Cloud:
         self.requests = {}  # The last of each kind, kept after its deletion.
         self.create_errors = []  # Raised by the next creations of a slice.
         self.queue_states = []  # Shown by the next looks at a queued resource.
+        self.zone_errors = {}  # Raised by every creation of a slice in a zone.
+        self.stuck = {}  # By zone: the state of a queued resource, or the error of a group with no VMs.
+        self.zone = ZONE  # Of the request that is being served.
+        self.tried = []  # The zone of each attempt to create a slice.
         self.lock = threading.RLock()
         self._numbers = itertools.count(1)
 
     def get(self, kind, name):
-        if (kind, name) not in self.resources:
+        resource = self.resources.get((kind, name))
+        if resource is None or resource.get("zone", self.zone) != self.zone:
             raise ApiError(404, "NOT_FOUND", f"The resource '{kind}/{name}' was not found")
-        resource = self.resources[kind, name]
+        if kind == "queuedResources" and self.zone in self.stuck:
+            return resource | {"state": {"state": self.stuck[self.zone]}}
         if kind == "queuedResources" and self.queue_states:
             return resource | {"state": self.queue_states.pop(0)}
         return resource
 
     def create(self, kind, name, **fields):
         if (kind, name) in self.resources:
+            where = self.resources[kind, name].get("zone", self.zone)
+            assert where == self.zone, f"{kind}/{name} was left behind in {where}."
             raise ApiError(409, "ALREADY_EXISTS", f"The resource '{kind}/{name}' already exists")
-        if kind in ("nodes", "queuedResources", "instanceGroupManagers") and self.create_errors:
-            raise self.create_errors.pop(0)
+        if kind in SLICES:
+            self.tried.append(self.zone)
+            if self.create_errors or self.zone in self.zone_errors:
+                raise self.zone_errors.get(self.zone) or self.create_errors.pop(0)
         self.requests[kind] = dict(fields)
+        if kind in SLICES:
+            fields["zone"] = self.zone
         if kind == "nodes":
             fields |= {"state": "READY", "workers": self._boot(name, self.hosts)}
         elif kind == "queuedResources":
             fields["state"] = {"state": "ACTIVE"}
             for node in fields["nodes"]:
-                self.resources["nodes", node] = {"state": "READY", "workers": self._boot(node, self.hosts)}
+                workers = self._boot(node, self.hosts)
+                self.resources["nodes", node] = {"state": "READY", "workers": workers, "zone": self.zone}
         elif kind == "instanceGroupManagers":
             self.get("instanceTemplates", fields["template"])
             if fields["policy"]:
@@ -69,6 +85,9 @@ class Cloud:
             and ("instanceGroupManagers", name) in self.resources
         ):
             raise ApiError(400, "FAILED_PRECONDITION", f"{name} is in use by an instance group")
+        if resource.get("state") == {"state": "PROVISIONING"}:
+            message = "DeleteQueuedResource is not supported when state is PROVISIONING"
+            raise ApiError(400, "FAILED_PRECONDITION", message)
         for node in resource.get("nodes", []):
             self._power_off(self.resources.pop(("nodes", node), {}))
         self._power_off(self.resources.pop((kind, name)))
@@ -105,6 +124,14 @@ class Cloud:
     def instances(self, group):
         workers = self.get("instanceGroupManagers", group)["workers"]
         return {f"{group}-vm{address.rpartition('.')[2].zfill(3)}": address for address in workers}
+
+    def members(self, group, prefix):
+        """As listManagedInstances answers."""
+        state, error = self.get("instanceGroupManagers", group)["state"], self.stuck.get(self.zone)
+        status = {"instanceStatus": state}
+        if error:
+            status = {"lastAttempt": {"errors": {"errors": [{"code": error.status, "message": str(error)}]}}}
+        return [{"instance": f"{prefix}/{vm}", **status} for vm in self.instances(group)]
 
     def address_of(self, instance):
         addresses = self.instances(instance.rpartition("-")[0])

@@ -9,7 +9,8 @@ import pytest
 from tests.launch.cloud import CHECKOUT, PROJECT, STAND_INS, ZONE, Cloud
 from tests.launch.light_gcloud import LightGcloud
 from tests.launch.loopback import Server
-from vit_jax.launch import bundle, lifecycle, supervisor
+from vit_jax import storage
+from vit_jax.launch import bundle, lifecycle, record, supervisor
 from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.record import Record
 from vit_jax.launch.request import Job, Machines, Policy, Request
@@ -49,6 +50,31 @@ class Lab:
     def __init__(self, cloud):
         self.cloud = cloud
         self.running = []
+        self.skipped = 0
+
+    def skip(self, seconds):
+        """Moves the supervisor's and the workers' calendars on."""
+        self.skipped += int(seconds)
+        storage.write_whole(self.cloud.root / "skipped", str(self.skipped))
+
+    def go_home(self, run, workers):
+        """Kills the supervisor once the run has started."""
+        self.until(lambda: len(self.starts()) == workers)
+        run.kill()
+
+    def notes(self):
+        return sorted(self.cloud.root.parent.glob("**/launch/demo-*/worker-*.report"))
+
+    def deletions(self):
+        """The gcloud commands with which workers have tried to delete their slice."""
+        return [file.read_text().split("\0")[:-1] for file in self.cloud.root.glob("deletions/*")]
+
+    def let_slices_delete_themselves(self, workers):
+        self.until(lambda: len(self.notes()) == workers)
+        self.skip(supervisor.SAVE_SECONDS + 1)
+        self.until(lambda: len(self.deletions()) >= workers)
+        for command in set(map(tuple, self.deletions())):
+            Gcloud().run(list(command))
 
     def request(self, *, job=None, policy=None, **machines):
         return Request(
@@ -125,6 +151,7 @@ class Background(threading.Thread):
 def lab(cloud, monkeypatch):
     monkeypatch.setattr(supervisor, "SETTLE_ROUNDS", 1)
     lab = Lab(cloud)
+    monkeypatch.setattr(record, "now", lambda: time.time() + lab.skipped)
     yield lab
     for background in lab.running:
         background.kill()

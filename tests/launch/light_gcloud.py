@@ -28,12 +28,20 @@ class LightGcloud:
         flags = dict(word[2:].partition("=")[::2] for word in command if word.startswith("--"))
         if command[0] == "config":
             return 0, f"{PROJECT}\n", ""
+        if command[0] == "storage":
+            found = sorted((self.cloud.root / "buckets").glob(words[1].removeprefix("gs://")))
+            missing = (1, "", "ERROR: (gcloud.storage.cat) The following URLs matched no objects or files")
+            return (0, "".join(path.read_text() for path in found), "") if found else missing
         try:
             if "ssh" in words or "scp" in words:
                 return self._connect(words, flags)
             with self.cloud.lock:
-                return 0, json.dumps(self._manage(words, flags)), ""
+                self.cloud.zone = flags.get("zone", self.cloud.zone)
+                return 0, json.dumps(self._manage(words, flags), indent=2), ""
         except ApiError as error:
+            if error.code < 100:
+                failure = json.dumps({"code": error.code, "message": str(error)}, indent=2)
+                return 1, "", f"ERROR: (gcloud.compute) {failure}"
             return 1, "", f"ERROR: (gcloud.compute) {error.status}: {error}"
 
     def _manage(self, words, flags):
@@ -53,16 +61,14 @@ class LightGcloud:
             )
         resource = cloud.get(kind, name)
         if verb == "list-instances":
-            return [
-                {"instance": f"zones/z/{vm}", "instanceStatus": resource["state"]}
-                for vm in cloud.instances(name)
-            ]
+            return cloud.members(name, "zones/z")
         endpoints = [{"ipAddress": address} for address in resource.get("workers", [])]
         return {"state": resource["state"], "networkEndpoints": endpoints}
 
     def _connect(self, words, flags):
         machine, _, target = words[-1].partition(":")
         with self.cloud.lock:
+            self.cloud.zone = flags["zone"]
             if "worker" in flags:
                 addresses = self.cloud.get("nodes", machine)["workers"]
                 addresses = addresses if flags["worker"] == "all" else [addresses[int(flags["worker"])]]

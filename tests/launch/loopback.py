@@ -7,7 +7,7 @@ import re
 import threading
 from urllib.parse import parse_qsl, urlsplit
 
-from tests.launch.cloud import PROJECT, REGION, ZONE, ApiError
+from tests.launch.cloud import PROJECT, ApiError
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -39,12 +39,14 @@ class Server(http.server.ThreadingHTTPServer):
         }
 
     def answer(self, method, path, query, body):
+        if match := re.search(r"/(?:locations|zones)/([\w-]+)", path):
+            self.cloud.zone = match[1]
         if match := re.fullmatch(
-            rf"/v2\w*/(projects/{PROJECT}/locations/{ZONE})/(\w+)/?([\w-]*)(:\w+)?", path
+            rf"/v2\w*/(projects/{PROJECT}/locations/[\w-]+)/(\w+)/?([\w-]*)(:\w+)?", path
         ):
             return self._tpu(method, *match.groups(), query, body)
         if match := re.fullmatch(
-            rf"/compute/v1/projects/{PROJECT}/?(global|zones/{ZONE}|regions/{REGION})?/?(.*)", path
+            rf"/compute/v1/projects/{PROJECT}/?(global|zones/[\w-]+|regions/[\w-]+)?/?(.*)", path
         ):
             return self._compute(method, match[1], *[*match[2].split("/"), "", ""][:3], body)
         if match := re.fullmatch(r"/compute/v1/(projects/ubuntu-os-accelerator-images/.*)", path):
@@ -59,6 +61,20 @@ class Server(http.server.ThreadingHTTPServer):
             return {"guestAttributes": [{"queryValue": {"items": []}} for _ in workers]}
         if method == "GET":
             return self._tpu_resource(parent, kind, name)
+        key = f"operation-{len(self.operations)}"
+        operation = {"name": f"{parent}/operations/{key}", "done": True}
+        try:
+            operation["response"] = {
+                "name": f"{parent}/{kind}/{self._change(method, kind, name, query, body)}"
+            }
+        except ApiError as error:
+            if error.code >= 100:
+                raise
+            operation["error"] = {"code": error.code, "message": str(error)}
+        self.operations[key] = operation
+        return operation
+
+    def _change(self, method, kind, name, query, body):
         if method == "POST" and kind == "nodes":
             self.cloud.create(kind, name := query["nodeId"], body=body)
         elif method == "POST":
@@ -74,10 +90,7 @@ class Server(http.server.ThreadingHTTPServer):
             if kind == "queuedResources" and query.get("force", "").lower() != "true":
                 raise ApiError(400, "FAILED_PRECONDITION", "The queued resource still has nodes")
             self.cloud.delete(kind, name)
-        key = f"operation-{len(self.operations)}"
-        response = {"name": f"{parent}/{kind}/{name}"}
-        self.operations[key] = {"name": f"{parent}/operations/{key}", "done": True, "response": response}
-        return self.operations[key]
+        return name
 
     def _tpu_resource(self, parent, kind, name):
         resource = self.cloud.get(kind, name)
@@ -114,13 +127,7 @@ class Server(http.server.ThreadingHTTPServer):
                 "networkInterfaces": [interface],
             }
         if verb == "listManagedInstances":
-            state = self.cloud.get(kind, name)["state"]
-            names = self.cloud.instances(name)
-            return {
-                "managedInstances": [
-                    {"instance": f"{base}/{scope}/instances/{vm}", "instanceStatus": state} for vm in names
-                ]
-            }
+            return {"managedInstances": self.cloud.members(name, f"{base}/{scope}/instances")}
         if method == "GET" and name:
             self.cloud.get(kind, name)
             return {"name": name, "selfLink": link} | (

@@ -91,6 +91,24 @@ def program(path, text):
     path.chmod(0o755)
 
 
+@pytest.mark.parametrize(
+    "options, cache",
+    [
+        ({}, "gs://bucket/a $run/compilation-cache"),
+        ({"env": {"JAX_COMPILATION_CACHE_DIR": "gs://mine"}}, "gs://mine"),
+        ({"env": {"JAX_COMPILATION_CACHE_DIR": ""}}, ""),
+        ({"benchmark": True}, "unset"),
+    ],
+)
+def test_the_compilation_cache_is_in_the_workdir_unless_the_user_says_otherwise(tmp_path, options, cache):
+    bundle.build(Job("quickstart", "gs://bucket/a $run/", **options)).write(tmp_path)
+    (tmp_path / "venv").mkdir()
+    program(tmp_path / "venv/bin/python", 'printf %s "${JAX_COMPILATION_CACHE_DIR-unset}"')
+    assert (
+        subprocess.check_output(["bash", tmp_path / "job.sh"], env={"PATH": os.defpath}, text=True) == cache
+    )
+
+
 def test_set_up_fetches_uv_where_there_is_no_pip(tmp_path):
     build().write(tmp_path / "job")
     program(tmp_path / "bin/uv", "exit 1")

@@ -1,6 +1,8 @@
 """`vit-jax launch` up to the point where it would pay for something."""
 
+import argparse
 import json
+import re
 import shlex
 import subprocess
 
@@ -10,6 +12,7 @@ import yaml
 from tests.launch.cloud import ZONE
 from tests.runs import tiny_flags
 from vit_jax import cli
+from vit_jax.cli import data as data_command
 from vit_jax.launch import progress, record
 from vit_jax.launch.gcloud import Cancelled, Gcloud, reason
 
@@ -31,6 +34,20 @@ START = ["launch", *JOB, f"--zone={ZONE}"]
         (["--workdir=gs://"], "bucket's name"),
         (["--name=a;reboot"], "cannot name a launch"),
         (["--zone=us-east5"], "not a zone"),
+        ([f"--zone={ZONE},"], "not a zone"),
+        ([f"--zone={ZONE},{ZONE}"], "twice"),
+        (["--max_hours=0"], "--max_hours must be"),
+        (["--max_hours=nan"], "--max_hours must be"),
+        (["--max_hours=1", "--emit=skypilot"], "cannot be enforced"),
+        (["--benchmark", "--config=quickstart_sweep"], "is a sweep"),
+        (["--config.data.source=tfds:cifar10"], "would not find tfds:cifar10"),
+        (
+            ["--config.evaluators.fewshot=5", "--config.evaluators.fewshot_source=tfds:dtd"],
+            "not find tfds:dtd",
+        ),
+        (["--config=quickstart_sweep", "--config.data.source=tfds:dtd"], "would not find tfds:dtd"),
+        (["--config.data.source=tfds:dtd", "--env=TFDS_DATA_DIR=/home/me"], "will not exist on the workers"),
+        (["--config.data.source=tfds:dtd", "--config.data.data_dir=tfds"], "will not exist on the workers"),
         (["--zone="], "--zone=us-east5-a"),
         (["--tpu=v5e-16", "--api=compute"], "--api=tpu"),
         (["--tpu=tpu7x-8", "--api=tpu"], "--api=compute"),
@@ -101,6 +118,41 @@ def test_shipped_and_mounted_paths_are_accepted(tmp_path, monkeypatch):
     (tmp_path / "photos/cat.png").touch()
     paths = ["--config.data.source=./photos/", "--include=photos", "--workdir=/mnt/a/run", "--mount=/mnt/a/"]
     assert cli.main([*START, *paths, "--config.init_from=hf:owner/name", "--dry-run"]) == 0
+
+
+@pytest.mark.parametrize("name", ["imagenet2012", "cifar10"])
+def test_the_cure_for_unprepared_data_is_a_command_that_exists_and_a_flag_that_is_enough(capsys, name):
+    launch = [*START, f"--config.data.source=tfds:{name}", "--dry-run"]
+    assert cli.main(launch) == 2
+    message = capsys.readouterr().err
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    data_command.add_arguments(parser)
+    args = parser.parse_args(shlex.split(re.search(r"vit-jax data (.*)", message)[1]))
+    assert {name, "gs://bucket/tfds"} <= set(vars(args).values())
+    assert cli.main([*launch, re.search(r"launch with (\S+)\.", message)[1]]) == 0
+
+
+def test_a_service_account_takes_the_jobset_off_the_hosts_network(tmp_path):
+    def pod(name, *flags):
+        assert (
+            cli.main(["launch", *JOB, "--emit=jobset", f"--out={tmp_path / name}", "--image=i", *flags]) == 0
+        )
+        (slices,) = yaml.safe_load((tmp_path / name / "jobset.yaml").read_text())["spec"]["replicatedJobs"]
+        return slices["template"]["spec"]["template"]["spec"]
+
+    own = pod("own", "--service_account=trainer")
+    assert own["serviceAccountName"] == "trainer" and not own.keys() & {"hostNetwork", "dnsPolicy"}
+    assert pod("nodes")["hostNetwork"]
+
+
+def test_skypilot_is_given_the_zones_in_order(tmp_path):
+    assert cli.main([*START, f"--zone={ZONE},europe-west4-a", "--emit=skypilot", f"--out={tmp_path}/o"]) == 0
+    resources = yaml.safe_load((tmp_path / "o/demo.sky.yaml").read_text())["resources"]
+    assert "infra" not in resources
+    assert resources["ordered"] == [
+        {"infra": f"gcp/us-east5/{ZONE}"},
+        {"infra": "gcp/europe-west4/europe-west4-a"},
+    ]
 
 
 def test_jobset(tmp_path, capsys):

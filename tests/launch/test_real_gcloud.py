@@ -1,12 +1,16 @@
 """The real gcloud, against a loopback server, with local folders for workers."""
 
+import json
 import re
 import shlex
+from urllib.parse import quote
 
 import pytest
 
-from tests.launch.cloud import PROJECT, REGION, ApiError
-from vit_jax.launch import dry_run, supervisor
+from tests import bucket
+from tests.launch.cloud import PROJECT, REGION, ZONES, ApiError
+from tests.launch.test_provisioning import NO_QUOTA, ROUTINE
+from vit_jax.launch import dry_run, guard, supervisor
 from vit_jax.launch.gcloud import CloudError, Gcloud
 from vit_jax.launch.plane import Phase
 from vit_jax.launch.record import Record
@@ -53,6 +57,11 @@ def test_gcloud_accepts_every_command_and_the_dry_run_lists_just_those(
     listed = dry_run.describe(record.request, lab.bundle(record.request)).splitlines()
     listed = {shape(shlex.split(line)[1:]) for line in listed if line.startswith("gcloud")}
     assert {shape(command) for command in real_gcloud if command[0] != "config"} == listed
+
+    kind = {"compute": "instanceTemplates"}.get(
+        machines.get("api"), "queuedResources" if machines.get("queued") else "nodes"
+    )
+    assert json.dumps(record.boot_script(0).read_text()) in json.dumps(cloud.requests[kind]["body"])
 
     if machines.get("api") == "compute":
         group = cloud.requests["instanceGroupManagers"]["body"]
@@ -108,6 +117,65 @@ def test_the_other_flags_and_the_errors_that_we_tell_apart(lab, cloud, real_gclo
     plane.delete()
     plane.delete()  # Not found.
     assert not cloud.ours()
+
+
+def test_the_errors_of_failed_operations_are_told_apart(lab, cloud, real_gcloud):
+    plane = Record(lab.request(queued=True), "0123abcd", "").plane(Gcloud(), 0)
+
+    def failure(action):
+        with pytest.raises(CloudError) as caught:
+            action()
+        return caught.value
+
+    for code, message in [*ROUTINE.values(), (14, "Words that we have never seen")]:
+        cloud.create_errors = [ApiError(code, "", message)]
+        error = failure(plane.create)
+        assert error.no_capacity or error.passing, error
+    cloud.zone_errors = {ZONES[0]: NO_QUOTA}
+    error = failure(plane.create)
+    assert error.no_quota and not (error.no_capacity or error.busy), error
+    cloud.zone_errors, cloud.stuck = {}, {ZONES[0]: "PROVISIONING"}
+    plane.create()
+    assert failure(plane.delete).busy
+    assert '"state": "PROVISIONING"' in plane.gcloud.run(
+        plane.look_commands()[0]
+    )  # As the startup script reads it.
+
+
+def test_a_group_moves_to_another_region(lab, cloud, real_gcloud, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIT_JAX_LAUNCHES", str(tmp_path / "a,b"))  # gcloud splits some flags at commas.
+    cloud.stuck = {ZONES[0]: ApiError(0, "QUOTA_EXCEEDED", "Quota 'TPUS' exceeded.")}
+    lab.trainer("")
+    lab.launch(api="compute", tpu="v6e-8", zone=f"{ZONES[0]},{ZONES[2]}", subnetwork="subnet").result()
+    (interface,) = cloud.requests["instanceTemplates"]["body"]["properties"]["networkInterfaces"]
+    assert "/europe-west4/" in interface["subnetwork"]
+    assert (cloud.tried, cloud.ours()) == ([ZONES[0], ZONES[2]], [])
+
+
+def test_notes_go_through_a_bucket(lab, cloud, real_gcloud, tmp_path, monkeypatch):
+    record = Record(lab.request(job={"workdir": "gs://bucket/a run"}), "0123abcd", "")
+    notes = guard.Notes(record, record.plane(Gcloud(), 0))
+    upload, describe = bucket.Handler.upload, bucket.Handler.describe
+
+    def gclouds_upload(handler, query, body):
+        """gcloud puts a multipart boundary in single quotes."""
+        handler.headers.replace_header("Content-Type", handler.headers["Content-Type"].replace("'", '"'))
+        return upload(handler, query, body)
+
+    def with_link(handler, name):
+        link = f"{handler.server.url}/storage/v1/b/bucket/o/{quote(name, safe='')}?alt=media"
+        return describe(handler, name) | {"mediaLink": link}
+
+    monkeypatch.setattr(bucket.Handler, "upload", gclouds_upload)
+    monkeypatch.setattr(bucket.Handler, "describe", with_link)
+    with bucket.serve(tmp_path) as server:
+        monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE", f"{server.url}/storage/v1/")
+        assert notes.reports(attempt=1) == []
+        for index in range(2):
+            (tmp_path / "note").write_text(f"@report {index} run-1 0 {index} 0\n")
+            target = f"{notes.folder}/worker-{index}.report"
+            Gcloud().run(["storage", "cp", str(tmp_path / "note"), target, "--quiet"])
+        assert [report.status for report in notes.reports(attempt=1)] == ["0", "1"]
 
 
 def test_gcloud_does_reject_a_wrong_flag(lab, cloud, real_gcloud):

@@ -11,7 +11,7 @@ from vit_jax.launch import request as requests
 
 # Each action, and the flags that it takes. `start` takes those that are not for watching.
 _WATCHING = {"status": {"json"}, "logs": {"follow", "worker", "shard"}}
-_ACTIONS = {"start": set(), **_WATCHING, "stop": set(), "resume": {"detach"}, "delete": set()}
+_ACTIONS = {"start": set(), **_WATCHING, "stop": set(), "resume": {"detach", "max_hours"}, "delete": set()}
 _GCLOUD_ONLY = ("project", "api", "queued", "network", "subnetwork", "internal_ips", "create_flags", "keep")
 _SPELLINGS = {"create_flags": "create_flag", "mounts": "mount"}
 
@@ -19,6 +19,7 @@ _SPELLINGS = {"create_flags": "create_flag", "mounts": "mount"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "vit-jax launch --config=C --workdir=gs://B/DIR --tpu=v5e-16 --zone=Z [--spot] [--dry-run] ...\n"
+        "       vit-jax launch --benchmark --workdir=gs://B/DIR --tpu=v5e-16 --zone=Z ...\n"
         "       vit-jax launch status|logs|stop|resume|delete [NAME]"
     )
     parser.add_argument("action", nargs="?", default="start", help=f"{', '.join(_ACTIONS)} (default: start)")
@@ -30,11 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workdir", help="where the run saves: gs://BUCKET/DIR")
     add("--name", help="the launch's name (default: the workdir's last part)")
     add("--dry-run", "--dry_run", action="store_true", help="check the config, print every command, run none")
+    add("--benchmark", action="store_true", help="run `vit-jax benchmark` on the slice instead of training")
     add("--detach", action="store_true", help="supervise in the background")
 
     add = parser.add_argument_group("machines").add_argument
     add("--tpu", help="the slice, such as v4-32, v5e-16, v5p-128, v6e-8 or tpu7x-16")
-    add("--zone", help="such as us-east5-a")
+    add("--zone", help="such as us-east5-a; or several to try in turn, with commas")
     add("--project", help="default: gcloud's")
     add("--spot", action="store_true", help="cheaper, and may be preempted")
     add("--queued", action="store_true", help="wait in the Cloud TPU API's queue for capacity")
@@ -63,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("supervision").add_argument
     add("--keep", action="store_true", help="do not delete the slices when the run ends")
+    add("--max_hours", type=float, help="save and delete the slices this long after the launch starts")
     add("--max_failures", type=int, help="crashes without progress before giving up (default: 3)")
     add("--poll_seconds", type=float, help="between looks at the slice (default: 30)")
 
@@ -96,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
             name, gcloud, sys.stdout.buffer, shard=args.shard or 0, worker=args.worker, follow=args.follow
         )
     elif args.action == "resume":
-        lifecycle.resume(name, gcloud, args.detach)
+        lifecycle.resume(name, gcloud, args.detach, args.max_hours)
     elif args.action == "stop":
         lifecycle.stop(name, gcloud)
     else:
@@ -107,10 +110,17 @@ def _start(args: argparse.Namespace) -> None:
     from vit_jax.launch import bundle, dry_run, lifecycle, manifests, preflight
     from vit_jax.launch.gcloud import Gcloud
 
+    if args.benchmark:
+        args.config = args.config or "benchmark"
     if missing := [f"--{flag}" for flag in ("config", "workdir", "tpu") if not getattr(args, flag)]:
         raise UserError(f"Starting a launch needs {' and '.join(missing)}. See `vit-jax launch --help`.")
     if args.emit is not None:
         check_choice("--emit", args.emit, ("jobset", "skypilot"))
+        if args.max_hours is not None:
+            raise UserError(
+                f"--max_hours cannot be enforced with --emit={args.emit}, since the scheduler starts the job "
+                "again after each preemption. Leave out one of the two."
+            )
     request = preflight.check(_request(args))
     if not args.emit:
         request.check_for_gcloud()

@@ -20,6 +20,9 @@ from vit_jax.launch.request import Job
 
 HERE = Path(__file__).parent
 MOST_BYTES = 500 * 2**20
+CACHE_FOLDER = "compilation-cache"  # In the workdir, as is NOTES_FOLDER.
+NOTES_FOLDER = "launch"
+_FIXED_FILES = ("setup.sh", "worker.sh", "guard.sh", "constraints.txt")
 _LEFT_OUT = {"__pycache__", "node_modules"}
 _PREAMBLE = """\
 #!/usr/bin/env bash
@@ -28,6 +31,9 @@ cd "$(dirname "$0")"
 if [ -f env.sh ]; then . ./env.sh; fi
 export PATH="$PWD/venv/bin:$PATH" PYTHONPATH="$PWD/code" PYTHONUNBUFFERED=1
 cd code
+"""
+_CACHE = """\
+if [ -z "${{JAX_COMPILATION_CACHE_DIR+set}}" ]; then export JAX_COMPILATION_CACHE_DIR={folder}; fi
 """
 
 
@@ -78,6 +84,7 @@ def build(job: Job) -> Bundle:
     scripts = {
         "job.sh": job_script(job, config),
         "progress.sh": _script("vit_jax.launch.progress", job.workdir),
+        "notes-folder": job.path(NOTES_FOLDER),
         "python-version": f"{job.python}\n",
         "requirements.txt": "".join(f"{line}\n" for line in [*requirements(), *job.pip]),
     }
@@ -85,13 +92,15 @@ def build(job: Job) -> Bundle:
         scripts["env.sh"] = "".join(
             f"export {name}={shlex.quote(value)}\n" for name, value in job.env.items()
         )
+    if job.benchmark:
+        scripts["prints-a-report"] = ""
     if job.setup:
         scripts["user-setup.sh"] = f"{job.setup}\n"
     try:
         files = {f"code/{name}": path.read_bytes() for name, path in sources.items()}
     except OSError as error:
         raise UserError(f"Cannot ship {error.filename}: {error.strerror}.") from None
-    files |= {name: (HERE / name).read_bytes() for name in ("setup.sh", "worker.sh", "constraints.txt")}
+    files |= {name: (HERE / name).read_bytes() for name in _FIXED_FILES}
     files |= {name: os.fsencode(text) for name, text in scripts.items()}
     return Bundle(
         files, frozenset(f"code/{name}" for name, path in sources.items() if os.access(path, os.X_OK))
@@ -101,7 +110,9 @@ def build(job: Job) -> Bundle:
 def job_script(job: Job, config: str) -> str:
     overrides = [f"--config.{key}={value}" for key, value in job.overrides.items()]
     flags = [f"--config={config}", f"--workdir={job.workdir}", *overrides, "--platform=tpu"]
-    return _script("vit_jax", "sweep" if job.sweep else "train", *flags)
+    # A replacement slice then starts without compiling. A benchmark is there to time the compiler.
+    cache = _CACHE.format(folder=shlex.quote(job.path(CACHE_FOLDER)))
+    return _script("vit_jax", job.command, *flags, before="" if job.benchmark else cache)
 
 
 def requirements() -> list[str]:
@@ -155,6 +166,6 @@ def _files_in(path: Path) -> Iterator[Path]:
                 yield from _files_in(child)
 
 
-def _script(module: str, *arguments: str) -> str:
+def _script(module: str, *arguments: str, before: str = "") -> str:
     """Runs the module with these arguments, and then any that the script is given."""
-    return f'{_PREAMBLE}exec python -m {module} {shlex.join(arguments)} "$@"\n'
+    return f'{_PREAMBLE}{before}exec python -m {module} {shlex.join(arguments)} "$@"\n'

@@ -1,6 +1,6 @@
 """Compute Engine: a template, a workload policy that gives the topology, and an instance group."""
 
-from vit_jax.launch.gcloud import Command
+from vit_jax.launch.gcloud import CloudError, Command
 from vit_jax.launch.plane import LABEL, SSH_FLAGS, Phase, Plane, Sighting, Worker, given
 
 _LOST = {"STOPPING", "STOPPED", "TERMINATED", "SUSPENDING", "SUSPENDED"}
@@ -30,6 +30,7 @@ class InstanceGroup(Plane):
                 service_account=machines.service_account,
                 no_address=machines.internal_ips,
             ),
+            *self._boot_flags(),
             *machines.create_flags,
         )
         # A repaired VM would not rejoin its slice, so the supervisor replaces the whole group.
@@ -70,13 +71,18 @@ class InstanceGroup(Plane):
         if states.count("RUNNING") == self._hosts:
             names = sorted(member["instance"].rpartition("/")[2] for member in members)
             return Sighting(Phase.READY, "RUNNING", [Worker(name) for name in names])
-        # The group keeps trying by itself, so its errors are shown and not acted on.
         bulk = group.get("status", {}).get("bulkInstanceOperation", {}).get("lastProgressCheck", {})
         failures = [bulk.get("error", {}), *(m.get("lastAttempt", {}).get("errors", {}) for m in members)]
-        messages = [error.get("message", "") for failure in failures for error in failure.get("errors", [])]
-        return Sighting(
-            Phase.PENDING, " ".join([f"{states.count('RUNNING')} of {self._hosts} VMs up", *messages[:1]])
-        )
+        errors = [
+            CloudError(f"{error.get('code', '')} {error.get('message', '')}".strip())
+            for failure in failures
+            for error in failure.get("errors", [])
+        ]
+        # The group keeps trying by itself, even when it never can succeed.
+        if errors and all(error.no_quota or error.forbidden for error in errors):
+            return Sighting(Phase.REFUSED, str(errors[0]))
+        detail = " ".join([f"{states.count('RUNNING')} of {self._hosts} VMs up", *map(str, errors[:1])])
+        return Sighting(Phase.PENDING, detail, in_line=bool(errors) or not any(states))
 
     def example_workers(self) -> list[Worker]:
         return [Worker("INSTANCE")]

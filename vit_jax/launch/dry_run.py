@@ -3,6 +3,9 @@
 import shlex
 from collections.abc import Sequence
 
+from vit_jax import storage
+from vit_jax.launch import guard
+from vit_jax.launch import record as records
 from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.gcloud import Command, Gcloud
 from vit_jax.launch.record import Record
@@ -14,8 +17,8 @@ TOKEN = "xxxxxxxx"
 
 
 def steps(record: Record, shard: int) -> list[tuple[str, Sequence[Command]]]:
-    plane = record.plane(Gcloud(), shard)
-    workers = Workers(plane, plane.example_workers(), record.remote_folder)
+    plane = record.plane(Gcloud(), shard, zone="")
+    workers = Workers(plane, plane.example_workers(), record.remote_folder, guard.terms(record, plane))
     shards = record.request.shards
     ranking = [("If it is the last shard to finish, rank the trials", workers.start_commands("run-2"))]
     return [
@@ -27,6 +30,7 @@ def steps(record: Record, shard: int) -> list[tuple[str, Sequence[Command]]]:
         ("Run job.sh, detached", workers.start_commands("run-1", shard_arguments(shard, shards))),
         ("Follow the run, in every round", [*workers.report_commands(), workers.log_command(0, 0)]),
         *(ranking if shards > 1 else []),
+        *([("Fetch the report", workers.output_commands())] if record.request.job.benchmark else []),
         (
             "To stop: ask for a save, then insist",
             workers.signal_commands("TERM") + workers.signal_commands("KILL"),
@@ -35,26 +39,44 @@ def steps(record: Record, shard: int) -> list[tuple[str, Sequence[Command]]]:
     ]
 
 
-def describe(request: Request, bundle: Bundle) -> str:
-    record, machines = Record(request, TOKEN, bundle.digest), request.machines
+def describe(request: Request, bundle: Bundle, forecast: str = "") -> str:
+    record, machines = Record(request, TOKEN, bundle.digest, records.now(), guarded=True), request.machines
     size = sum(map(len, bundle.files.values()))
     lines = [
         f"# {request.name}: {machines.slices} x {machines.tpu}"
         f" ({machines.accelerator.num_devices} devices each),"
-        f" {'spot' if machines.spot else 'on demand'}, in {machines.zone}.",
+        f" {'spot' if machines.spot else 'on demand'}, in {' or else '.join(machines.zones)}.",
+        *(f"# {line}" for line in forecast.splitlines()),
         f"# Nothing has been run. {TOKEN} stands for a random part of the name.",
     ]
+    if len(machines.zones) > 1:
+        lines.append("# The commands are shown for the first zone.")
     if not machines.project:
         lines += ["", "# Find the project, which every later command is given", "gcloud config get project"]
     for shard in range(request.shards):
         for title, commands in steps(record, shard):
             lines += ["", f"# {f'Shard {shard}: ' if request.shards > 1 else ''}{title}"]
             lines += [shlex.join(["gcloud", *command]) for command in commands]
+    lines += _self_deletion(record, size)
     lines += ["", f"# The bundle holds {len(bundle.files)} files ({size / 2**20:.1f} MB), among them these."]
     if request.job.env:
         lines.append(f"# env.sh, not shown, sets {', '.join(request.job.env)}.")
     for name in ("setup.sh", "user-setup.sh", "job.sh"):
         if name in bundle.files:
-            text = bundle.files[name].decode(errors="replace")
-            lines += ["#", f"# {name}:", *(f"#   {line}".rstrip() for line in text.splitlines())]
+            lines += ["#", f"# {name}:", *_quoted(bundle.files[name].decode(errors="replace"))]
     return "\n".join(lines)
+
+
+def _self_deletion(record: Record, bundle_bytes: int) -> list[str]:
+    plane, lines = record.plane(Gcloud(), 0, zone=""), []
+    if storage.is_remote(record.request.job.workdir):
+        read = shlex.join(["gcloud", *guard.Notes(record, plane).read_command("worker-*.report")])
+        lines += ["", "# If a slice has deleted itself, a supervisor that comes back reads its notes:"]
+        lines += _quoted(read)
+    if plane.boot_script:
+        lines += ["", "# The startup script:", *_quoted(guard.boot_script(record, plane, bundle_bytes))]
+    return lines
+
+
+def _quoted(text: str) -> list[str]:
+    return [f"#   {line}".rstrip() for line in text.splitlines()]

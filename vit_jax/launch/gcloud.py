@@ -24,14 +24,18 @@ class Cancelled(Exception):
 
 
 class CloudError(Exception):
-    """gcloud failed, or reported that Google could not do as asked."""
+    """gcloud failed, or reported that Google could not do as asked.
 
-    def _says(self, pattern: str) -> bool:
-        return re.search(pattern, str(self), re.IGNORECASE) is not None
+    Messages quote the names of resources, which users choose. So a pattern has a space in it or is in
+    capitals (`(?-i:...)`), neither of which a name can have.
+    """
+
+    def _says(self, *patterns: str) -> bool:
+        return re.search("|".join(patterns), str(self), re.IGNORECASE) is not None
 
     @property
     def not_found(self) -> bool:
-        return self._says(r"NOT_FOUND|was not found")
+        return self._says(r"NOT_FOUND|was not found|matched no objects")
 
     @property
     def already_exists(self) -> bool:
@@ -39,18 +43,45 @@ class CloudError(Exception):
 
     @property
     def forbidden(self) -> bool:
-        return self._says(r"permission")
+        return self._says(r"PERMISSIONS?_|(?<![\w/-])permissions?(?![\w-])")
+
+    @property
+    def no_quota(self) -> bool:
+        return self._says(r"QUOTA_EXCEEDED|(?<![\w/-])quota ") and not self.passing
 
     @property
     def no_capacity(self) -> bool:
         """Worth waiting for. Exhausted quota has the same status code, but does not pass by itself."""
-        stockout = r"no more capacity|insufficient capacity|POOL_EXHAUSTED|not have enough resources|stockout"
-        return self._says(stockout)
+        return self._says(
+            r"no more capacity|insufficient (reserved )?capacity",  # "reserved" is said of spot slices too.
+            r"POOL_EXHAUSTED|not have enough resources|(?-i:STOCKOUT)|(?<![\w/-])stockout(?![\w-])",
+            r"in state PREEMPTED",  # Taken away while it was being made.
+        )
+
+    @property
+    def busy(self) -> bool:
+        """The resource is changing state, and takes no orders until it has done so."""
+        return self._says(r"not supported (when state is|while in state)|is not ready|RESOURCE_NOT_READY")
+
+    @property
+    def service_fault(self) -> bool:
+        """Google answered, with a fault of its own or a limit on requests per minute."""
+        return self._says(
+            r"(?-i:\b(INTERNAL|INTERNAL_ERROR|UNAVAILABLE|SERVICE_UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED)\b)",
+            r"""\bcode['"]?:? (4|10|13|14)\b""",  # The same statuses, as a failed operation numbers them.
+            r"""(HTTPError |\b(code|status)['"]?[:=] ?['"]?)50[0234]\b""",
+            r"internal (server )?error|backend error|bad gateway|(service|currently|temporarily) unavailable",
+            r"per minute|per \d+ seconds|(?-i:PerMinute)|rate limit|rate exceeded|RATE_(LIMIT_)?EXCEEDED",
+            r"too many requests",
+        )
 
     @property
     def passing(self) -> bool:
         """A fault of the network or the service, rather than of the request."""
-        return self._says(r"UNAVAILABLE|INTERNAL_ERROR|internal error|DEADLINE_EXCEEDED|Connection|timed out")
+        network = (
+            r"(?-i:Connection[A-Z]|SSLError|TransportError)|connection (reset|refused|aborted)|timed out"
+        )
+        return self.service_fault or self._says(network)
 
 
 class Gcloud:

@@ -19,21 +19,37 @@ from vit_jax.launch.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
+_PAUSED = (Outcome.STOPPED, Outcome.EXPIRED)
+
 
 def start(request: Request, bundle: Bundle, gcloud: Gcloud, detach: bool = False) -> None:
     """Begins a launch, or picks it up if the same one is under way."""
     with records.supervising(request.name):
         record = _enrol(request, bundle, gcloud)
+        if request.machines.has_startup_script:
+            log.warning(
+                "Your --create_flag takes the place of our startup script. A slice that never gets the code, "
+                "or that reboots, will not delete itself."
+            )
         if not detach:
             return _see_through(record, gcloud)
     _supervise_in_background(record)
 
 
-def resume(name: str, gcloud: Gcloud, detach: bool = False) -> None:
-    """Carries on with the code that was first shipped, after a stop or a failure too."""
+def resume(name: str, gcloud: Gcloud, detach: bool = False, max_hours: float | None = None) -> None:
+    """Carries on with the code that was first shipped, after a stop or a failure too.
+
+    The launch's time limit stands, unless `max_hours` sets a new one from now.
+    """
     Record.load(name)
     with records.supervising(name):
         record = Record.load(name)
+        if max_hours is not None:
+            policy = dataclasses.replace(record.request.policy, max_hours=max_hours)
+            policy.check()
+            request = dataclasses.replace(record.request, policy=policy)
+            record = dataclasses.replace(record, request=request, started=records.now())
+            record.save()
         for shard, progress in enumerate(record.all_progress()):
             if progress.outcome not in (Outcome.NONE, Outcome.FINISHED):
                 progress.outcome, progress.message, progress.failures = Outcome.NONE, "", 0
@@ -51,8 +67,8 @@ def stop(name: str, gcloud: Gcloud) -> None:
     for message in dict.fromkeys(progress.message for progress in record.all_progress()):
         log.info("%s", message)
     _check_released(record)
-    if any(progress.outcome == Outcome.STOPPED for progress in record.all_progress()):
-        log.info("Continue with `vit-jax launch resume %s`.", name)
+    if any(progress.outcome in _PAUSED for progress in record.all_progress()):
+        log.info("%s", _how_to_continue(record))
 
 
 def delete(name: str, gcloud: Gcloud) -> None:
@@ -86,6 +102,14 @@ def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud) -> Record:
         request = dataclasses.replace(
             request, machines=dataclasses.replace(request.machines, project=project)
         )
+    # A script that repeats the command until it succeeds must not get a new allowance each time.
+    if earlier and not under_way and any(state.outcome == Outcome.EXPIRED for state in states):
+        spent = earlier.request
+        if (spent.job, spent.policy.max_hours) == (request.job, request.policy.max_hours):
+            raise UserError(
+                f"{name} has used up its --max_hours. {_how_to_continue(earlier)} To ship your present code, "
+                f"run `vit-jax launch delete {name}` and repeat this command."
+            )
     if earlier and has_slices:
         _check_same(earlier.request, request, under_way)
     if earlier and under_way:
@@ -94,18 +118,19 @@ def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud) -> Record:
                 "Your code has changed. %s goes on with the old: stop it first to ship the new.", name
             )
         log.info("Picking up %s.", name)
-        record = dataclasses.replace(earlier, request=request)
+        record = dataclasses.replace(earlier, request=request, started=earlier.started or records.now())
     else:
-        record = Record(
-            request, earlier.token if earlier and has_slices else secrets.token_hex(4), bundle.digest
-        )
+        token = earlier.token if earlier and has_slices else secrets.token_hex(4)
+        record = Record(request, token, bundle.digest, records.now(), guarded="guard.sh" in bundle.files)
         if not has_slices:
             shutil.rmtree(record.folder, ignore_errors=True)
         record.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         storage.write_whole(record.archive, bundle.archive())
         record.archive.chmod(0o600)  # scp keeps the mode.
         for shard, old in enumerate(states if has_slices else []):  # Slices left by --keep are used again.
-            record.save_progress(shard, Progress(old.attempt + 1, old.requested, old.held, old.reached))
+            kept = Progress(old.attempt + 1, old.requested, old.held, old.reached)
+            kept.zone, kept.tended_at = old.zone, record.started
+            record.save_progress(shard, kept)
     record.save()
     record.give_order("")
     return record
@@ -128,17 +153,24 @@ def _check_same(earlier: Request, request: Request, under_way: bool) -> None:
 def _see_through(record: Record, gcloud: Gcloud) -> None:
     _supervise(record, gcloud)
     states = record.all_progress()
-    worst_first = [Outcome.FAILED, Outcome.REFUSED, Outcome.STOPPED, Outcome.FINISHED]
+    worst_first = [Outcome.FAILED, Outcome.REFUSED, *_PAUSED, Outcome.FINISHED]
     worst = min(states, key=lambda state: worst_first.index(Outcome(state.outcome)))
     if worst.outcome == Outcome.FINISHED:
+        if record.request.job.benchmark:
+            print(record.output(0).read_text(errors="replace"), end="", flush=True)
         log.info("%s", worst.message)
     _check_released(record, worst.message)
-    if worst.outcome == Outcome.STOPPED:
-        raise Interrupted(f"{worst.message} Continue with `vit-jax launch resume {record.name}`.")
+    if worst.outcome in _PAUSED:
+        raise Interrupted(f"{worst.message} {_how_to_continue(record)}")
     if worst.outcome == Outcome.REFUSED:
         raise UserError(worst.message)
     if worst.outcome == Outcome.FAILED:
         raise RunFailed(f"{worst.message}\nSee `vit-jax launch logs {record.name}`.")
+
+
+def _how_to_continue(record: Record) -> str:
+    more = f" --max_hours={record.request.policy.max_hours:g}" if record.expired else ""
+    return f"Continue with `vit-jax launch resume {record.name}{more}`."
 
 
 def _supervise(record: Record, gcloud: Gcloud) -> None:
@@ -163,11 +195,12 @@ def _supervise(record: Record, gcloud: Gcloud) -> None:
 
 
 def _check_released(record: Record, context: str = "") -> None:
-    if not any(progress.requested for progress in record.all_progress()):
+    if not (left := [progress for progress in record.all_progress() if progress.requested]):
         return
     cure = f"`vit-jax launch delete {record.name}`"
-    if record.request.policy.keep and record.order != "delete":
-        log.warning("The slices are kept, and billed, until %s.", cure)
+    if all(map(record.keeps, left)):
+        limit = " or --max_hours" if record.deadline and record.guarded else ""
+        log.warning("The slices are kept, and billed, until %s%s.", cure, limit)
     else:
         raise RunFailed(
             f"{context}\nA slice could not be deleted and may still be billed. Run {cure}.".strip()

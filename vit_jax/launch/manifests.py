@@ -1,5 +1,6 @@
 """The same job as a GKE JobSet or a SkyPilot task, for those whose own scheduler does the supervising."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.request import Request
 from vit_jax.launch.supervisor import SAVE_SECONDS, shard_arguments
 
+log = logging.getLogger(__name__)
+
 _DOCKERFILE = """\
 FROM python:{python}-slim
 WORKDIR /job
@@ -19,6 +22,7 @@ COPY setup.sh python-version requirements.txt constraints.txt ./
 RUN UV_NO_CACHE=1 bash setup.sh
 COPY . .
 """
+_HOST_NETWORK = {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
 
 
 def jobset(request: Request, shard: int, image: str) -> dict[str, Any]:
@@ -40,10 +44,9 @@ def jobset(request: Request, shard: int, image: str) -> dict[str, Any]:
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": int(SAVE_SECONDS),
-        "hostNetwork": True,
-        "dnsPolicy": "ClusterFirstWithHostNet",
         "nodeSelector": nodes | ({"cloud.google.com/gke-spot": "true"} if machines.spot else {}),
-        **({"serviceAccountName": machines.service_account} if machines.service_account else {}),
+        # The host's network is faster between slices, but its pods bypass Workload Identity.
+        **({"serviceAccountName": machines.service_account} if machines.service_account else _HOST_NETWORK),
         "containers": [container],
     }
     job = {
@@ -85,10 +88,13 @@ def jobset(request: Request, shard: int, image: str) -> dict[str, Any]:
 
 def skypilot_task(request: Request, shard: int, folder: Path) -> dict[str, Any]:
     machines, accelerator = request.machines, request.machines.accelerator
+    places = [
+        {"infra": f"gcp/{machines.in_zone(zone).region}/{zone}" if zone else "gcp"} for zone in machines.zones
+    ]
     return {
         "name": _name(request, shard),
         "resources": {
-            "infra": f"gcp/{machines.region}/{machines.zone}" if machines.zone else "gcp",
+            **({"ordered": places} if len(places) > 1 else places[0]),
             "accelerators": f"tpu-{accelerator.api_name}",
             "accelerator_args": {
                 "runtime_version": machines.runtime or accelerator.generation.runtime_version
@@ -114,6 +120,11 @@ def write_jobset(request: Request, bundle: Bundle, out: str, image: str) -> list
             "With --emit=jobset, --service_account is a Kubernetes service account, not an address."
         )
     folder = _write_bundle(bundle, out)
+    if not request.machines.service_account and storage.is_remote(request.job.workdir):
+        log.warning(
+            "The pods will act as their nodes, which by default may only read buckets. Create the node pool "
+            "with --scopes=cloud-platform, or give --service_account to use Workload Identity."
+        )
     (folder / "Dockerfile").write_text(_DOCKERFILE.format(python=request.job.python))
     (folder / ".dockerignore").write_text("env.sh\njobset.yaml\n")  # Both hold --env's values.
     manifest = folder / "jobset.yaml"

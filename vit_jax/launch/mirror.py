@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vit_jax.launch.record import Progress
-from vit_jax.launch.workers import Report, Workers
+from vit_jax.launch.workers import Report, Witness
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class LogMirror:
     def __init__(self, path: Path, progress: Progress, label: str) -> None:
         self.path, self.progress, self.label = path, progress, label
 
-    def follow(self, workers: Workers, reports: Sequence[Report]) -> None:
+    def follow(self, workers: Witness, reports: Sequence[Report]) -> None:
         sizes = {report.index: report.log_bytes for report in reports}
         if not sizes:
             return
@@ -40,7 +40,7 @@ class LogMirror:
             for line in chunk.decode(errors="replace").splitlines():
                 log.info("%s| %s", self.label, line)
 
-    def last_words(self, workers: Workers, crashed: Sequence[Report], culprit: Report) -> str:
+    def last_words(self, workers: Witness, crashed: Sequence[Report], culprit: Report) -> str:
         """Keeps the end of each crashed worker's log, and returns the culprit's."""
         tails = {}
         for report in [culprit, *(other for other in crashed if other != culprit)][:_MOST_TAILS]:

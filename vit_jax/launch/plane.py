@@ -32,16 +32,20 @@ class Sighting:
     phase: Phase
     detail: str = ""
     workers: Sequence[Worker] = ()
+    in_line: bool = False  # Pending, and Google has not found the machines yet.
 
 
 class Plane(abc.ABC):
     """The machines of one shard. Every resource is called `name`, which no other launch can have."""
 
-    def __init__(self, gcloud: Gcloud, machines: Machines, name: str, slices: int = 1) -> None:
+    def __init__(
+        self, gcloud: Gcloud, machines: Machines, name: str, slices: int = 1, boot_script: str = ""
+    ) -> None:
         self.gcloud = gcloud
         self.machines = machines
         self.name = name
         self.slices = slices
+        self.boot_script = boot_script  # A local file, which every worker runs as it boots.
 
     @abc.abstractmethod
     def create_commands(self) -> list[Command]: ...
@@ -50,7 +54,8 @@ class Plane(abc.ABC):
     def look_commands(self) -> list[Command]: ...
 
     @abc.abstractmethod
-    def delete_commands(self) -> list[Command]: ...
+    def delete_commands(self) -> list[Command]:
+        """The first deletes all that is billed."""
 
     @abc.abstractmethod
     def look(self) -> Sighting: ...
@@ -88,6 +93,10 @@ class Plane(abc.ABC):
     def _command(self, *words: str, zonal: bool = True) -> Command:
         place = given(zone=self.machines.zone if zonal else "", project=self.machines.project)
         return ["compute", *words, *place, "--quiet"]
+
+    def _boot_flags(self) -> list[str]:
+        separator = "^\t^" if "," in self.boot_script else ""  # See `gcloud topic escaping`.
+        return given(metadata_from_file=self.boot_script and f"{separator}startup-script={self.boot_script}")
 
     def _route(self) -> list[str]:
         return given(internal_ip=self.machines.internal_ips)

@@ -1,9 +1,10 @@
 """Finds the mistakes that would otherwise show only on machines that are being paid for."""
 
 import dataclasses
-import logging
 import os
 import posixpath
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +13,6 @@ from vit_jax.errors import UserError
 from vit_jax.launch import bundle
 from vit_jax.launch.request import Job, Request
 
-log = logging.getLogger(__name__)
-
 _SOURCE_KEYS = ("data.source", "evaluators.fewshot_source")
 _PATH_KEYS = (*_SOURCE_KEYS, "data.data_dir", "data.exclude", "init_from")
 _BUILT_IN_SOURCES = ("synthetic", "digits")
@@ -21,6 +20,11 @@ _BUILT_IN_SOURCES = ("synthetic", "digits")
 
 def check(request: Request) -> Request:
     """Returns the request, now knowing whether its config is a sweep."""
+    return check_runs(request)[0]
+
+
+def check_runs(request: Request) -> tuple[Request, list[Any]]:
+    """As `check`, and also returns the config of each run: one, or a sweep's trials."""
     request.check()
     job = request.job
     check_workdir(job)
@@ -33,6 +37,10 @@ def check(request: Request) -> Request:
     jax.config.update("jax_platforms", "cpu")  # This machine's own accelerator is not ours to take.
     config = configs.load_config(job.config, job.overrides)
     is_sweep = configs.is_sweep(config)
+    if is_sweep and job.benchmark:
+        raise UserError(
+            f"--benchmark measures one run's step, but {job.config} is a sweep. Name a single run."
+        )
     request = dataclasses.replace(request, job=dataclasses.replace(job, sweep=is_sweep))
     runs = [trial.config for trial in sweep.check(config)] if is_sweep else [config]
     if request.shards > len(runs):
@@ -42,7 +50,7 @@ def check(request: Request) -> Request:
         request.machines.accelerator.check_tensor(run.mesh.tensor)
         experiment.check(run, num_devices=request.machines.accelerator.num_devices * request.slices_per_shard)
     check_paths(job, runs)
-    return request
+    return request, runs
 
 
 def check_workdir(job: Job) -> None:
@@ -58,31 +66,56 @@ def check_workdir(job: Job) -> None:
 def check_paths(job: Job, runs: Iterable[Any]) -> None:
     """A path on this machine means nothing on a worker."""
     shipped = list(bundle.included(job))
+    if data_dir := job.env.get("TFDS_DATA_DIR"):
+        _check_path("--env=TFDS_DATA_DIR", data_dir, job, shipped)
     unprepared = set()
     for run in runs:
-        if not run["data.source"]:
+        if not run["data.source"] and not job.benchmark:
             raise UserError("This config needs your data: pass --config.data.source=gs://BUCKET/FOLDER.")
         for key in _PATH_KEYS:
             value = run[key]
-            if not value or value.startswith(("gs://", "hf:")):
+            if not value or (key == "evaluators.fewshot_source" and not run["evaluators.fewshot"]):
                 continue
-            if key in _SOURCE_KEYS and (value in _BUILT_IN_SOURCES or value.startswith("tfds:")):
-                if value.startswith("tfds:") and not run["data.data_dir"] and "TFDS_DATA_DIR" not in job.env:
-                    unprepared.add(value)
-                continue
-            relative = os.path.normpath(value)
-            is_shipped = any(name == relative or name.startswith(f"{relative}/") for name in shipped)
-            if not is_shipped and not _is_mounted(value, job):
-                raise UserError(
-                    f"{key}={value} will not exist on the workers. Copy it to gs://, ship it with --include "
-                    "and a relative path if it is small, or say with --mount=DIR that every worker has it."
-                )
-    for source in sorted(unprepared):
-        log.warning(
-            "Every worker will download %s, again after each preemption. Prepare it once in a bucket and "
-            "set --config.data.data_dir=gs://BUCKET/PATH.",
-            source,
+            if key in _SOURCE_KEYS and value.startswith("tfds:"):
+                if not run["data.data_dir"] and not data_dir:
+                    unprepared.add(value.removeprefix("tfds:"))
+            elif not (value in _BUILT_IN_SOURCES if key in _SOURCE_KEYS else _is_on_the_hub(key, value)):
+                _check_path(key, value, job, shipped)
+    if unprepared:
+        raise _not_prepared(sorted(unprepared), job)
+
+
+def _is_on_the_hub(key: str, value: str) -> bool:
+    return key == "init_from" and value.startswith("hf:")
+
+
+def _check_path(key: str, value: str, job: Job, shipped: list[str]) -> None:
+    relative = os.path.normpath(value)
+    is_shipped = any(name == relative or name.startswith(f"{relative}/") for name in shipped)
+    if not storage.is_remote(value) and not is_shipped and not _is_mounted(value, job):
+        raise UserError(
+            f"{key}={value} will not exist on the workers. Copy it to gs://, ship it with --include "
+            "and a relative path if it is small, or say with --mount=DIR that every worker has it."
         )
+
+
+def _not_prepared(names: list[str], job: Job) -> UserError:
+    bucket = re.match(r"gs://[^/]+", job.workdir)
+    folder = f"{bucket[0] if bucket else 'gs://my-bucket'}/tfds"
+    commands = [
+        ["prepare", "IMAGENET_FOLDER", f"--out={folder}", "--name=imagenet2012"]
+        if re.split("[/:]", name)[0] == "imagenet2012"
+        else ["download", name, f"--data_dir={folder}"]
+        for name in names
+    ]
+    listing = "".join(f"\n  {shlex.join(['vit-jax', 'data', *command])}" for command in commands)
+    if any("prepare" in command for command in commands):
+        listing += "\nIMAGENET_FOLDER holds ImageNet as you obtained it; see docs/imagenet.md."
+    return UserError(
+        f"The workers would not find {', '.join(f'tfds:{name}' for name in names)}: a run downloads no data, "
+        f"and data.data_dir is not set. Put the data in a bucket once:{listing}\n"
+        f"Then launch with {shlex.quote(f'--config.data.data_dir={folder}')}."
+    )
 
 
 def _is_mounted(path: str, job: Job) -> bool:

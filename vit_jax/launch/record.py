@@ -17,13 +17,14 @@ from vit_jax.launch.plane import Plane
 from vit_jax.launch.request import Request, check_name
 from vit_jax.launch.tpu_api import QueuedTpuNodes, TpuNodes
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks some fields, whose defaults are right for it.
 
 
 class Outcome(enum.StrEnum):
     NONE = ""
     FINISHED = "finished"
     STOPPED = "stopped"
+    EXPIRED = "out of time"  # --max_hours.
     REFUSED = "refused"  # The user's mistake.
     FAILED = "failed"
 
@@ -45,6 +46,14 @@ class Progress:
     log_offset: int = 0
     outcome: str = Outcome.NONE
     message: str = ""
+    zone: str = ""  # The only one where resources may exist. Empty: the first.
+    requested_at: float = 0.0
+    tended_at: float = 0.0  # When every worker last heard from a supervisor.
+
+
+def now() -> float:
+    """The calendar's time, which unlike the monotonic clock goes on while a laptop sleeps."""
+    return time.time()
 
 
 def home() -> Path:
@@ -92,6 +101,8 @@ class Record:
     request: Request
     token: str  # Random, and part of every resource's name: what bears it, we made.
     digest: str  # Of the bundle.
+    started: float = 0.0  # --max_hours counts from here.
+    guarded: bool = False  # The bundle has guard.sh, so the slices can delete themselves.
 
     @classmethod
     def load(cls, name: str) -> "Record":
@@ -103,9 +114,9 @@ class Record:
                 else UserError(f"There are no launches in {home()}.")
             )
         saved = storage.read_json(home() / name / "launch.json")
-        if saved.get("format") != FORMAT:
+        if saved.pop("format", None) not in (1, FORMAT):
             raise UserError(f"{name} was launched by another version of vit-jax. Use that one to manage it.")
-        return cls(Request.from_dict(saved["request"]), saved["token"], saved["digest"])
+        return cls(Request.from_dict(saved.pop("request")), **saved)
 
     def save(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # --env may hold secrets.
@@ -130,13 +141,43 @@ class Record:
     def log(self, shard: int) -> Path:
         return self.folder / f"shard-{shard}.log"
 
-    def plane(self, gcloud: Gcloud, shard: int) -> Plane:
+    def output(self, shard: int) -> Path:
+        """What a benchmark printed."""
+        return self.folder / f"shard-{shard}.out"
+
+    @property
+    def deadline(self) -> float | None:
+        hours = self.request.policy.max_hours
+        return hours and self.started + hours * 3600
+
+    @property
+    def expired(self) -> bool:
+        return self.deadline is not None and now() >= self.deadline
+
+    def keeps(self, progress: Progress) -> bool:
+        """--keep holds on to a slice until --max_hours, but not to a request that was never filled."""
+        return self.request.policy.keep and progress.held and self.order != "delete" and not self.expired
+
+    def boot_script(self, shard: int) -> Path | None:
+        """None if it has nothing to do, or if the user's flags take its place."""
+        policy = self.request.policy
+        needed = self.guarded and (policy.max_hours or not policy.keep)
+        if not needed or self.request.machines.has_startup_script:
+            return None
+        return self.folder / f"shard-{shard}-boot.sh"
+
+    def plane(self, gcloud: Gcloud, shard: int, zone: str | None = None) -> Plane:
+        """In `zone`, or else wherever the shard is now."""
         machines = self.request.machines
+        machines = machines.in_zone(
+            (self.progress(shard).zone if zone is None else zone) or machines.zones[0]
+        )
         kind = (
             InstanceGroup if machines.plane == "compute" else QueuedTpuNodes if machines.queued else TpuNodes
         )
         suffix = f"-s{shard}" if self.request.shards > 1 else ""
-        return kind(gcloud, machines, f"{self.name}-{self.token}{suffix}", self.request.slices_per_shard)
+        name, boot_script = f"{self.name}-{self.token}{suffix}", str(self.boot_script(shard) or "")
+        return kind(gcloud, machines, name, self.request.slices_per_shard, boot_script)
 
     def progress(self, shard: int) -> Progress:
         path = self.folder / f"shard-{shard}.json"

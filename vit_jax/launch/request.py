@@ -15,7 +15,7 @@ LONGEST_NAME = 36  # Google allows 63 characters, and we and they add suffixes.
 @dataclasses.dataclass(frozen=True)
 class Machines:
     tpu: str
-    zone: str = ""
+    zone: str = ""  # Or several, with commas, to try in turn.
     project: str = ""
     api: str = ""  # Empty: the Cloud TPU API, where it has this generation.
     spot: bool = False
@@ -37,8 +37,20 @@ class Machines:
         return self.api or ("tpu" if self.accelerator.generation.runtime_version else "compute")
 
     @property
+    def zones(self) -> list[str]:
+        return self.zone.split(",")
+
+    @property
     def region(self) -> str:
-        return self.zone.rpartition("-")[0]
+        return self.zones[0].rpartition("-")[0]
+
+    @property
+    def has_startup_script(self) -> bool:
+        """Whether the user's flags leave no room for ours."""
+        return any(re.match(r"--metadata(-from-file|.*startup-script)", flag) for flag in self.create_flags)
+
+    def in_zone(self, zone: str) -> "Machines":
+        return dataclasses.replace(self, zone=zone)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +65,14 @@ class Job:
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     setup: str = ""
     mounts: list[str] = dataclasses.field(default_factory=list)
+    benchmark: bool = False
+
+    @property
+    def command(self) -> str:
+        return "benchmark" if self.benchmark else "sweep" if self.sweep else "train"
+
+    def path(self, name: str) -> str:
+        return f"{self.workdir.rstrip('/')}/{name}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +82,13 @@ class Policy:
     keep: bool = False
     max_failures: int = 3
     poll_seconds: float = 30.0
+    max_hours: float | None = None  # By the clock, from the start of the launch.
+
+    def check(self) -> None:
+        check_range("--max_failures", self.max_failures, 1)
+        check_range("--poll_seconds", self.poll_seconds, 0.01, 3600)
+        if self.max_hours is not None:
+            check_range("--max_hours", self.max_hours, 0.01, 100_000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +118,17 @@ class Request:
         check_name(self.name)
         accelerators.parse(self.machines.tpu)
         check_range("--slices", self.machines.slices, 1, 256)
-        check_range("--max_failures", self.policy.max_failures, 1)
-        check_range("--poll_seconds", self.policy.poll_seconds, 0.01, 3600)
+        self.policy.check()
         check_choice("--python", self.job.python, PYTHONS)
-        zone = self.machines.zone
-        if zone and not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z][a-z0-9]*", zone):
-            raise UserError(f"--zone={zone} is not a zone. One looks like us-east5-a.")
+        zones = self.machines.zones if self.machines.zone else []
+        for zone in zones:
+            if not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z][a-z0-9]*", zone):
+                raise UserError(
+                    f"--zone: {zone!r} is not a zone. One looks like us-east5-a, and several like "
+                    "us-east5-a,us-east5-b."
+                )
+            if zones.count(zone) > 1:
+                raise UserError(f"--zone names {zone} twice.")
         for variable in self.job.env:
             if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):
                 raise UserError(f"--env: {variable!r} is not a variable's name. Use --env=NAME=VALUE.")

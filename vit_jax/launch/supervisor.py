@@ -4,26 +4,25 @@ Each round looks at the cloud and the workers afresh and takes the one next step
 that is started again needs only the saved `Progress` to carry on.
 """
 
-import contextlib
 import logging
 import threading
 import time
 from collections.abc import Sequence
 
-from vit_jax.launch.gcloud import Cancelled, CloudError, Gcloud
-from vit_jax.launch.mirror import LogMirror
+from vit_jax import storage
+from vit_jax.launch import guard, provisioning
+from vit_jax.launch import record as records
+from vit_jax.launch.gcloud import CloudError, Gcloud
 from vit_jax.launch.plane import Phase, Sighting
 from vit_jax.launch.record import Outcome, Record
-from vit_jax.launch.workers import Report, Workers
+from vit_jax.launch.shard import Shard
+from vit_jax.launch.workers import Report, Witness, Workers
 
-log = logging.getLogger(__name__)
-
-SAVE_SECONDS = 300.0  # From SIGTERM to SIGKILL.
+SAVE_SECONDS = guard.SAVE_SECONDS
+CREATE_TRIES, DELETE_TRIES = provisioning.CREATE_TRIES, provisioning.DELETE_TRIES
 SILENCE_SECONDS = 900.0  # Before a slice that Google calls healthy is given up.
 # The API can report a preemption later than the survivors crash of it, so a crash is judged late.
 SETTLE_ROUNDS = 3
-CREATE_TRIES = 5
-DELETE_TRIES = 8
 _finishing = threading.Lock()
 
 
@@ -31,17 +30,12 @@ def shard_arguments(shard: int, shards: int) -> list[str]:
     return [f"--shard={shard}/{shards}"] if shards > 1 else []
 
 
-class Supervisor:
+class Supervisor(Shard):
     def __init__(self, record: Record, shard: int, gcloud: Gcloud) -> None:
-        self.record, self.shard, self.gcloud = record, shard, gcloud
-        self.policy = record.request.policy
-        self.plane = record.plane(gcloud, shard)
-        self.progress = record.progress(shard)
-        self.label = f"[shard {shard}] " if record.request.shards > 1 else ""
-        self.mirror = LogMirror(record.log(shard), self.progress, self.label)
-        self._last_said = ""
-        self._refusals = self._stockouts = self._troubled_rounds = 0
-        self._greeted = False
+        super().__init__(record, shard, gcloud)
+        self._provisioner = provisioning.Provisioner(self)
+        self._troubled_rounds = 0
+        self._answered = self._greeted = self._warned_of_guard = False
         self._signalled_at: float | None = None
         self._silent_since: float | None = None
 
@@ -50,94 +44,125 @@ class Supervisor:
             try:
                 rounds_to_wait = self._round()
             except CloudError as error:
-                rounds_to_wait = 1
-                if self.progress.requested or error.passing:
+                if self.progress.requested or (self._answered and not error.forbidden and not error.passing):
                     # Our own network or login may be at fault, which is no reason to harm the run.
-                    self._say(f"gcloud failed, and will be tried again: {error}", logging.WARNING)
-                    self._silent_since = None
+                    self.say(f"gcloud failed, and will be tried again: {error}", logging.WARNING)
+                    rounds_to_wait, self._silent_since = 1, None
                 else:
-                    self._end(Outcome.REFUSED, str(error))
+                    rounds_to_wait = self._provisioner.failed(error)
             if not self.progress.outcome:
-                self._wait(rounds_to_wait)
-        self._release()
+                self.wait(rounds_to_wait)
+        self._provisioner.release()
+
+    @property
+    def _stopping(self) -> bool:
+        return bool(self.record.order) or self.record.expired
 
     def _round(self) -> int:
         """Returns how many polling intervals to wait before the next."""
-        order = self.record.order
-        if order == "delete" or (order and not self.progress.held):
-            return self._end(Outcome.STOPPED, "Stopped on request.")
-        seen = self.plane.look()
+        if self.record.order == "delete" or (self._stopping and not self.progress.held):
+            return self._stop()
+        plane = self.plane
+        seen = plane.look()
+        self._answered = True
+        self.progress.requested |= seen.phase != Phase.ABSENT  # A request may arrive after we gave it up.
         if seen.phase == Phase.READY:
-            return self._tend(Workers(self.plane, seen.workers, self.record.remote_folder))
-        if order:
-            return self._end(Outcome.STOPPED, "Stopped on request, with no slice up.")
+            terms = guard.terms(self.record, plane)
+            return self._tend(Workers(plane, seen.workers, self.record.remote_folder, terms))
+        if seen.phase != Phase.PENDING and guard.may_have_acted(self.record, self.progress):
+            return self._catch_up(seen)
+        if self._stopping:
+            return self._stop(", with no slice up")
         if seen.phase == Phase.PENDING:
-            self._say(f"Waiting for {self.plane.name}: {seen.detail}")
-            return self._endure_silence(seen.detail) if self.progress.held else 1
+            self.say(f"Waiting for {plane.name}: {seen.detail}")
+            return (
+                self._endure_silence(seen.detail) if self.progress.held else self._provisioner.wait_for(seen)
+            )
         if seen.phase == Phase.ABSENT and not self.progress.held:
-            return self._create()
+            return self._provisioner.create()
         return self._replace(seen)
-
-    def _create(self) -> int:
-        self.progress.requested = True
-        self._save()
-        self._say(f"Creating {self.plane.name} ({self.record.request.machines.tpu}).")
-        try:
-            self.plane.create()
-        except CloudError as error:
-            return self._creation_failed(error)
-        return 0
-
-    def _creation_failed(self, error: CloudError) -> int:
-        if error.no_capacity:
-            self._stockouts += 1
-            self._say(f"No capacity; trying again. {error}")
-            return min(self._stockouts, 10)
-        self._refusals += 1
-        # A request that has worked before may only be waiting for the old slice's quota to return.
-        if self._refusals < CREATE_TRIES and (error.passing or self.progress.reached):
-            self._say(f"Could not create the slice; trying again. {error}", logging.WARNING)
-            return 2 * self._refusals
-        outcome = Outcome.FAILED if error.passing else Outcome.REFUSED
-        return self._end(outcome, f"Google did not create {self.plane.name}:\n{error}")
 
     def _replace(self, seen: Sighting) -> int:
         held = self.progress.held
-        refused = seen.phase == Phase.REFUSED and not held
-        if not refused:
-            self._say(f"{self.plane.name} was taken away ({seen.detail or seen.phase}). Replacing it.")
-        self.plane.delete()
-        self.progress.preemptions += held
-        self._start_afresh()
-        return self._creation_failed(CloudError(seen.detail)) if refused else int(not held)
+        if held or seen.phase != Phase.REFUSED:
+            self.say(f"{self.plane.name} was taken away ({seen.detail or seen.phase}). Replacing it.")
+        self._start_afresh(preempted=held)
+        if held:
+            return 0
+        lost = f"Insufficient capacity: the slice was {seen.detail} before it was ready."
+        return self._provisioner.failed(CloudError(seen.detail if seen.phase == Phase.REFUSED else lost))
 
-    def _start_afresh(self) -> None:
-        self.progress.held = False
-        self.progress.log_worker = self.progress.log_offset = 0
+    def _catch_up(self, seen: Sighting) -> int:
+        """The slice went while nobody watched it. If it deleted itself, its notes say how the run ended."""
+        notes = guard.Notes(self.record, self.plane)
+        try:
+            reports = notes.reports(self.progress.attempt)
+        except CloudError as error:
+            if error.passing:
+                raise
+            if (
+                seen.phase == Phase.ABSENT and not self._stopping
+            ):  # A preempted slice is usually still listed.
+                return self.end(
+                    Outcome.STOPPED,
+                    f"{self.plane.name} was deleted while no supervisor was running, so its run may have "
+                    f"ended. Its notes in {notes.folder} would tell, but cannot be read: {error}",
+                )
+            reports = []
+        # Workers also leave notes when they crash of a preemption.
+        if not guard.has_finished(reports) and not (reports and seen.phase == Phase.ABSENT):
+            return self._stop(", with no slice up") if self._stopping else self._replace(seen)
+        self.mirror.follow(notes, reports)
+        self.say(f"The run ended while no supervisor was watching, and {self.plane.name} has gone.")
+        if guard.has_finished(reports):
+            return self._finish(notes, may_rank=False)
+        if self.record.expired and not any(report.status in ("1", "2") for report in reports):
+            return self._stop(_unsaved(reports))
+        if failed := [report for report in reports if report.failed]:
+            self._judge(notes, failed)
+        if not self.progress.outcome:
+            self._start_afresh()
+        return 0
+
+    def _start_afresh(self, preempted: bool = False) -> None:
+        self._provisioner.discard()
+        self.progress.preemptions += preempted
         self._greeted, self._silent_since = False, None
         self._next_attempt()
 
     def _tend(self, workers: Workers) -> int:
-        self._refusals = self._stockouts = 0
+        self._provisioner.succeeded()
+        asked_at = records.now()
         if not self.progress.held:
-            self.progress.held = True
-            self._save()
+            self.progress.held, self.progress.tended_at = True, asked_at
+            self.save()
         try:
             if not self._greeted:
                 workers.greet()
                 self._greeted = True
             reports = workers.reports()
-            self.progress.reached = True
+            self.progress.reached, self.progress.tended_at = True, asked_at
             if (step := max((report.step for report in reports), default=0)) > self.progress.furthest_step:
                 self.progress.furthest_step, self.progress.failures = step, 0
+            self._warn_of_guard(workers.guard_trouble)
             self.mirror.follow(workers, reports)
-            self._save()
+            self.save()
             rounds_to_wait = self._advance(workers, reports)
         except CloudError as error:
-            self._say(f"Cannot reach the workers yet: {error}")
+            self.say(f"Cannot reach the workers yet: {error}")
             return self._endure_silence(str(error))
         self._silent_since = None
         return rounds_to_wait
+
+    def _warn_of_guard(self, trouble: str) -> None:
+        if trouble and not self._warned_of_guard:
+            self._warned_of_guard = True
+            role = "compute.instanceAdmin.v1" if self.plane.machines.plane == "compute" else "tpu.admin"
+            self.say(
+                "The slice will probably be unable to delete itself. Keep this supervisor running, or give "
+                f"the workers' service account roles/{role}. Their gcloud says: {trouble}",
+                logging.WARNING,
+            )
 
     def _advance(self, workers: Workers, reports: Sequence[Report]) -> int:
         setup, run = f"setup-{self.progress.attempt}", f"run-{self.progress.attempt}"
@@ -145,41 +170,41 @@ class Supervisor:
         failed = [report for report in reports if report.task in (setup, run) and report.failed]
         finished = sum(report.task == run and report.status == "0" for report in reports)
         if finished == len(workers.workers):
-            return self._finish()
-        if self.record.order:
-            return self._halt(workers) if busy else self._end(Outcome.STOPPED, _stop_message(reports))
+            return self._finish(workers, may_rank=not self.record.expired)
+        if self._stopping:
+            return self._halt(workers) if busy else self._stop(_unsaved(reports))
         if failed:
             self._troubled_rounds += 1
             if self._troubled_rounds <= SETTLE_ROUNDS:
                 return 1
             return self._halt(workers) if busy else self._judge(workers, failed)
         if bare := sorted(set(range(len(workers.workers))) - {report.index for report in reports}):
-            self._say(f"Sending the code to {len(bare)} worker(s).")
+            self.say(f"Sending the code to {len(bare)} worker(s).")
             workers.ship(bare, str(self.record.archive))
         if bare or any(report.task not in (setup, run) for report in reports):
-            self._say("Installing Python and the tested versions.")
+            self.say("Installing Python and the tested versions.")
             workers.start(setup)
         elif (waiting := [r for r in reports if r.task == setup]) and not any(r.running for r in waiting):
-            self._say(f"Starting attempt {self.progress.attempt} on {len(reports)} worker(s).")
+            self.say(f"Starting attempt {self.progress.attempt} on {len(reports)} worker(s).")
             shards = 1 if self.progress.summarising else self.record.request.shards
             workers.start(run, shard_arguments(self.shard, shards))
         return 1
 
     def _halt(self, workers: Workers) -> int:
         if self._signalled_at is None:
-            self._say("Asking the workers to save and stop.")
+            self.say("Asking the workers to save and stop.")
             workers.signal("TERM")
             self._signalled_at = time.monotonic()
         elif time.monotonic() - self._signalled_at > SAVE_SECONDS:
-            self._say("The workers did not stop in time. Killing them.", logging.WARNING)
+            self.say("The workers did not stop in time. Killing them.", logging.WARNING)
             workers.signal("KILL")
         return 1
 
-    def _judge(self, workers: Workers, failed: Sequence[Report]) -> int:
-        """Every worker has ended, some badly, and the slice is still there."""
+    def _judge(self, workers: Witness, failed: Sequence[Report]) -> int:
+        """The workers have ended, some badly, and no preemption explains it."""
         crashed = [report for report in failed if report.status != "75"]
         if not crashed:
-            self._say("A signal stopped the run. Resuming it.")
+            self.say("A signal stopped the run. Resuming it.")
             return self._next_attempt()
         # Survivors of a crash exit with 1, or abort (134), or are ended by us (137, 143).
         culprit = min(
@@ -192,16 +217,16 @@ class Supervisor:
             f"{what} {how} on worker {culprit.index}:\n{self.mirror.last_words(workers, crashed, culprit)}"
         )
         if culprit.status == "2" and not in_setup:
-            return self._end(Outcome.REFUSED, message)
+            return self.end(Outcome.REFUSED, message)
         return self._count_failure(message)
 
     def _count_failure(self, message: str) -> int:
         self.progress.failures += 1
         if self.progress.failures >= self.policy.max_failures:
-            return self._end(
+            return self.end(
                 Outcome.FAILED, f"{self.progress.failures} failure(s) without progress. {message}"
             )
-        self._say(
+        self.say(
             f"Failure {self.progress.failures} of {self.policy.max_failures}. {message}", logging.WARNING
         )
         return self._next_attempt()
@@ -210,84 +235,48 @@ class Supervisor:
         now = time.monotonic()
         if self._silent_since is None:
             self._silent_since = now
-        if now - self._silent_since < (SAVE_SECONDS if self.record.order else SILENCE_SECONDS):
+        if now - self._silent_since < (SAVE_SECONDS if self._stopping else SILENCE_SECONDS):
             return 1
-        if self.record.order:
-            return self._end(Outcome.STOPPED, "Stopped without a last save: the workers did not answer.")
+        if self._stopping:
+            return self._stop(", without a last save: the workers did not answer")
         if not self.progress.reached:
             cure = "Allow SSH from this machine in the firewall, or launch from inside with --internal_ips."
-            return self._end(Outcome.REFUSED, f"No worker ever answered. {cure}\n{why}")
+            return self.end(Outcome.REFUSED, f"No worker ever answered. {cure}\n{why}")
         self._count_failure(f"The slice stopped answering: {why}")
         if not self.progress.outcome:
-            self.plane.delete()
             self._start_afresh()
         return 0
 
-    def _finish(self) -> int:
+    def _finish(self, witness: Witness, may_rank: bool) -> int:
+        job = self.record.request.job
+        if job.benchmark:
+            output = witness.read_output()
+            storage.write_whole(self.record.output(self.shard), output)
+            self.mirror.note(f"The report:\n{output.decode(errors='replace')}")
         with _finishing:
             others = [p for shard, p in enumerate(self.record.all_progress()) if shard != self.shard]
             last = bool(others) and all(other.shard_done for other in others) and not self.progress.shard_done
             self.progress.shard_done = True
-            if last:
-                self._say("Every shard is done. Ranking the trials.")
+            if last and may_rank:
+                self.say("Every shard is done. Ranking the trials.")
                 self.progress.summarising = True
                 return self._next_attempt()
-            return self._end(
-                Outcome.FINISHED, f"Finished. The results are in {self.record.request.job.workdir}."
-            )
+            if last:  # Not worth a new slice.
+                self.say("Every shard is done. For the whole table, run `vit-jax sweep` on the workdir.")
+            return self.end(Outcome.FINISHED, f"Finished. The results are in {job.workdir}.")
 
-    def _release(self) -> None:
-        if not self.progress.requested or (self.policy.keep and self.record.order != "delete"):
-            return
-        self._say(f"Deleting {self.plane.name}.")
-        for tries in range(DELETE_TRIES):  # A slice cannot be deleted while it is being created.
-            self._wait(tries)
-            if self._try_deleting():
-                self.progress.requested = self.progress.held = False
-                self.progress.log_worker = self.progress.log_offset = 0
-                return self._save()
-
-    def _try_deleting(self) -> bool:
-        try:
-            self.plane.delete()
-        except CloudError as error:
-            # Someone who may not create a slice may not delete one either, but then there is none.
-            with contextlib.suppress(CloudError):
-                if error.forbidden and self.plane.look().phase == Phase.ABSENT:
-                    return True
-            self._say(f"Could not delete {self.plane.name}: {error}", logging.WARNING)
-            return False
-        return True
+    def _stop(self, detail: str = "") -> int:
+        if self.record.expired:
+            return self.end(Outcome.EXPIRED, f"Stopped at --max_hours={self.policy.max_hours:g}{detail}.")
+        return self.end(Outcome.STOPPED, f"Stopped on request{detail}.")
 
     def _next_attempt(self) -> int:
         self.progress.attempt += 1
         self._troubled_rounds, self._signalled_at = 0, None
-        self._save()
+        self.save()
         return 0
 
-    def _end(self, outcome: Outcome, message: str) -> int:
-        self.progress.outcome, self.progress.message = outcome, message
-        self._save()
-        return 0
 
-    def _save(self) -> None:
-        self.record.save_progress(self.shard, self.progress)
-
-    def _wait(self, rounds: int) -> None:
-        """Wakes early for a new order."""
-        order, deadline = self.record.order, time.monotonic() + rounds * self.policy.poll_seconds
-        while not self.gcloud.cancelled.wait(min(0.5, max(0.0, deadline - time.monotonic()))):
-            if time.monotonic() >= deadline or self.record.order != order:
-                return
-        raise Cancelled
-
-    def _say(self, message: str, level: int = logging.INFO) -> None:
-        if message != self._last_said:
-            log.log(level, "%s%s", self.label, message)
-            self.mirror.note(message)
-        self._last_said = message
-
-
-def _stop_message(reports: Sequence[Report]) -> str:
+def _unsaved(reports: Sequence[Report]) -> str:
     unsaved = any(report.task.startswith("run") and report.status not in ("0", "75") for report in reports)
-    return "Stopped on request" + (", without a last save." if unsaved else ".")
+    return ", without a last save" if unsaved else ""

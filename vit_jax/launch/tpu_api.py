@@ -8,6 +8,7 @@ from vit_jax.launch.plane import LABEL, SSH_FLAGS, Phase, Plane, Sighting, Worke
 
 _LOST_NODE = {"PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN"}
 _LOST_REQUEST = {"SUSPENDING", "SUSPENDED", "DELETING"}
+_IN_LINE = {"ACCEPTED", "WAITING_FOR_RESOURCES"}
 
 
 class TpuNodes(Plane):
@@ -71,6 +72,7 @@ class TpuNodes(Plane):
                 service_account=machines.service_account,
                 internal_ips=machines.internal_ips,
             ),
+            *self._boot_flags(),
             *machines.create_flags,
         ]
 
@@ -94,11 +96,12 @@ class QueuedTpuNodes(TpuNodes):
         status = queued.get("state", {})
         state = status.get("state", "")
         if state == "FAILED":
-            return Sighting(
-                Phase.REFUSED, status.get("failedData", {}).get("error", {}).get("message", state)
-            )
+            error = status.get("failedData", {}).get("error", {})
+            code = f" (code {error['code']})" if "code" in error else ""
+            return Sighting(Phase.REFUSED, error.get("message", state) + code)
         if state != "ACTIVE":
-            return Sighting(Phase.LOST if state in _LOST_REQUEST else Phase.PENDING, state)
+            phase = Phase.LOST if state in _LOST_REQUEST else Phase.PENDING
+            return Sighting(phase, state, in_line=state in _IN_LINE)
         nodes = super().look()
         return Sighting(Phase.LOST, "a node is gone") if nodes.phase == Phase.ABSENT else nodes
 

@@ -1,14 +1,19 @@
 """Status and logs. Neither changes anything, so both work beside a supervisor."""
 
+import logging
 import time
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from vit_jax.errors import RunFailed, UserError, check_range
+from vit_jax.launch import guard
 from vit_jax.launch import record as records
 from vit_jax.launch.gcloud import CloudError, Gcloud
 from vit_jax.launch.plane import Phase, Sighting
-from vit_jax.launch.record import Record
-from vit_jax.launch.workers import LOG_CHUNK_BYTES, Workers
+from vit_jax.launch.record import Outcome, Record
+from vit_jax.launch.workers import LOG_CHUNK_BYTES, Report, Workers
+
+log = logging.getLogger(__name__)
 
 
 def status(name: str, gcloud: Gcloud) -> dict[str, Any]:
@@ -20,6 +25,7 @@ def status(name: str, gcloud: Gcloud) -> dict[str, Any]:
         "zone": request.machines.zone,
         "project": request.machines.project,
         "workdir": request.job.workdir,
+        "deadline": record.deadline and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.deadline)),
         "supervised": records.is_supervised(name),
         "shards": [_shard_status(record, shard, gcloud) for shard in range(request.shards)],
     }
@@ -35,10 +41,15 @@ def _shard_status(record: Record, shard: int, gcloud: Gcloud) -> dict[str, Any]:
             detail = "" if seen.phase == Phase.READY else seen.detail
             if seen.phase == Phase.READY:
                 run = _activity(Workers(plane, seen.workers, record.remote_folder))
+            elif seen.phase != Phase.PENDING and guard.may_have_acted(record, progress):
+                reports = guard.Notes(record, plane).reports(progress.attempt)
+                if guard.has_finished(reports) or (reports and seen.phase == Phase.ABSENT):
+                    run, detail = _ending(record, reports), "The run ended while no supervisor was watching."
     except CloudError as error:
         run, detail = progress.outcome or "unknown", str(error)
     return {
         "resource": plane.name,
+        "zone": plane.machines.zone,
         "slice": phase,
         "run": run,
         "attempt": progress.attempt,
@@ -57,17 +68,25 @@ def _activity(workers: Workers) -> str:
     return "exited" if any(report.failed for report in reports) else "finished"
 
 
+def _ending(record: Record, reports: Sequence[Report]) -> str:
+    if guard.has_finished(reports):
+        return Outcome.FINISHED
+    return Outcome.EXPIRED if record.expired else "exited"
+
+
 def describe(launch: dict[str, Any]) -> str:
     lines = [f"{launch['name']}: {launch['tpu']} in {launch['zone']}, writing to {launch['workdir']}"]
+    if launch["deadline"]:
+        lines.append(f"  --max_hours ends it at {launch['deadline']}.")
     for shard in launch["shards"]:
         lines.append(
-            f"  {shard['resource']}: slice {shard['slice']}, run {shard['run']} "
+            f"  {shard['resource']} in {shard['zone']}: slice {shard['slice']}, run {shard['run']} "
             f"(attempt {shard['attempt']}, {shard['preemptions']} preemption(s))"
         )
         lines += [f"    {line}" for line in shard["detail"].splitlines()]
     if not launch["supervised"] and any(shard["slice"] != Phase.ABSENT for shard in launch["shards"]):
         lines.append(
-            "  No supervisor is running, so nothing will replace or delete these slices. "
+            "  No supervisor is running, so a preemption or a crash will end the run. "
             f"Run `vit-jax launch resume {launch['name']}` or `vit-jax launch delete {launch['name']}`."
         )
     return "\n".join(lines)
@@ -89,8 +108,9 @@ def logs(
     unattended = progress.held and not progress.outcome and not records.is_supervised(name)
     if worker is not None or unattended:
         try:
-            if _worker_log(
-                record, shard, progress.log_worker if worker is None else worker, gcloud, out, follow
+            index = progress.log_worker if worker is None else worker
+            if _worker_log(record, shard, index, gcloud, out, follow) or _noted_log(
+                record, shard, worker, gcloud, out
             ):
                 return
         except CloudError as error:
@@ -110,6 +130,29 @@ def _mirrored_log(record: Record, shard: int, out: BinaryIO, follow: bool) -> No
             if not more_to_come:
                 return
             time.sleep(0.5)
+
+
+def _noted_log(record: Record, shard: int, worker: int | None, gcloud: Gcloud, out: BinaryIO) -> bool:
+    """The log that a worker left in the workdir before its slice deleted itself."""
+    progress, notes = record.progress(shard), guard.Notes(record, record.plane(gcloud, shard))
+    try:
+        reports = notes.reports(progress.attempt) if record.guarded else []
+        sizes = {report.index: report.log_bytes for report in reports if worker in (None, report.index)}
+        if not sizes:
+            return False
+        index = max(sizes, key=sizes.__getitem__)
+        rest = notes.read_log(
+            index, progress.log_offset if worker is None and index == progress.log_worker else 0
+        )
+        rest += notes.read_output() if record.request.job.benchmark else b""
+    except CloudError as error:
+        log.warning("Cannot read what the workers may have left in %s: %s", notes.folder, error)
+        return False
+    if worker is None:
+        _mirrored_log(record, shard, out, follow=False)
+    out.write(rest)
+    out.flush()
+    return True
 
 
 def _worker_log(record: Record, shard: int, index: int, gcloud: Gcloud, out: BinaryIO, follow: bool) -> bool:

@@ -8,20 +8,27 @@ mkdir -p tasks
 is_alive() { ! flock --nonblock --shared "tasks/$1.lock" true; }
 put() { printf '%s\n' "$2" >"$1.partial" && mv "$1.partial" "$1"; }
 
-# start TASK [ARG...]: returns once the task is running apart from this ssh session.
-start() {
-  local task=$1 tries kill_mode=mixed
-  if [ -e "tasks/$task.pid" ]; then return; fi
-  if [[ $task == setup-* ]]; then kill_mode=process; fi # A mount that set-up starts must outlive it.
+# detach PROPERTY SCRIPT [ARG...]: runs the script apart from this ssh session.
+detach() {
+  local property=$1 script=$PWD/$2
+  shift 2
   # As a systemd unit, the trainer gets SIGTERM at shutdown while the network is still up.
   if ! { sudo -n systemctl show-environment && sudo -n systemd-run --quiet --collect \
     --uid="$(id -u)" --gid="$(id -g)" --setenv=HOME="$HOME" --setenv=PATH="$PATH" \
     --property=EnvironmentFile=-/etc/environment --property=After=network-online.target \
-    --property=KillMode="$kill_mode" --property=TimeoutStopSec=300 --property=OOMPolicy=continue \
+    --property="$property" --property=TimeoutStopSec=300 --property=OOMPolicy=continue \
     --property=LimitMEMLOCK=infinity --property=LimitNOFILE=1048576 \
-    bash "$PWD/worker.sh" attend "$@"; } >/dev/null 2>&1; then
-    setsid nohup bash "$PWD/worker.sh" attend "$@" </dev/null >/dev/null 2>&1 &
+    bash "$script" "$@"; } >/dev/null 2>&1; then
+    setsid nohup bash "$script" "$@" </dev/null >/dev/null 2>&1 &
   fi
+}
+
+# start TASK [ARG...]: returns once the task is running.
+start() {
+  local task=$1 tries kill_mode=mixed
+  if [ -e "tasks/$task.pid" ]; then return; fi
+  if [[ $task == setup-* ]]; then kill_mode=process; fi # A mount that set-up starts must outlive it.
+  detach KillMode="$kill_mode" worker.sh attend "$@"
   for ((tries = 0; tries < 1200; tries++)); do
     if [ "$(cat task 2>/dev/null)" = "$task" ]; then return; fi
     sleep 0.05
@@ -38,13 +45,14 @@ steps_taken() {
 
 # attend TASK [ARG...]: runs the task, and records its exit status and the step that it reached.
 attend() {
-  local task=$1 script=job.sh status step=0
+  local task=$1 script=job.sh status step=0 stdout=log
   shift
   exec 9>"tasks/$task.lock" >>log 2>&1
   flock 9
   if [ -e "tasks/$task.pid" ]; then return; fi
   if [[ $task == setup-* ]]; then script=setup.sh; fi
-  setsid bash "$script" "$@" &
+  if [[ $task == run-* && -e prints-a-report ]]; then stdout=output && : >output; fi
+  setsid bash "$script" "$@" >>"$stdout" &
   child=$!
   trap 'kill -TERM "$child" 2>/dev/null' TERM
   put "tasks/$task.pid" "$child"
@@ -55,6 +63,7 @@ attend() {
   wait "$child"
   status=$?
   kill -KILL -- "-$child" 2>/dev/null # A straggler would keep the TPU from the next attempt.
+  if [[ $stdout == output && $status != 0 ]]; then cat output; fi
   if [[ $task == run-* && $status != 0 && $status != 75 ]]; then step=$(steps_taken "$@"); fi
   put "tasks/$task.exit" "$status $step"
 }
@@ -83,7 +92,9 @@ signal() {
 # read_log OFFSET: encoded, so that a login banner cannot be taken for part of it.
 read_log() { echo "@log $(tail -c "+$(($1 + 1))" log | head -c 1000000 | base64 | tr -d '\n')"; }
 
+read_output() { if [ -s output ]; then echo "@output $(tail -c 1000000 output | base64 | tr -d '\n')"; fi; }
+
 case "${1:-}" in
-  start | attend | report | signal | read_log) "$@" ;;
+  detach | start | attend | report | signal | read_log | read_output) "$@" ;;
   *) echo "Usage: worker.sh start TASK | report | signal TERM | read_log OFFSET" >&2 && exit 2 ;;
 esac

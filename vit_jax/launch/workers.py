@@ -1,15 +1,16 @@
 """Talks to worker.sh on a slice's workers.
 
-The shell lines here hold only names and numbers of our own making. The user's text travels in the
-bundle's files, so no remote shell ever parses it unquoted.
+The shell lines here hold only numbers and the names of cloud resources, quoted. The rest of the user's text
+travels in the bundle's files, so no remote shell ever parses it unquoted.
 """
 
 import base64
 import dataclasses
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from vit_jax.launch import gcloud
 from vit_jax.launch.gcloud import CloudError, Command
@@ -39,11 +40,28 @@ class Report:
         return self.status not in ("running", "0")
 
 
+def parse_reports(text: str) -> list[Report]:
+    found = {int(i): Report(int(i), t, int(b), s, int(n)) for i, t, b, s, n in _REPORT.findall(text)}
+    return [found[index] for index in sorted(found)]
+
+
+class Witness(Protocol):
+    """Tells what a run wrote: the workers themselves, or the notes that they left."""
+
+    def read_log(self, index: int, offset: int) -> bytes: ...
+
+    def read_output(self) -> bytes: ...
+
+
 class Workers:
-    def __init__(self, plane: Plane, workers: Sequence[Worker], folder: str) -> None:
+    def __init__(
+        self, plane: Plane, workers: Sequence[Worker], folder: str, terms: Sequence[str] = ()
+    ) -> None:
         self.plane = plane
         self.workers = workers
         self.folder = folder  # In the home directory, and named for the bundle.
+        self.terms = terms  # Given to guard.sh with each report. Onlookers have none.
+        self.guard_trouble = ""  # From the last report: why the slice may be unable to delete itself.
 
     def ship_commands(self, index: int, archive: str) -> list[Command]:
         worker, folder = self.workers[index], self.folder
@@ -55,7 +73,8 @@ class Workers:
         ]
 
     def report_commands(self) -> list[Command]:
-        line = f"if [ -s {self.folder}/index ]; then {self._script('report')}; else echo @bare; fi"
+        renew = f"{self._script('renew', *self.terms, script='guard.sh')}; " if self.terms else ""
+        line = f"if [ -s {self.folder}/index ]; then {renew}{self._script('report')}; else echo @bare; fi"
         return self.plane.broadcast_commands(self.workers, line)
 
     def start_commands(self, task: str, arguments: Sequence[str] = ()) -> list[Command]:
@@ -66,6 +85,9 @@ class Workers:
 
     def log_command(self, index: int, offset: int) -> Command:
         return self.plane.shell_command(self.workers[index], self._script("read_log", str(offset)))
+
+    def output_commands(self) -> list[Command]:
+        return self.plane.broadcast_commands(self.workers, self._script("read_output"))
 
     def greet_command(self) -> Command:
         return self.plane.shell_command(self.workers[0], "true")
@@ -84,12 +106,13 @@ class Workers:
             lambda c: self.plane.gcloud.execute(c, gcloud.SHORT_SECONDS), self.report_commands()
         )
         text = "\n".join(out for _, out, _ in answers)
-        found = {int(i): Report(int(i), t, int(b), s, int(n)) for i, t, b, s, n in _REPORT.findall(text)}
+        found = parse_reports(text)
+        self.guard_trouble = next(iter(re.findall(r"^@guard (.*)", text, re.MULTILINE)), "")
         silent = len(self.workers) - len(found) - text.split().count("@bare")
         if silent > 0:
             why = next((gcloud.reason(err) for status, _, err in answers if status), "")
             raise CloudError(f"{silent} of {len(self.workers)} workers did not answer. {why}".strip())
-        return [found[index] for index in sorted(found)]
+        return found
 
     def start(self, task: str, arguments: Sequence[str] = ()) -> None:
         _for_each(self.plane.gcloud.run, self.start_commands(task, arguments))
@@ -105,8 +128,13 @@ class Workers:
             raise CloudError(f"Worker {index} did not send its log.")
         return base64.b64decode(match[1])
 
-    def _script(self, *words: str) -> str:
-        return " ".join(["bash", f"{self.folder}/worker.sh", *words])
+    def read_output(self) -> bytes:
+        """Only JAX's first process prints any, and it may be on any worker."""
+        text = "\n".join(_for_each(self.plane.gcloud.run, self.output_commands()))
+        return b"".join(map(base64.b64decode, re.findall(r"^@output (\S*)", text, re.MULTILINE)))
+
+    def _script(self, *words: str, script: str = "worker.sh") -> str:
+        return shlex.join(["bash", f"{self.folder}/{script}", *words])
 
 
 def _for_each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
