@@ -66,6 +66,7 @@ setup(
             "onnx",
             "onnxruntime",
             "pillow-heif",
+            "psutil",
             "pytest",
             "pytest-xdist",
             "ruff",

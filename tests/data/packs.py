@@ -86,13 +86,13 @@ def official(splits, by_id=BY_DEVKIT_ID):
     }
 
 
-def parquet(columns, **features):
+def parquet(columns, options=None, **features):
     """`features` are as Hugging Face's `datasets` describes them."""
     table = pyarrow.table(columns)
     if features:
         table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     buffer = io.BytesIO()
-    pyarrow.parquet.write_table(table, buffer, row_group_size=4)
+    pyarrow.parquet.write_table(table, buffer, **options or {"row_group_size": 4})
     return buffer.getvalue()
 
 
@@ -105,7 +105,7 @@ def _parts(examples, count):
     return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
 
 
-def hub(splits, names=WNIDS, shards=3):
+def hub(splits, names=WNIDS, shards=3, **options):
     files = {"README.md": b"# ImageNet"}
     for split, examples in {**splits, "test": {"ILSVRC2012_test_00000001.JPEG": (jpeg(0), -1)}}.items():
         parts = _parts(examples, shards if split == "train" else 1)
@@ -114,7 +114,7 @@ def hub(splits, names=WNIDS, shards=3):
                 "image": [{"bytes": content, "path": name} for name, (content, _) in part],
                 "label": [label for _, (_, label) in part],
             }
-            content = parquet(columns, image={"_type": "Image"}, label=class_label(names))
+            content = parquet(columns, options, image={"_type": "Image"}, label=class_label(names))
             files[f"data/{split}-{number:05}-of-{len(parts):05}.parquet"] = content
     return files
 

@@ -200,6 +200,11 @@ def test_archives_of_class_folders(files, prepare):
     assert list(classes_of(done, "test").values()) == [["dog"]] * ("test.tar" in files)
 
 
+def test_numbered_archives_are_not_classes(prepare):
+    done = prepare({"part1.tar": tar({"a.jpg": A}), "part2.tar": tar({"b.jpg": B})})
+    assert (done.counts, done.num_classes) == ({"train": 2}, 0)
+
+
 def test_other_photos_than_imagenets_are_turned_upright(prepare):
     turned = SPLITS["train"][f"{WNIDS[1]}_0.JPEG"][0]
     ((_, content, _),) = records(prepare({"phone.tar": tar({"a.jpg": turned})}).folder, "train")
@@ -221,6 +226,7 @@ MISTAKES = {
     "a.parquet is cut short": {"a.parquet": parquet({"image": [A]})[:-20]},
     f"such as {SHARD}": without(without(WEBDATASET, SHARD), "_info.json"),
     "such as imagenet1k-train-0002.tar": without(WEBDATASET, "imagenet1k-train-0002.tar"),
+    "such as shard1.tar": {"shard0.tar": ONE, "shard2.tar": ONE},
     "1 of _info.json's 4": {**WEBDATASET, SHARD: ONE},
     "no valid header at byte 1,024": {"00.tar": ONE[:1024]},
     "but the file goes on": {"00.tar": ONE[:1024] + bytes(2**21)},

@@ -17,7 +17,8 @@ from vit_jax.errors import UserError
 logger = logging.getLogger(__name__)
 
 _SUFFIX = re.compile(r"\.(parquet|zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
-_SHARD = re.compile(r"(?P<prefix>(.*?[-_.])??)(?P<number>\d{2,})(-of-(?P<total>\d+)(-\w+)?)?")
+# A name that ends in a number, but not in a version such as 1.0, and that is not a WordNet id.
+_SHARD = re.compile(r"(?!n\d{8}$)(?P<prefix>.*?)(?<!\d)(?<!\d\.)(?P<number>\d+)(-of-(?P<total>\d+)(-\w+)?)?")
 _ILLUSTRATIONS = 5  # A data set's repository may have a few pictures for its README.
 
 
@@ -42,6 +43,12 @@ class Pack(NamedTuple):
     @property
     def is_official(self) -> bool:
         return self.stem.startswith(("ILSVRC2012_img_", "ILSVRC2012_devkit_"))
+
+    @property
+    def series(self) -> str:
+        """The name without its number, which part1.tar and part2.tar share."""
+        match = _SHARD.fullmatch(self.stem)
+        return match["prefix"] if match else self.stem
 
     @property
     def is_shard(self) -> bool:

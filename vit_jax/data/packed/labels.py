@@ -68,14 +68,17 @@ def _as_given(indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
 def _by_folder(spec: SourceSpec, indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
     """As if the archives were unpacked. With several, one that has no folders is a class, as cat.tar."""
     by_role: dict[str | None, list[listing.File]] = collections.defaultdict(list)
-    packs_of = collections.Counter(pack.role for pack, _ in indexed)
-    sharded, count = any(pack.is_shard for pack, _ in indexed), 0
+    series_in = collections.Counter(role for role, _ in {(pack.role, pack.series) for pack, _ in indexed})
+    count, classes = 0, []
     for pack, index in indexed:
-        is_class = packs_of[pack.role] > 1 and not sharded and not any("/" in name for name in index.names)
+        is_class = series_in[pack.role] > 1 and not any("/" in name for name in index.names)
+        classes += [pack.name] * is_class
         for name in index.names:
             # The row travels in the place of the size, since two archives may use one path.
             by_role[pack.role].append(listing.File(posixpath.join(pack.stem * is_class, name), count, 0))
             count += 1
+    if classes:
+        logger.info("Taking each archive that has no folders, such as %s, as a class.", classes[0])
     found = by_role.pop(None, [])
     for role, files in by_role.items():
         found += folders.as_split(files, str(role))

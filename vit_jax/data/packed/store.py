@@ -139,14 +139,19 @@ def open_packs(
 
 def _without_withheld(packs: list[Pack], keys: Keys) -> list[Pack]:
     """Leaves out a Parquet test split with no labels. Reading every footer also finds a cut file early."""
-    withheld, labelled = [], False
-    for pack in packs if packs[0].is_parquet else ():
-        if all(map(labels.is_missing, parquet.Table(pack, keys).labels() or ())):
-            withheld.append(pack)
-        else:
-            labelled = True
-    tests = [pack for pack in packs if pack.role == "test"]
-    if not (labelled and tests and set(tests) <= set(withheld)):
+    if not packs[0].is_parquet:
+        return packs
+    first_other = next((pack for pack in packs if pack.role != "test"), None)
+
+    def has_labels(pack: Pack) -> bool:
+        table = parquet.Table(pack, keys)
+        # Labels cost a request for each row group, so they are read only where they decide.
+        decides = pack.role == "test" or pack == first_other
+        return decides and not all(map(labels.is_missing, table.labels() or ()))
+
+    found = threads.map_ahead(has_labels, packs, remote=storage.is_remote(packs[0].path), chunk=1)
+    labelled = {pack.role for pack, has in zip(packs, found, strict=True) if has}
+    if not labelled or "test" in labelled or all(pack.role != "test" for pack in packs):
         return packs
     logger.info("Not using the test split, which has no labels.")
     return [pack for pack in packs if pack.role != "test"]
@@ -170,7 +175,7 @@ def _index_all(jobs: Sequence[_Job], scratch: storage.Path) -> None:
                 f"Shuffling these files needs about {copied / 1e9:,.1f} GB in {scratch}, where "
                 f"{free / 1e9:,.1f} GB is free. Name a larger disk, or a gs:// folder, with --scratch."
             )
-    logger.info("Checking %.1f GB of images. Progress is kept in %s until the end.", size / 1e9, scratch)
+    logger.info("Checking %s of images. Progress is kept in %s.", tqdm.format_sizeof(size, "B"), scratch)
     with tqdm(desc="checking", total=size, unit="B", unit_scale=True, disable=None, leave=False) as progress:
         for finished in processes.run(_index, pending, most=len(pending), size=size):
             progress.update(finished)
