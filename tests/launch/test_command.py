@@ -40,6 +40,7 @@ START = ["launch", *JOB, f"--zone={ZONE}"]
         (["--max_hours=nan"], "--max_hours must be"),
         (["--max_hours=1", "--emit=skypilot"], "cannot be enforced"),
         (["--benchmark", "--config=quickstart_sweep"], "is a sweep"),
+        (["--benchmark", "--config.data.source=tfds:dtd"], "would not find tfds:dtd"),
         (["--config.data.source=tfds:cifar10"], "would not find tfds:cifar10"),
         (
             ["--config.evaluators.fewshot=5", "--config.evaluators.fewshot_source=tfds:dtd"],
@@ -130,6 +131,14 @@ def test_the_cure_for_unprepared_data_is_a_command_that_exists_and_a_flag_that_i
     args = parser.parse_args(shlex.split(re.search(r"vit-jax data (.*)", message)[1]))
     assert {name, "gs://bucket/tfds"} <= set(vars(args).values())
     assert cli.main([*launch, re.search(r"launch with (\S+)\.", message)[1]]) == 0
+
+
+@pytest.mark.parametrize("flags", [["--tpu=v5p-1024"], ["--tpu=v5e-16", "--config=transfer"]])
+def test_a_benchmark_needs_no_data_or_weights_and_chooses_its_own_batch(capsys, flags):
+    place = ["--workdir=gs://bucket/bench", f"--zone={ZONE}", "--config.model.depth=1"]
+    assert cli.main(["launch", "--benchmark", *place, *flags, "--dry-run"]) == 0
+    job = capsys.readouterr().out.splitlines()[-1]
+    assert "vit_jax benchmark" in job and "batch_size" not in job and "synthetic" not in job
 
 
 def test_a_service_account_takes_the_jobset_off_the_hosts_network(tmp_path):

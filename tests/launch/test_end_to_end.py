@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests import runs
+from tests import bucket, runs
 from tests.launch.cloud import STAND_INS, ZONE
 from vit_jax import cli
-from vit_jax.launch import bundle, record
+from vit_jax.launch import bundle, lifecycle, record
 
 pytestmark = pytest.mark.slow
 
@@ -83,13 +83,17 @@ def test_a_launch_is_preempted_twice_and_its_supervisor_killed_and_ends_with_the
     assert json.loads((workdir / "summary.json").read_text())["step"] == steps
 
 
-def test_a_sweep_over_two_slices_ends_with_the_whole_table(lab, cloud, gcloud, real_trainer, tmp_path):
+def test_a_sweep_over_two_slices_ends_with_the_whole_table(
+    lab, cloud, gcloud, real_trainer, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     cloud.hosts, lab.patience = 1, 900
     sweep = [*runs.tiny_flags(), "--config=quickstart_sweep", "--config.sweep.seeds=0", "--slices=2"]
     place = [f"--workdir={tmp_path}/demo", f"--mount={tmp_path}", "--tpu=v6e-1", f"--zone={ZONE}"]
     assert cli.main(["launch", *sweep, *place, "--poll_seconds=1"]) == 0
     trials = json.loads((tmp_path / "demo/sweep.json").read_text())["trials"]
     assert len(trials) > 1 and {trial["status"] for trial in trials} == {"finished"}
+    assert any((tmp_path / "demo" / bundle.CACHE_FOLDER).iterdir())
     (last,) = [shard for shard in range(2) if lab.progress(shard).summarising]
     assert "results.csv" in record.Record.load("demo").log(last).read_text()
     assert not cloud.ours()
@@ -98,6 +102,38 @@ def test_a_sweep_over_two_slices_ends_with_the_whole_table(lab, cloud, gcloud, r
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
     steps = subprocess.check_output(["bash", script, "--shard=1/2"], env=os.environ | path)
     assert int(steps) == runs.TINY["total_steps"] * (len(trials) // 2)
+
+
+def test_a_run_in_a_bucket_caches_its_step_there_and_finishes_unattended(
+    lab, cloud, gcloud, real_trainer, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    cloud.hosts, lab.patience = 1, 900
+    overrides = {key: str(value) for key, value in runs.TINY.items()}
+    with bucket.serve(tmp_path) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        # As if an earlier attempt had compiled and left its notes, and had saved no checkpoint.
+        for name in (f"{bundle.CACHE_FOLDER}/old-cache", f"{bundle.NOTES_FOLDER}/old/worker-0.log"):
+            server.objects[f"demo/{name}"] = (b"old", 1)
+        request = lab.request(tpu="v6e-1", job={"overrides": overrides}, policy={"poll_seconds": 1})
+        run = lab.in_thread(lambda gcloud: lifecycle.start(request, bundle.build(request.job), gcloud))
+        lab.until(lambda: any(cloud.root.glob("hosts/*/*/tasks/run-1.pid")))
+        run.kill()
+        lab.skip(3600)
+        lab.let_slices_delete_themselves(workers=1)
+    assert cli.main(["launch", "resume"]) == 0
+    assert "Finished at step 6" in lab.log() and "Error" not in lab.log()
+    assert sum(name.startswith(f"demo/{bundle.CACHE_FOLDER}/") for name in server.objects) > 1
+    assert (len(cloud.tried), cloud.ours()) == (1, [])
+
+
+def test_a_benchmark_on_two_workers_prints_one_report(lab, cloud, gcloud, real_trainer, tmp_path, capsys):
+    place = [f"--workdir={tmp_path}/demo", f"--mount={tmp_path}", "--tpu=v6e-16", f"--zone={ZONE}"]
+    assert cli.main(["launch", "--benchmark", *runs.tiny_flags(), *place, "--poll_seconds=1"]) == 0
+    assert "images/s" in capsys.readouterr().out.lower()
+    assert json.loads((tmp_path / "demo/benchmark.json").read_text())["images_per_second"] > 0
+    assert not cloud.ours()
 
 
 def test_a_detached_supervisor_outlives_its_command_and_ctrl_c_leaves_the_run_going(

@@ -2,12 +2,15 @@
 
 import argparse
 import dataclasses
+import logging
 import sys
 from typing import Any
 
 from vit_jax.cli import flags
 from vit_jax.errors import UserError, check_choice
 from vit_jax.launch import request as requests
+
+log = logging.getLogger(__name__)
 
 # Each action, and the flags that it takes. `start` takes those that are not for watching.
 _WATCHING = {"status": {"json"}, "logs": {"follow", "worker", "shard"}}
@@ -107,7 +110,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _start(args: argparse.Namespace) -> None:
-    from vit_jax.launch import bundle, dry_run, lifecycle, manifests, preflight
+    from vit_jax.launch import bundle, dry_run, forecast, lifecycle, manifests, preflight
     from vit_jax.launch.gcloud import Gcloud
 
     if args.benchmark:
@@ -121,16 +124,22 @@ def _start(args: argparse.Namespace) -> None:
                 f"--max_hours cannot be enforced with --emit={args.emit}, since the scheduler starts the job "
                 "again after each preemption. Leave out one of the two."
             )
-    request = preflight.check(_request(args))
+    request, runs = preflight.check_runs(_request(args))
     if not args.emit:
         request.check_for_gcloud()
     files = bundle.build(request.job)
+    outlook = forecast.make(request, runs)
+    if not args.dry_run:
+        if outlook.summary:
+            log.info("%s", outlook.summary)
+        for warning in outlook.warnings:
+            log.warning("%s", warning)
     if args.emit == "jobset":
         print("\n".join(manifests.write_jobset(request, files, args.out, args.image)))
     elif args.emit == "skypilot":
         print("\n".join(manifests.write_skypilot(request, files, args.out)))
     elif args.dry_run:
-        print(dry_run.describe(request, files))
+        print(dry_run.describe(request, files, str(outlook)))
     else:
         lifecycle.start(request, files, Gcloud(), args.detach)
 

@@ -41,6 +41,9 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
         raise UserError(
             f"--benchmark measures one run's step, but {job.config} is a sweep. Name a single run."
         )
+    devices = request.machines.accelerator.num_devices * request.machines.slices
+    if job.benchmark:
+        config = configs.load_config(config, _as_benchmarked(job, config, devices))
     request = dataclasses.replace(request, job=dataclasses.replace(job, sweep=is_sweep))
     runs = [trial.config for trial in sweep.check(config)] if is_sweep else [config]
     if request.shards > len(runs):
@@ -51,6 +54,21 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
         experiment.check(run, num_devices=request.machines.accelerator.num_devices * request.slices_per_shard)
     check_paths(job, runs)
     return request, runs
+
+
+def _as_benchmarked(job: Job, config: Any, devices: int) -> dict[str, Any]:
+    """Overrides that set aside what `vit-jax benchmark` chooses for itself, or can do without."""
+    changes: dict[str, Any] = {"evaluators.fewshot": ()}
+    if job.config.partition(":")[0] == "benchmark" and not job.overrides.keys() & {
+        "batch_size",
+        "microbatch_size",
+    }:
+        changes["batch_size"] = devices
+    if not job.overrides.keys() & {"data.source", "data.data_dir"}:
+        changes |= {"data.source": "synthetic", "data.data_dir": None, "data.exclude": None}
+    if config.model.name:
+        changes |= {"init_from": None, "keep_head": False}
+    return changes
 
 
 def check_workdir(job: Job) -> None:
@@ -70,7 +88,7 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
         _check_path("--env=TFDS_DATA_DIR", data_dir, job, shipped)
     unprepared = set()
     for run in runs:
-        if not run["data.source"] and not job.benchmark:
+        if not run["data.source"]:
             raise UserError("This config needs your data: pass --config.data.source=gs://BUCKET/FOLDER.")
         for key in _PATH_KEYS:
             value = run[key]
