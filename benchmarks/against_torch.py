@@ -20,15 +20,12 @@ import vit_jax
 from vit_jax import experiment
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.models import Classifier
+from vit_jax.training import timing
 
 
 def train_step(assembly: Assembly) -> Callable[[], Any]:
-    learner, rng = assembly.learner, np.random.default_rng(0)
-    state = learner.init(0)
-    batch = jax.tree.map(
-        lambda x: jax.device_put(rng.integers(256, size=x.shape, dtype=x.dtype), x.sharding),
-        learner.abstract_batch,
-    )
+    learner = assembly.learner
+    state, batch = learner.init(0), timing.random_batch(learner)
 
     def step() -> Any:
         nonlocal state

@@ -22,6 +22,7 @@ COMMANDS = {
     "inspect": "Draw attention maps, attention distances, position embeddings and patch filters.",
     "export": "Convert weights for Hugging Face, timm, Google's code or ONNX.",
     "plan": "Estimate a run's memory, speed and chip-hours on a TPU slice, without a TPU.",
+    "benchmark": "Measure the train step, the input pipeline and checkpoints on this machine or slice.",
     "sweep": "Run a sweep's trials and rank them.",
     "report": "Write one HTML page about a run or a sweep.",
     "launch": "Run on Cloud TPU, through preemptions.",
@@ -77,7 +78,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _overview() -> argparse.ArgumentParser:
-    listing = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
     parser = flags.Parser(
         prog="vit-jax",
         usage="vit-jax COMMAND [--help] ...",

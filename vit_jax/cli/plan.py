@@ -15,7 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--inference", action="store_true", help="plan the forward pass and its largest batch"
     )
     parser.add_argument(
-        "--no_search", action="store_true", help="compile only the given settings, whether or not they fit"
+        "--no_search", action="store_true", help="plan only the given settings, whether or not they fit"
+    )
+    parser.add_argument(
+        "--basis",
+        choices=("auto", "compiler", "rough"),
+        default="auto",
+        help="the TPU compiler (minutes), or counted work (seconds); auto is the compiler if it is installed",
     )
     flags.add_json(parser)
 
@@ -26,14 +32,17 @@ def run(args: argparse.Namespace) -> None:
 
     config = configs.load_config(args.config, args.overrides)
     if args.inference:
-        report = plan.plan_inference(config, args.tpu, find_largest=not args.no_search)
+        report = plan.plan_inference(config, args.tpu, find_largest=not args.no_search, basis=args.basis)
     else:
-        report = plan.plan_training(config, args.tpu, find_fit=not args.no_search)
+        report = plan.plan_training(config, args.tpu, find_fit=not args.no_search, basis=args.basis)
     flags.print_result(args, report, describe(report))
 
 
 def describe(report: dict[str, Any]) -> str:
-    title = f"{report['model']} on {report['tpu']} ({report['chips']} chips). These are {report['basis']}."
+    from vit_jax.experiment.plan import BASES
+
+    basis = BASES.get(report["basis"], report["basis"])  # A saved report may have the words themselves.
+    title = f"{report['model']} on {report['tpu']} ({report['chips']} chips). These are {basis}."
     sections = [title, _table(report)]
     if suggestion := report.get("suggestion"):
         sections += [f"The cheapest settings found that fit:\n  {suggestion['flags']}", _table(suggestion)]
@@ -50,6 +59,11 @@ def describe(report: dict[str, Any]) -> str:
         )
     elif "largest_batch" in report:
         sections.append("Not even one image a device fits. Shard the weights with --config.mesh.fsdp.")
+    if report["basis"] == "rough":
+        sections.append(
+            "A rough plan can be out by a third, so a step near the memory limit may go either way. For the"
+            " compiler's estimate, install vit-jax's [tpu] extra on any x86-64 Linux machine."
+        )
     return "\n\n".join(sections)
 
 
@@ -78,14 +92,14 @@ def _speed(report: dict[str, Any]) -> list[tuple[str, str]]:
     traffic = ", ".join(
         f"{kind} {size / 2**20:,.1f} MiB" for kind, size in report["collective_bytes"].items()
     )
+    parts = (
+        f"XLA {cycles['xla']:,.0f}, kernels {cycles['kernel']:,.0f} (a lower bound),"
+        f" other copies {cycles['copy']:,.0f}"
+    )
     views = f", {report['views']} views of each" if report.get("views", 1) > 1 else ""
     return [
         ("compute", f"{report['cycles_per_image']:,.0f} cycles an image on a chip"),
-        (
-            "",
-            f"XLA {cycles['xla']:,.0f}, kernels {cycles['kernel']:,.0f} (a lower bound),"
-            f" other copies {cycles['copy']:,.0f}",
-        ),
+        *([] if report["basis"] == "rough" else [("", parts)]),
         ("collectives", f"{report['collective_cycles_per_image']:,.0f} cycles an image"),
         ("", f"each step a device sends {traffic or 'nothing'}"),
         (

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from vit_jax import inference
+from vit_jax import configs, inference
 from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Task, objective_class
@@ -56,12 +57,14 @@ class Assembly:
         return 2.0 * self.macs * (objective.forward_passes + 2 * backward_passes)
 
 
-def resolve_execution(recipe: Recipe, model: ModelSpec, mesh: Mesh, *, verify: bool) -> Execution:
-    spec = recipe.execution
-    dtype = hardware.default_dtype(mesh.devices.flat[0]) if spec.dtype == "auto" else spec.dtype
+def resolve_execution(
+    recipe: Recipe, model: ModelSpec, mesh: Mesh, *, verify: bool, device: Any = None
+) -> Execution:
+    spec, device = recipe.execution, device or mesh.devices.flat[0]
+    dtype = hardware.default_dtype(device) if spec.dtype == "auto" else spec.dtype
     execution = Execution(dtype=dtype, remat=spec.remat, scan=spec.scan, mesh=mesh)
     attention = kernel_choice.choose_attention(
-        spec.attention, model, recipe.image_size, execution, verify=verify
+        spec.attention, model, recipe.image_size, execution, verify=verify, device=device
     )
     return dataclasses.replace(execution, attention=attention)
 
@@ -102,13 +105,35 @@ def abstract_step(config: Any, devices: Sequence[Any] | None = None) -> Assembly
     are unset, to be 1,000 classes of RGB. Weights are read only if no model is named.
     """
     recipe = read_recipe(config)
+    return _without_data(recipe, _model(recipe), sharding.create_mesh(recipe.mesh, devices))
+
+
+def stand_in_step(config: Any, device: Any) -> Assembly:
+    """`abstract_step` on one CPU device, to be traced as it would be for `device` and never run."""
+    recipe = read_recipe(config)
+    return _without_data(recipe, _model(recipe), _one_cpu(), device)
+
+
+def _model(recipe: Recipe) -> ModelSpec:
     heads = recipe.model_changes.get("num_heads")
     pretrained = None if recipe.model_name else inference.read_weights(recipe.init_from or "", heads)
-    return _without_data(
-        recipe,
-        recipe.model(pretrained.spec if pretrained else None),
-        sharding.create_mesh(recipe.mesh, devices),
-    )
+    return recipe.model(pretrained.spec if pretrained else None)
+
+
+def _one_cpu() -> Mesh:
+    return sharding.create_mesh(devices=jax.local_devices(backend="cpu")[:1])
+
+
+def with_a_length(config: Any) -> tuple[Any, bool]:
+    """A run in epochs of data of unknown size has no length, but its step costs the same at any."""
+    recipe = read_recipe(config)
+    try:
+        recipe.steps(recipe.data.num_examples)
+    except UserError:
+        return configs.load_config(config, {"data.num_examples": 1000 * recipe.batch_size}), bool(
+            recipe.total_steps
+        )
+    return config, True
 
 
 def check(config: Any, num_devices: int | None = None) -> None:
@@ -121,13 +146,13 @@ def check(config: Any, num_devices: int | None = None) -> None:
         execution = dataclasses.replace(recipe.execution, attention="plain")
         data = dataclasses.replace(recipe.data, num_examples=recipe.data.num_examples or recipe.batch_size)
         recipe = dataclasses.replace(recipe, execution=execution, data=data)
-        mesh = sharding.create_mesh(devices=jax.local_devices(backend="cpu")[:1])
-        _without_data(recipe, recipe.model(), mesh)
+        _without_data(recipe, recipe.model(), _one_cpu())
 
 
-def _without_data(recipe: Recipe, model: ModelSpec, mesh: Mesh) -> Assembly:
+def _without_data(recipe: Recipe, model: ModelSpec, mesh: Mesh, device: Any = None) -> Assembly:
     data = recipe.data
     examples = data.num_examples and max(1, round(data.num_examples * data.fraction))
     preprocessing = recipe.preprocessing(data.channels or 3)
     subject = Subject(model, preprocessing, data.num_classes or 1000, bool(data.multi_label), examples)
-    return assemble(recipe, subject, resolve_execution(recipe, model, mesh, verify=False))
+    execution = resolve_execution(recipe, model, mesh, verify=False, device=device)
+    return assemble(recipe, subject, dataclasses.replace(execution, traced_for=device and device.platform))

@@ -1,7 +1,11 @@
-"""`plan`: what a config would cost on a TPU slice, by compiling the step that `train` would run there."""
+"""`plan`: what a config would cost on a TPU slice, from the step that `train` would run there.
+
+The TPU compiler estimates it where libtpu is installed. Elsewhere its work is counted, for a rough figure.
+"""
 
 import dataclasses
 import logging
+import types
 from typing import Any
 
 import jax
@@ -9,30 +13,31 @@ import jax.numpy as jnp
 
 from vit_jax import configs
 from vit_jax.data import device
-from vit_jax.errors import UserError
-from vit_jax.experiment.assembly import Assembly, abstract_step
+from vit_jax.errors import UserError, check_choice
+from vit_jax.experiment.assembly import Assembly, abstract_step, stand_in_step, with_a_length
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import Classifier
 from vit_jax.training import hardware, sharding
-from vit_jax.training.planning import memory, search
+from vit_jax.training.planning import memory, rough, search
 from vit_jax.training.planning.estimate import Estimate, estimate
-from vit_jax.training.planning.slices import Slice, find_slice
+from vit_jax.training.planning.slices import Slice, find_slice, has_compiler
 
 log = logging.getLogger(__name__)
 
 BASIS = "compiler estimates, not measurements"
+BASES = {"compiler": BASIS, "rough": "rough estimates from counted FLOPs and bytes, not measurements"}
 _UNREAD_WEIGHTS = (
     "init_from was not read. Weights from PyTorch bring the exact GELU, which takes more memory; to plan with"
     " it, pass --config.model.gelu=erf, or --config.model.name=None to read them."
 )
 
 
-def plan_training(config: Any, tpu: str, *, find_fit: bool = True) -> dict[str, Any]:
+def plan_training(config: Any, tpu: str, *, find_fit: bool = True, basis: str = "auto") -> dict[str, Any]:
     """What `vit-jax plan --json` prints. If the step does not fit, `suggestion` plans one that does."""
-    target = find_slice(tpu)
-    config, knows_length = _with_a_length(config)
-    assembly, result = _estimate_step(config, target)
-    report = _training_report(assembly, result, knows_length)
+    target, basis = find_slice(tpu), _resolve(basis)
+    config, knows_length = with_a_length(config)
+    assembly, result = _estimate_step(config, target, basis)
+    report = _training_report(assembly, result, knows_length, basis)
     if result.fits or not find_fit:
         return report
     start, assemblies = _layout(assembly), {}
@@ -40,7 +45,7 @@ def plan_training(config: Any, tpu: str, *, find_fit: bool = True) -> dict[str, 
     def trial(layout: search.Layout) -> Estimate | None:
         try:
             assemblies[layout], tried = _estimate_step(
-                configs.load_config(config, layout.overrides()), target
+                configs.load_config(config, layout.overrides()), target, basis
             )
         except UserError as error:
             log.info(f"Skipping {_flags(start, layout)}: {error}")
@@ -51,33 +56,30 @@ def plan_training(config: Any, tpu: str, *, find_fit: bool = True) -> dict[str, 
     if not (found := search.cheapest_layout(start, result, trial)):
         return report | {"suggestion": None}
     layout, fitting = found
-    suggestion = _training_report(assemblies[layout], fitting, knows_length)
+    suggestion = _training_report(assemblies[layout], fitting, knows_length, basis)
     return report | {"suggestion": {"flags": _flags(start, layout), **suggestion}}
 
 
-def plan_inference(config: Any, tpu: str, *, find_largest: bool = True) -> dict[str, Any]:
+def plan_inference(
+    config: Any, tpu: str, *, find_largest: bool = True, basis: str = "auto"
+) -> dict[str, Any]:
     """The forward pass from uint8 pixels to logits, at the config's batch and at the largest that fits."""
-    target = find_slice(tpu)
-    config, _ = _with_a_length(configs.load_config(config, {"microbatch_size": None}))
-    assembly = _assemble(config, target)
-    result = _estimate_forward(assembly, target, assembly.recipe.batch_size)
-    report = _report(assembly, result, 2.0 * assembly.macs)
+    target, basis = find_slice(tpu), _resolve(basis)
+    config, _ = with_a_length(configs.load_config(config, {"microbatch_size": None}))
+    assembly = _assemble(config, target, basis)
+    result = _estimate_forward(assembly, target, assembly.recipe.batch_size, basis)
+    report = _report(assembly, result, 2.0 * assembly.macs, basis)
     if not find_largest:
         return report
-    best = search.largest_batch(result, lambda n: _estimate_forward(assembly, target, n * target.num_devices))
-    return report | {"largest_batch": best and _report(assembly, best, 2.0 * assembly.macs)}
+    best = search.largest_batch(
+        result, lambda n: _estimate_forward(assembly, target, n * target.num_devices, basis)
+    )
+    return report | {"largest_batch": best and _report(assembly, best, 2.0 * assembly.macs, basis)}
 
 
-def _with_a_length(config: Any) -> tuple[Any, bool]:
-    """A run in epochs of data of unknown size has no length, but its step costs the same at any."""
-    recipe = read_recipe(config)
-    try:
-        recipe.steps(recipe.data.num_examples)
-    except UserError:
-        return configs.load_config(config, {"data.num_examples": 1000 * recipe.batch_size}), bool(
-            recipe.total_steps
-        )
-    return config, True
+def _resolve(basis: str) -> str:
+    check_choice("basis", basis, ("auto", *BASES))
+    return basis if basis != "auto" else "compiler" if has_compiler() else "rough"
 
 
 def _layout(assembly: Assembly) -> search.Layout:
@@ -91,14 +93,22 @@ def _flags(start: search.Layout, layout: search.Layout) -> str:
     return " ".join(f"--config.{key}={value}" for key, value in changed)
 
 
-def _assemble(config: Any, target: Slice) -> Assembly:
-    target.check_tensor(read_recipe(config).mesh.tensor)
-    return abstract_step(config, target.devices)
+def _assemble(config: Any, target: Slice, basis: str) -> Assembly:
+    recipe = read_recipe(config)
+    target.check_tensor(recipe.mesh.tensor)
+    if basis == "compiler":
+        return abstract_step(config, target.devices)
+    recipe.microbatches(sharding.batch_shards(rough.mesh_of(recipe.mesh, target)))
+    return stand_in_step(
+        config, types.SimpleNamespace(platform="tpu", device_kind=target.tpu.device_kinds[0])
+    )
 
 
-def _estimate_step(config: Any, target: Slice) -> tuple[Assembly, Estimate]:
-    assembly = _assemble(config, target)
+def _estimate_step(config: Any, target: Slice, basis: str) -> tuple[Assembly, Estimate]:
+    assembly = _assemble(config, target, basis)
     learner = assembly.learner
+    if basis == "rough":
+        return assembly, rough.estimate_step(learner, assembly.recipe.mesh, target)
     settings = ", ".join(f"{key}={value}" for key, value in _layout(assembly).overrides().items())
     log.info(f"Compiling for {target.name} with {settings}. The first time takes minutes.")
     inputs = memory.held_by(learner.abstract_state, learner.abstract_batch)
@@ -106,8 +116,9 @@ def _estimate_step(config: Any, target: Slice) -> tuple[Assembly, Estimate]:
     return assembly, estimate(learner.lower(), target, learner.batch_size, inputs, options)
 
 
-def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int) -> Estimate:
-    subject, mesh = assembly.subject, assembly.learner.mesh
+def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int, basis: str) -> Estimate:
+    subject = assembly.subject
+    mesh = rough.mesh_of(assembly.recipe.mesh, target) if basis == "rough" else assembly.learner.mesh
     state, preprocessing = assembly.learner.abstract_state, subject.preprocessing
     model = Classifier(
         subject.model, subject.num_classes if "head" in state.params else 0, assembly.execution
@@ -124,13 +135,16 @@ def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int) -> Est
     shapes = jax.eval_shape(model.init, jax.random.key(0), jax.ShapeDtypeStruct(shape, jnp.float32))
     variables = jax.tree_util.tree_map_with_path(placed, shapes)
     forward = jax.jit(lambda variables, x: model.apply(variables, device.normalise(x, preprocessing)))
+    if basis == "rough":
+        dtype = assembly.execution.dtype
+        return rough.estimate_forward(forward, variables, images, subject.model, dtype, mesh, target)
     log.info(f"Compiling the forward pass for {target.name} at a batch of {batch_size:,}.")
     inputs = memory.Memory(memory.shard_bytes(variables), batch=memory.shard_bytes(images))
     return estimate(forward.lower(variables, images), target, batch_size, inputs)
 
 
-def _training_report(assembly: Assembly, result: Estimate, knows_length: bool) -> dict[str, Any]:
-    report = _report(assembly, result, assembly.flops_per_image)
+def _training_report(assembly: Assembly, result: Estimate, knows_length: bool, basis: str) -> dict[str, Any]:
+    report = _report(assembly, result, assembly.flops_per_image, basis)
     hours = assembly.total_steps * result.step_seconds / 3600 if result.fits and knows_length else None
     return report | {
         "microbatch_size": _layout(assembly).microbatch_size,
@@ -142,16 +156,16 @@ def _training_report(assembly: Assembly, result: Estimate, knows_length: bool) -
     }
 
 
-def _report(assembly: Assembly, result: Estimate, flops_per_image: float) -> dict[str, Any]:
+def _report(assembly: Assembly, result: Estimate, flops_per_image: float, basis: str) -> dict[str, Any]:
     target, execution, recipe = result.target, assembly.execution, assembly.recipe
     report = {
-        "basis": BASIS,
+        "basis": basis,
         "tpu": target.name,
         "chips": target.chips,
         "hosts": target.hosts,
         "model": recipe.model_name or recipe.init_from,
         "batch_size": result.images,
-        "mesh": dict(assembly.learner.mesh.shape),
+        "mesh": dict(rough.mesh_of(recipe.mesh, target).shape),
         **{name: getattr(execution, name) for name in ("dtype", "attention", "scan")},
         "fits": result.fits,
         "hbm_bytes": result.memory.total,

@@ -58,7 +58,7 @@ def measure(
     params = traverse_util.flatten_dict(variables["params"], sep="/")
     return Size(
         sum(occurrences(path) * leaf.size for path, leaf in params.items()),
-        sum(occurrences(equation.source_info.name_stack) * _macs(equation) for equation in equations),
+        sum(occurrences(equation.source_info.name_stack) * macs_of(equation) for equation in equations),
     )
 
 
@@ -76,10 +76,10 @@ def measure_all(specs: Sequence[ModelSpec]) -> list[Size]:
 
 
 def count_macs(jaxpr: Any) -> int:
-    return sum(map(_macs, jaxpr.eqns))
+    return sum(map(macs_of, jaxpr.eqns))
 
 
-def _macs(equation: Any) -> int:
+def macs_of(equation: Any) -> int:
     options = equation.params
     if equation.primitive.name == "dot_general":
         contracted = options["dimension_numbers"][0][0]

@@ -28,6 +28,7 @@ class Execution:
     scan: bool = False  # Compile one block and loop over it.
     attention: str = "plain"
     mesh: Mesh | None = None
+    traced_for: str | None = None  # The platform, when a step is only traced and the mesh stands in for it.
 
     def __post_init__(self) -> None:
         check_choice("execution.dtype", self.dtype, ("float32", "bfloat16"))
@@ -36,6 +37,8 @@ class Execution:
 
     @property
     def platform(self) -> str:
+        if self.traced_for:
+            return self.traced_for
         return jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
 
     def shard_batch(self, x: jax.Array, features: str | None = None) -> jax.Array:

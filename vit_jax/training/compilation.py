@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Iterator
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -29,15 +30,25 @@ def enable_cache() -> None:
     if several_hosts and any(folders := hosts.gather(_folder())) and not _is_shared(folders):
         # Only host 0 writes the cache. It alone would skip compiling, and on GPUs the rest would wait for
         # its share of the tuning for ever.
-        disable_cache()
+        _switch(False)
         log.info(
             "The hosts do not share a compilation cache, so none is used. To resume faster, set"
             " JAX_COMPILATION_CACHE_DIR to one gs:// path or shared folder on all of them."
         )
 
 
-def disable_cache() -> None:
-    jax.config.update("jax_enable_compilation_cache", False)
+@contextlib.contextmanager
+def without_cache() -> Iterator[None]:
+    was_on = jax.config.values["jax_enable_compilation_cache"]
+    _switch(False)
+    try:
+        yield
+    finally:
+        _switch(was_on)
+
+
+def _switch(on: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", on)
     compilation_cache.reset_cache()  # JAX reads that setting once.
 
 

@@ -20,6 +20,7 @@ class Tpu:
     link_bytes_per_second: float  # One direction of one link between chips.
     torus_axes: int
     cores: int = 1  # They share out a kernel's grid.
+    matrix_unit: int = 128  # The side of its square.
 
     @property
     def peak_flops(self) -> float:
@@ -33,8 +34,8 @@ TPUS = {
         Tpu("v4", ("TPU v4",), 1, 1.05e9, 2**18, 32 * GIB, 1.2e12, 4.5e10, 3, cores=2),
         Tpu("v5e", ("TPU v5 lite", "TPU v5e"), 1, 1.5e9, 2**17, 16 * GIB, 0.82e12, 4.5e10, 2),
         Tpu("v5p", ("TPU v5", "TPU v5p"), 1, 1.75e9, 2**18, 96 * GIB, 2.765e12, 9e10, 3, cores=2),
-        Tpu("v6e", ("TPU v6 lite", "TPU v6e"), 1, 1.75e9, 2**19, 32 * GIB, 1.64e12, 9e10, 2),
-        Tpu("v7", ("TPU7x", "TPU7"), 2, 2.2e9, 2**19, 96 * GIB, 3.7e12, 9e10, 3),
+        Tpu("v6e", ("TPU v6 lite", "TPU v6e"), 1, 1.75e9, 2**19, 32 * GIB, 1.64e12, 9e10, 2, matrix_unit=256),
+        Tpu("v7", ("TPU7x", "TPU7"), 2, 2.2e9, 2**19, 96 * GIB, 3.7e12, 9e10, 3, matrix_unit=256),
     )
 }
 

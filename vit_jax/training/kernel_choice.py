@@ -21,13 +21,22 @@ TOLERANCE = 0.02
 
 
 def choose_attention(
-    requested: str, spec: ModelSpec, image_size: tuple[int, int], execution: Execution, *, verify: bool
+    requested: str,
+    spec: ModelSpec,
+    image_size: tuple[int, int],
+    execution: Execution,
+    *,
+    verify: bool,
+    device: Any = None,
 ) -> str:
-    """Resolves "auto", or checks that a named path can run. `verify` needs devices that can execute."""
+    """Resolves "auto", or checks that a named path can run. `verify` needs devices that can execute.
+
+    `device` is the kind to choose for, if it is not the mesh's.
+    """
     check_choice("execution.attention", requested, ("auto", *ATTENTION_PATHS))
     if requested == "plain" or not (cases := cases_of(spec, image_size)):
         return "plain"
-    device = jax.local_devices()[0] if execution.mesh is None else execution.mesh.devices.flat[0]
+    device = device or _first_device(execution)
     if requested != "auto":
         if reason := _obstacle(requested, device, spec, cases, execution.dtype):
             raise UserError(f"execution.attention={requested} cannot run here: {reason}. Use auto.")
@@ -35,10 +44,25 @@ def choose_attention(
     path = _kernel_for(device)
     if path is None or execution.dtype != "bfloat16" or _obstacle(path, device, spec, cases, "bfloat16"):
         return "plain"
-    if verify and (fault := _fault_on_any_host(dataclasses.replace(execution, attention=path), cases)):
+    if verify and (fault := check(dataclasses.replace(execution, attention=path), spec, image_size)[1]):
         log.warning(f"The {path} attention kernel {fault}. Using the plain path, which is slower.")
         return "plain"
     return path
+
+
+def paths_here(spec: ModelSpec, image_size: tuple[int, int], execution: Execution) -> dict[str, str | None]:
+    """The attention paths that the device has, and the one in use, each with why it cannot run this model."""
+    device, cases = _first_device(execution), cases_of(spec, image_size)
+    kernels = {_kernel_for(device), execution.attention} - {"plain"} if cases else set()
+    return {"plain": None} | {
+        path: _obstacle(path, device, spec, cases, execution.dtype)
+        for path in ATTENTION_PATHS
+        if path in kernels
+    }
+
+
+def _first_device(execution: Execution) -> Any:
+    return jax.local_devices()[0] if execution.mesh is None else execution.mesh.devices.flat[0]
 
 
 def _kernel_for(device: Any) -> str | None:
@@ -57,23 +81,32 @@ def _obstacle(path: str, device: Any, spec: ModelSpec, cases: list[Case], dtype:
     return next(filter(None, (case.obstacle(path, dtype) for case in cases)), None)
 
 
-def _fault_on_any_host(execution: Execution, cases: list[Case]) -> str | None:
-    """All hosts must compile the same step, so one host's failure is everyone's."""
-    fault = _fault(execution, cases)
-    if any(hosts.gather(bool(fault))):
-        return fault or "failed its check on another host"
-    return fault
+def check(
+    execution: Execution, spec: ModelSpec, image_size: tuple[int, int]
+) -> tuple[float | None, str | None]:
+    """A kernel's largest distance from the plain path, if it has one on every host, and its fault if any.
+
+    All hosts must compile the same step, so one host's failure is everyone's.
+    """
+    own = _check_here(execution, cases_of(spec, image_size))
+    distances, faults = zip(*hosts.gather(own), strict=True)
+    fault = own[1] or ("failed its check on another host" if any(faults) else None)
+    return None if None in distances else max(distances), fault
 
 
-def _fault(execution: Execution, cases: list[Case]) -> str | None:
+def failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"failed to run ({type(error).__name__}: {first_line[:200]})"
+
+
+def _check_here(execution: Execution, cases: list[Case]) -> tuple[float | None, str | None]:
     mesh = execution.mesh
     device = jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
     shards = 1 if mesh is None else mesh.shape["tensor"]
     alone = dataclasses.replace(execution, mesh=Mesh(np.reshape([device], (1, 1, 1)), MESH_AXES))
     try:
-        errors = [kernel_error(alone, case, shards) for case in cases]
+        worst = float(np.max([kernel_error(alone, case, shards) for case in cases]))
     except Exception as error:  # Compilers and drivers raise all sorts, and each has the same cure.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"failed to run ({type(error).__name__}: {first_line[:200]})"
-    worst = np.max(errors)
-    return None if worst <= TOLERANCE else f"differs from the plain path by {worst:.1%}"
+        return None, failure(error)
+    fault = None if worst <= TOLERANCE else f"differs from the plain path by {worst:.1%}"
+    return worst if np.isfinite(worst) else None, fault

@@ -59,7 +59,11 @@ def _transfer(kind: str, instruction: hlo.Instruction, owner: hlo.Computation, t
     held = sum(array.bytes for name in instruction.operands for array in owner[name].results)
     if kind == "collective-permute":
         return Transfer(kind, held, held / target.tpu.link_bytes_per_second + _SECONDS_PER_HOP)
-    group = _group_size(instruction) or target.num_devices
+    return ring(kind, held, _group_size(instruction) or target.num_devices, target)
+
+
+def ring(kind: str, held: float, group: int, target: Slice) -> Transfer:
+    """A collective among `group` devices, each of which starts with `held` bytes."""
     passes = {"all-reduce": 2, "all-gather": group}.get(kind, 1)
     sent = passes * held * (group - 1) / group
     links, hops = _reach(target, group)

@@ -61,10 +61,10 @@ class Slice:
 
     @functools.cached_property
     def devices(self) -> list[Any]:
-        if importlib.util.find_spec("libtpu") is None:
+        if not has_compiler():
             raise UserError(
-                "Planning needs the TPU compiler, which runs on any x86-64 Linux machine (or container):"
-                " pip install 'jax[tpu]'."
+                "The TPU compiler is not installed. It runs on any x86-64 Linux machine (or container):"
+                " pip install 'jax[tpu]'. A rough plan (--basis=rough) needs none."
             )
         from jax.experimental import topologies  # The launcher needs only the shape, and no JAX.
 
@@ -76,6 +76,10 @@ class Slice:
             options["wrap"] = self.wraps
         generation = "tpu7x" if self.tpu.name == "v7" else self.tpu.name
         return topologies.get_topology_desc(f"{generation}:{self.topology}", "tpu", **options).devices
+
+
+def has_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
 
 
 def find_slice(name: str) -> Slice:

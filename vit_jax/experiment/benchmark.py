@@ -1,0 +1,163 @@
+"""`benchmark`: measures a config's train step, input pipeline and checkpoints on the devices at hand."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+
+from vit_jax import configs, data, logs, storage
+from vit_jax.data import threads
+from vit_jax.errors import RunFailed, UserError, check_range
+from vit_jax.experiment import description, resume
+from vit_jax.experiment.assembly import Assembly, abstract_step, assemble, with_a_length
+from vit_jax.experiment.recipe import read_recipe
+from vit_jax.objectives import objective_class
+from vit_jax.training import compilation, feeding, hardware, hosts, kernel_choice, out_of_memory, timing
+from vit_jax.training.planning import memory
+
+log = logging.getLogger(__name__)
+
+_IMAGES_PER_ACCELERATOR = 64
+_IMAGES_ON_A_CPU = 8
+
+
+def usual_batch_size() -> int:
+    """Enough to keep each device busy, and little enough for ViT-B/16 to fit any of them."""
+    devices = jax.device_count()
+    if jax.default_backend() == "cpu":
+        return -(-_IMAGES_ON_A_CPU // devices) * devices
+    return _IMAGES_PER_ACCELERATOR * devices
+
+
+def benchmark(
+    config: Any, workdir: storage.PathLike | None = None, *, seconds: float = 10.0, needs_data: bool = False
+) -> dict[str, Any]:
+    """What `vit-jax benchmark --json` prints. Each measurement lasts about `seconds`.
+
+    If the config's source cannot be opened, the report says why, unless `needs_data` makes that an error.
+    """
+    logs.show()
+    check_range("--seconds", seconds, 0.001, 3600)
+    folder = storage.as_path(workdir) if workdir else None
+    config, _ = with_a_length(configs.load_config(config))
+    hosts.check_same(resume.flat(read_recipe(config).values) | description.versions())
+    source, no_input = _open_source(config, needs_data)
+    if source:
+        facts = {
+            "num_classes": source.num_classes,
+            "channels": source.channels,
+            "multi_label": source.multi_label,
+        }
+        config = configs.load_config(config, {f"data.{key}": value for key, value in facts.items()})
+    chosen = abstract_step(config)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(compilation.without_cache())  # So that the compile time is a first run's.
+        scratch = stack.enter_context(timing.scratch_folder(folder)) if folder else None
+        report = _steps(chosen, seconds)
+        report["input"] = _input(chosen, source, report, seconds) if source else no_input
+        report["checkpoint"] = None
+        if scratch:
+            log.info("Saving and restoring a checkpoint...")
+            report["checkpoint"] = timing.time_checkpoint(chosen.learner, scratch)
+    if folder:
+        hosts.on_lead(lambda: storage.write_json(folder / "benchmark.json", report))
+    return report
+
+
+def _open_source(config: Any, needs_data: bool) -> tuple[data.Source | None, dict[str, str] | None]:
+    """The source, or else what to report in place of its speed."""
+    recipe, source, problem = read_recipe(config), None, None
+    if recipe.data.source in ("", "synthetic"):
+        return None, None
+    try:
+        need_labels = objective_class(recipe.objective.name).needs_labels
+        source = data.open_source(recipe.data, image_size=recipe.image_size, need_labels=need_labels)
+        if "train" not in source.splits:
+            raise UserError(f"{recipe.data.source} has no training split.")
+    except (UserError, ImportError) as error:
+        problem = str(error)
+    if not (problem := next(filter(None, hosts.gather(problem)), None)):
+        return source, None
+    if needs_data:
+        raise hosts.SharedUserError(problem)
+    return None, {"source": recipe.data.source, "error": problem}
+
+
+def _steps(chosen: Assembly, seconds: float) -> dict[str, Any]:
+    recipe, execution = chosen.recipe, chosen.execution
+    obstacles = kernel_choice.paths_here(chosen.subject.model, recipe.image_size, execution)
+    paths = [
+        {"attention": path, "error": f"cannot run: {obstacle}"} if obstacle else _step(chosen, path, seconds)
+        for path, obstacle in obstacles.items()
+    ]
+    if not (sound := [path for path in paths if "error" not in path]):
+        raise RunFailed("\n".join(f"With {path['attention']} attention: {path['error']}" for path in paths))
+    best = max(sound, key=lambda path: path["images_per_second"])
+    settings = {"execution.attention": best["attention"], "execution.dtype": execution.dtype}
+    return {
+        "basis": "measured",
+        "model": recipe.model_name or recipe.init_from,
+        "objective": recipe.objective.name,
+        "image_size": list(recipe.image_size),
+        "batch_size": recipe.batch_size,
+        "devices": chosen.learner.mesh.size,
+        "machine": description.machine(chosen) | {"attention": best["attention"], "cores": threads.cores()},
+        **best,
+        "flags": " ".join(f"--config.{key}={value}" for key, value in settings.items()),
+        "paths": paths,
+    }
+
+
+def _step(chosen: Assembly, path: str, seconds: float) -> dict[str, Any]:
+    """One attention path's figures. With an "error", it is not one to train with."""
+    execution = dataclasses.replace(chosen.execution, attention=path)
+    assembly = assemble(chosen.recipe, chosen.subject, execution)
+    learner, row = assembly.learner, dict[str, Any](attention=path, distance=None)
+    if path != "plain":
+        log.info(f"Comparing the {path} kernel with the plain path...")
+        row["distance"], fault = kernel_choice.check(
+            execution, chosen.subject.model, chosen.recipe.image_size
+        )
+        if fault:
+            row["error"] = fault
+        if row["distance"] is None:
+            return row
+    log.info(f"Compiling and timing the step with {path} attention...")
+    try:
+        row |= timing.time_step(learner, seconds)
+    except (jax.errors.JaxRuntimeError, ValueError, RunFailed) as error:
+        if memory.is_out_of_memory(error):
+            return row | {"error": out_of_memory.explain(str(error), learner)}
+        if path == "plain":
+            raise
+        return row | {"error": kernel_choice.failure(error)}
+    peak = hardware.peak_flops(learner.mesh.devices.flat[0])
+    return row | {
+        "mfu": peak and row["images_per_second"] * assembly.flops_per_image / (peak * learner.mesh.size)
+    }
+
+
+def _input(assembly: Assembly, source: data.Source, step: dict[str, Any], seconds: float) -> dict[str, Any]:
+    recipe, learner = assembly.recipe, assembly.learner
+    log.info(f"Timing the input pipeline on {source.name}...")
+
+    def batches() -> Any:
+        return data.train_batches(
+            source.splits["train"],
+            learner.objective.views,
+            assembly.subject.preprocessing,
+            batch_size=recipe.batch_size,
+            seed=recipe.seed,
+            shuffle=recipe.data.shuffle,
+            **feeding.host_share(learner.mesh),
+        )
+
+    try:
+        found = timing.time_input(batches, recipe.batch_size, seconds)
+    except ImportError as error:  # Decoding needs TensorFlow, and the step's figures are still worth having.
+        return {"source": source.name, "error": str(error)}
+    is_slower = found["images_per_second"] < step["images_per_second"]
+    return {"source": source.name, **found, "bottleneck": "input" if is_slower else "step"}
