@@ -167,8 +167,6 @@ def write_inputs(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
-    if "plan" in name and not importlib.util.find_spec("libtpu"):
-        pytest.skip("Planning needs libtpu.")
     notebook, (parameters, expected) = read(name), SMALL[name]
     notebook.cells.remove(tagged(notebook, "install"))
     tagged(notebook, "parameters").source += "".join(

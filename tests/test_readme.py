@@ -120,8 +120,7 @@ def test_the_commands_run_from_a_wheel(source, tmp_path):
 
     for command in COMMANDS:
         assert command[0] != "launch" or "--dry-run" in command
-        if command[0] != "plan" or importlib.util.find_spec("libtpu"):
-            assert run(*small(command))
+        assert run(*small(command))
     for made in (
         "figures/attention.png",
         "runs/mine/report.html",

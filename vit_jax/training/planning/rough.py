@@ -21,11 +21,11 @@ from vit_jax.training.step import Learner
 # A step's cycles for each cycle that its work would take at the chip's peak. Different kinds overlap, and
 # the counts leave out padding in memory. `python -m benchmarks.rough_plan` fits these and the two factors.
 SHARES = {
-    "matmuls": 0.84,
-    "convolutions": 3.0,
-    "other arithmetic": 0.28,
-    "memory traffic": 0.2,
-    "changes of layout": 4.7,
+    "matmuls": 0.89,
+    "convolutions": 3.7,
+    "other arithmetic": 0.29,
+    "memory traffic": 0.17,
+    "changes of layout": 4.36,
 }
 COLLECTIVE_FACTOR = 1.12
 ACTIVATION_FACTOR = 1.01
