@@ -100,9 +100,8 @@ class Supervisor(Shard):
         except CloudError as error:
             if error.passing:
                 raise
-            if (
-                seen.phase == Phase.ABSENT and not self._stopping
-            ):  # A preempted slice is usually still listed.
+            # A preempted slice is usually still listed.
+            if seen.phase == Phase.ABSENT and not self._stopping:
                 return self.end(
                     Outcome.STOPPED,
                     f"{self.plane.name} was deleted while no supervisor was running, so its run may have "
