@@ -75,7 +75,7 @@ def _how_to_get(name: str, data_dir: str) -> str:
     first = f"{_install(module)}, and then " if (module := _missing_module(base)) else ""
     if _manual_steps(base):
         return f"Run {first}`{command} --manual_dir=FOLDER`, which lists the files to download by hand."
-    if base == "fashion_mnist":
+    if base == "fashion_mnist" and not storage.is_remote(data_dir):
         return f"Run `{command}`, or offline `python -m vit_jax.data.fashion_mnist {where}`."
     return f"Run {first}`{command}`."
 
