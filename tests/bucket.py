@@ -6,16 +6,23 @@ gcp-storage-emulator lacks the generation headers that TensorStore, and so Orbax
 import base64
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 BUCKET = "bucket"
 Request = collections.namedtuple("Request", "method target bytes_sent")
+
+
+@functools.lru_cache(4)  # A listing may hold one large content under a thousand names.
+def md5(data):
+    return base64.b64encode(hashlib.md5(data).digest()).decode()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -77,13 +84,12 @@ class Handler(BaseHTTPRequestHandler):
     def describe(self, name):
         data, generation = self.server.objects[name]
         stamps = dict.fromkeys(("timeCreated", "updated"), "2020-01-01T00:00:00.000Z")
-        digest = base64.b64encode(hashlib.md5(data).digest()).decode()
         numbers = {"size": str(len(data)), "generation": str(generation), "metageneration": "1"}
         return {
             "kind": "storage#object",
             "bucket": BUCKET,
             "name": name,
-            "md5Hash": digest,
+            "md5Hash": md5(data),
             **numbers,
             **stamps,
         }
@@ -153,6 +159,10 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 256  # Readers connect many at a time.
+
+    def handle_error(self, *request):
+        if not isinstance(sys.exception(), ConnectionError):  # A client may exit with requests under way.
+            super().handle_error(*request)
 
 
 @contextlib.contextmanager

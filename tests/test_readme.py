@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.data import packs
 from tests.runs import TINY
 from tests.trees import randomised
 from vit_jax import cli, configs, weights
@@ -35,6 +36,7 @@ SMALLER = {
     "finetune": {"init_from": "pretrained", "image_size": 8, "total_steps": 2},
     "ssl_quickstart": {**MODEL, "batch_size": 16, "total_steps": 2, "augment.jitter": 0},
     "pretrain": {**MODEL, "image_size": 32},
+    "benchmark": {**MODEL, "image_size": 32},
 }
 
 
@@ -95,8 +97,10 @@ def source(tmp_path):
 
 
 def small(command):
-    config = next((re.split("[=:]", word)[1] for word in command if word.startswith("--config=")), None)
+    config = next((re.split("[=:]", word)[1] for word in command if word.startswith("--config=")), command[0])
     words = [re.sub(r"hf:\S+", "pretrained", word) for word in command]
+    if command[0] == "data":  # tests/data/test_imagenet.py runs this command on a loopback bucket.
+        words = [word.replace("gs://", "") for word in words]
     return words + [f"--config.{key}={value}" for key, value in SMALLER.get(config, {}).items()]
 
 
@@ -117,6 +121,8 @@ def test_the_commands_run_from_a_wheel(source, tmp_path):
         path = tmp_path / "photos" / ("cat", "dog")[index % 2] / f"{index}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(path)
+
+    packs.write(tmp_path / "imagenet", packs.official(packs.imagenet()))
 
     for command in COMMANDS:
         assert command[0] != "launch" or "--dry-run" in command
