@@ -25,16 +25,14 @@ def run(args: argparse.Namespace) -> None:
     from vit_jax.experiment import benchmark
     from vit_jax.training import hosts
 
-    name, overrides = (
-        args.config or "benchmark",
-        args.overrides | ({"data.source": args.data} if args.data else {}),
-    )
+    name = args.config or "benchmark"
+    overrides = args.overrides | ({"data.source": args.data} if args.data else {})
     config = configs.load_config(name, overrides)
     hosts.start(args.coordinator, args.num_processes, args.process_id, args.platform)
-    if name.partition(":")[0] == "benchmark" and not overrides.keys() & {"batch_size", "microbatch_size"}:
+    if benchmark.picks_batch_size(name, overrides):
         config = configs.load_config(config, {"batch_size": benchmark.usual_batch_size()})
     with hosts.exiting_at_once_on_failure():
-        needs_data = bool(overrides.keys() & {"data.source", "data.data_dir"})
+        needs_data = benchmark.names_data(overrides)
         report = benchmark.benchmark(config, args.workdir, seconds=args.seconds, needs_data=needs_data)
     if hosts.is_lead():
         flags.print_result(args, report, describe(report))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -29,6 +30,16 @@ def usual_batch_size() -> int:
     if jax.default_backend() == "cpu":
         return -(-_IMAGES_ON_A_CPU // devices) * devices
     return _IMAGES_PER_ACCELERATOR * devices
+
+
+def picks_batch_size(config_name: str, overrides: Mapping[str, Any]) -> bool:
+    """The `benchmark` config's own batch suits four TPU chips, and not every machine."""
+    is_unset = not overrides.keys() & {"batch_size", "microbatch_size"}
+    return config_name.partition(":")[0] == "benchmark" and is_unset
+
+
+def names_data(overrides: Mapping[str, Any]) -> bool:
+    return bool(overrides.keys() & {"data.source", "data.data_dir"})
 
 
 def benchmark(

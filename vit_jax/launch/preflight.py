@@ -58,13 +58,12 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
 
 def _as_benchmarked(job: Job, config: Any, devices: int) -> dict[str, Any]:
     """Overrides that set aside what `vit-jax benchmark` chooses for itself, or can do without."""
+    from vit_jax.experiment import benchmark
+
     changes: dict[str, Any] = {"evaluators.fewshot": ()}
-    if job.config.partition(":")[0] == "benchmark" and not job.overrides.keys() & {
-        "batch_size",
-        "microbatch_size",
-    }:
+    if benchmark.picks_batch_size(job.config, job.overrides):
         changes["batch_size"] = devices
-    if not job.overrides.keys() & {"data.source", "data.data_dir"}:
+    if not benchmark.names_data(job.overrides):
         changes |= {"data.source": "synthetic", "data.data_dir": None, "data.exclude": None}
     if config.model.name:
         changes |= {"init_from": None, "keep_head": False}
