@@ -28,8 +28,13 @@ with bucket.serve(sys.argv[1]) as server:
     def record(name):
         server.requests.clear()
         journal.flush()
-        sent = [len(server.requests), sum(request.bytes_sent for request in server.requests)]
-        found[name] = {"whole": [row["step"] for row in read_rows(path)] == list(range(step)), "sent": sent}
+        writes = [request for request in server.requests if request.method != "GET"]
+        reads = [request.target for request in server.requests if request.method == "GET"]
+        found[name] = {
+            "whole": [row["step"] for row in read_rows(path)] == list(range(step)),
+            "sent": [len(writes), sum(request.bytes_sent for request in writes)],
+            "reads": reads,
+        }
 
     for name, rows in {"short": 1, "grown": 50_000, "long": 1, "unchanged": 0}.items():
         add(rows)
@@ -72,6 +77,9 @@ def test_adding_a_row_costs_the_same_however_long_the_log(found):
     (few_requests, few_bytes), (requests, sent) = found["short"]["sent"], found["long"]["sent"]
     assert requests == few_requests and sent < few_bytes + 10 < 2000 < found["grown"]["sent"][1]
     assert found["unchanged"]["sent"] == [0, 0]
+    # Reads have no exact count: gcsfs races two lookups, and the cancelled one may arrive late or never.
+    reads = found["long"]["reads"]
+    assert len(reads) < 10 and not any("alt=media" in target for target in reads)
 
 
 @pytest.mark.parametrize("case", ["long", "appended_twice", "cannot_compose", "after_a_stall", "resumed"])
