@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import types
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -87,6 +88,16 @@ def read_json(path: PathLike) -> Any:
         raise UserError(f"{path} does not exist.") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_object(path: PathLike, **required: type | types.UnionType) -> dict[str, Any]:
+    """A JSON object of ours, which must have each `required` key with a value of that type."""
+    if not isinstance(value := read_json(path), dict):
+        raise UserError(f"{path} should hold a JSON object. Restore the file, or remove it.")
+    for key, kind in required.items():
+        if key not in value or not isinstance(value[key], kind):
+            raise UserError(f"{path} has no valid {key!r}. Restore the file, or remove it.")
+    return value
 
 
 def move_folder(source: Path, target: Path) -> None:
