@@ -35,6 +35,7 @@ setup(
         "tensorboard",  # CLU imports it without declaring it.
         "importlib_resources",  # So does TFDS.
         "protobuf>=6.31.1",
+        "beautifulsoup4",  # For its decoder of text files.
         "etils[epath]",
         "gcsfs",
         "huggingface_hub",

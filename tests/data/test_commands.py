@@ -91,6 +91,7 @@ def test_prepare_several_labels_and_none(run, tmp_path):
     labels = take_batches(source.splits["train"], 1, batch_size=2)[0]["label"]
     assert sorted(labels.tolist()) == [list(range(40)), [7] + [-1] * 39]
 
+    (root / "tags.csv").unlink()
     folder = run("prepare", root, "--out", tmp_path / "out", "--max_side=24", "--json")["folder"]
     split = open_source(folder, need_labels=False).splits["train"]
     assert [split.store.picture(example.content).size for example in split.examples()] == [(24, 20)] * 2

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+import re
 import sys
 from typing import Any
 
@@ -11,7 +12,21 @@ from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SOURCE = "tfds:NAME, a folder of images, a .csv or .npz file, digits, or synthetic"
+_SOURCE = "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, or synthetic"
+# The `data.*` keys that say how to read a source.
+_DECLARATIONS = {
+    "label_key": "the feature, field or column with the label; or several columns, with commas between",
+    "image_key": "the column, or WebDataset extension, with the image",
+    "image_dir": "the folder with a table's images, relative to the table",
+    "split_key": "a table's column of splits, or none",
+    "train_split": "the source's name for its training split",
+    "validation_split": "the source's name for its validation split",
+    "test_split": "the source's name for its test split",
+    "label_separator": "what is between the labels in one cell: any text, space, newline or none",
+    "unlabelled": "for labels such as nan and -1: refuse (the default), skip, or keep them as classes",
+    "layout": "plain takes the names of folders and columns literally",
+    "pixel_range": "black and white in images of more than 8 bits, such as 0,4095 (default: measured)",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         action.add_argument("source", help=source)
         action.add_argument("--data_dir", help="where TFDS keeps its data sets")
-        action.add_argument("--label_key", help="the feature, column or field with the label")
+        for key, meaning in _DECLARATIONS.items():
+            action.add_argument(f"--{key}", default=argparse.SUPPRESS, help=meaning)
         action.add_argument(
             "--multi_label",
             action="store_const",
             const=True,
-            help="a CSV's labels are lists, commas included",
+            help="an image may have several labels, or none",
         )
         flags.add_json(action)
         return action
@@ -50,8 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="share for validation if nothing is held out (default: 0.1)",
     )
     prepare.add_argument("--exclude", metavar="FILE", help="training images to leave out, from `dedup`")
-
-    prepare.add_argument("--image_key", help="the Parquet column or WebDataset extension with the image")
     prepare.add_argument(
         "--scratch",
         metavar="DIR",
@@ -90,8 +104,9 @@ def run(args: argparse.Namespace) -> None:
     try:
         {"check": _check, "prepare": _prepare, "dedup": _dedup, "download": _download}[args.action](args)
     except UserError as error:  # The library names the config's key, which is a flag of its own here.
+        keys = "|".join([*_DECLARATIONS, "skip_unreadable", "multi_label"])
         raise UserError(
-            str(error).replace("--config.data.skip_unreadable=True", "--skip_unreadable")
+            re.sub(rf"(?<![\w/.])(?:--config\.)?data\.({keys})\b(=True)?", r"--\1", str(error))
         ) from None
 
 
@@ -103,6 +118,10 @@ def _spec(args: argparse.Namespace, **changes: Any) -> Any:
         for field in dataclasses.fields(SourceSpec)
         if field.name in args
     }
+    if "pixel_range" in given:
+        from vit_jax.configs import values
+
+        given["pixel_range"] = values.convert("data.pixel_range", given["pixel_range"])
     return SourceSpec(**{**given, **changes})
 
 
@@ -118,7 +137,7 @@ def _check(args: argparse.Namespace) -> None:
 def _prepare(args: argparse.Namespace) -> None:
     from vit_jax.data import prepare
 
-    options = {key: getattr(args, key) for key in ("name", "shards", "max_side", "scratch", "image_key")}
+    options = {key: getattr(args, key) for key in ("name", "shards", "max_side", "scratch")}
     done = prepare.prepare_spec(_spec(args), args.out, **options)
     if done.held_out:
         logger.warning(
@@ -169,7 +188,8 @@ def _dedup(args: argparse.Namespace) -> None:
         same = storage.as_path(name) == storage.as_path(args.source)
         if same and len(source.splits) == 1:
             source = data.open_source(_spec(args), need_labels=False, need_validation=True)
-        other = _spec(args, source=name, holdout=0, label_key=None)
+        other = data.SourceSpec(name, args.data_dir, holdout=0, skip_unreadable=args.skip_unreadable)
+        other = dataclasses.replace(other, multi_label=args.multi_label)
         tests.append(dedup.split_to_protect(source if same else data.open_source(other, need_labels=False)))
     train = dedup.split_to_clean(source)
     found = dedup.find_duplicates(train, tests, threshold)

@@ -50,7 +50,7 @@ def eval_batches(
 def _batches(
     split: Split, mine: np.ndarray, preprocessing: Preprocessing, steps: int, size: int
 ) -> Iterator[dict[str, np.ndarray]]:
-    parts = _parts(split.select(mine), preprocessing, size)
+    parts = _parts(split.scaled_for(preprocessing).select(mine), preprocessing, size)
     label_shape = None
     for _ in range(steps):
         part = next(parts, None)
@@ -63,6 +63,7 @@ def _batches(
         }
         if part:
             positions, pixels, labels = part
+            split.warn_if_blank(pixels, preprocessing)
             batch["image"][: len(pixels)] = pixels
             batch["label"][: len(pixels)] = split.shape_labels(labels)
             batch["index"][: len(pixels)] = mine[positions]

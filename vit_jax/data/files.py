@@ -1,6 +1,6 @@
 """The store for image files, whether class folders or a CSV file named them."""
 
-import functools
+import dataclasses
 import hashlib
 import logging
 import os
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import images, listing, order, scan, threads
+from vit_jax.data import images, listing, order, roles, scan, threads
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import ROLE_NAMES, Example, Ids, Source, Split, Store, as_array, pad_labels
+from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array, pad_labels
 from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,16 @@ class Entry(NamedTuple):
     file: listing.File
     split: str
     classes: tuple[str, ...]
+
+
+class Reading(NamedTuple):
+    """What folders or tables were understood to say."""
+
+    entries: list[Entry]
+    ignored: list[str]
+    notes: list[str]
+    cautions: list[str]
+    from_tables: bool = False  # Then an entry with no classes is an image that rightly has none.
 
 
 def composed(name: str) -> str:
@@ -61,7 +71,7 @@ class FileStore(Store):
         return (Example(position, self.name(id_), self._labels[id_]) for position, id_ in enumerate(ids))
 
     def picture(self, content: str | bytes) -> images.Picture:
-        return images.open_image(content)
+        return images.open_image(content, pixel_range=self.pixel_range)
 
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         paths = [self.name(id_) for id_ in ids]
@@ -89,7 +99,7 @@ def file_source(
 ) -> Source:
     """Checks the files, and numbers the classes of all splits from one sorted list."""
     # Which files are skipped decides the order of the rest, so a resumed run has to know as well.
-    encodings, problems = scan.scan(
+    encodings, problems, pixel_range = scan.survey(
         root, [entry.file for entry in entries], verify=verify or spec.skip_unreadable
     )
     if problems:
@@ -98,34 +108,34 @@ def file_source(
     number = {name: index for index, name in enumerate(class_names)}
     labels = pad_labels([[number[name] for name in entry.classes] for entry in entries])
     multi_label = labels.shape[1] > 1
+    names = roles.split_names(spec, dict.fromkeys(entry.split for entry in entries))
     members: dict[str, list[int]] = {}
     for index, entry in enumerate(entries):
         if index not in problems:
-            members.setdefault(entry.split, []).append(index)
-    _warn_of_untrained_classes(entries, spec)
-    store = functools.partial(FileStore, root)
+            members.setdefault(names[entry.split], []).append(index)
     labels = labels if multi_label else labels[:, 0]
+    splits = {}
+    for name, kept in members.items():
+        store = FileStore(root, [entries[index].file for index in kept], labels[kept], encodings[kept])
+        store.pixel_range = pixel_range
+        splits[name] = Split.whole(store)
     return Source(
         name=spec.source,
-        splits={
-            name: Split.whole(store([entries[index].file for index in kept], labels[kept], encodings[kept]))
-            for name, kept in members.items()
-        },
+        splits=splits,
         class_names=class_names,
         channels=3,
         multi_label=multi_label,
         ignored=tuple(ignored),
         skipped=tuple(problems.values()),
+        notes=tuple(roles.renaming_note(names)),
     )
 
 
-def _warn_of_untrained_classes(entries: Sequence[Entry], spec: SourceSpec) -> None:
-    trained = {name for e in entries if e.split.casefold() in ROLE_NAMES["train"] for name in e.classes}
-    if trained and (untrained := sorted({name for entry in entries for name in entry.classes} - trained)):
-        logger.warning(
-            f"{spec.source} has no training images of {', '.join(map(repr, untrained[:10]))}, so those"
-            " held-out images can only count as wrong. Is a class spelt in two ways?"
-        )
+def read_source(spec: SourceSpec, root: str, reading: Reading, *, verify: bool) -> Source:
+    source = file_source(spec, root, reading.entries, reading.ignored, verify=verify)
+    return dataclasses.replace(
+        source, notes=(*reading.notes, *source.notes), cautions=tuple(reading.cautions)
+    )
 
 
 def _sort_key(entries: Sequence[Entry]) -> Any:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from vit_jax import storage
+from vit_jax.data import depth
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import RunFailed, UserError
 
@@ -87,15 +88,36 @@ def opened(source: storage.PathLike | bytes) -> Iterator[tuple[Image.Image, IO[b
             raise UnreadableImage(
                 name, "is HEIC, which needs the heic extra: pip install pillow-heif"
             ) from None
-        raise UnreadableImage(name, "is not an image, or is damaged" if head else "is empty") from None
+        reason = _unsupported_tiff(source, head) or "is not an image, or is damaged" if head else "is empty"
+        raise UnreadableImage(name, reason) from None
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise UnreadableImage(name, f"cannot be read: {str(error).strip().rstrip('.')}") from None
 
 
-def open_image(source: storage.PathLike | bytes, *, upright: bool = True) -> Image.Image:
+def _unsupported_tiff(source: storage.PathLike | bytes, head: bytes) -> str | None:
+    """What a TIFF holds, if its directory is sound and Pillow has no mode for its samples."""
+    if head[:4] not in TiffImagePlugin.PREFIXES:
+        return None
+    with contextlib.suppress(Exception), _open_file(source) as file:
+        tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(16 if head[2] == 43 else 8))  # 43 is BigTIFF.
+        file.seek(tags.next)
+        tags.load(file)
+        kind = {1: "unsigned", 2: "signed", 3: "float"}[tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0]]
+        bands, bits = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1), tags[TiffImagePlugin.BITSPERSAMPLE][0]
+        if TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags:
+            return (
+                f"is a TIFF of a kind that Pillow does not read, with {bands} band(s) of {bits}-bit {kind} "
+                "samples. Save such images as arrays in an .npz file, which may have any number of bands"
+            )
+    return None
+
+
+def open_image(
+    source: storage.PathLike | bytes, *, upright: bool = True, pixel_range: depth.PixelRange | None = None
+) -> Image.Image:
     """A file's picture, in mode RGB or L. `upright` applies its EXIF orientation."""
     with opened(source) as (image, _):
-        return as_seen(image, upright=upright)
+        return as_seen(image, upright=upright, pixel_range=pixel_range)
 
 
 def orientation(image: Image.Image) -> int:
@@ -106,32 +128,39 @@ def orientation(image: Image.Image) -> int:
     return value if value in range(2, 9) else 1
 
 
-def as_seen(image: Image.Image, *, upright: bool = True) -> Image.Image:
+def as_seen(
+    image: Image.Image, *, upright: bool = True, pixel_range: depth.PixelRange | None = None
+) -> Image.Image:
     """Applies EXIF orientation, scales deep pixels to 8 bits and puts transparency on white."""
-    image.load()  # First, because a TIFF turns itself as it loads.
-    if upright and (turn := orientation(image)) != 1:
+    # Pillow itself scales colour that fills 16 bits.
+    is_deep = depth.is_deep(image, colour=pixel_range not in (None, (), (0, 65535)))
+    values = depth.stored_values(image) if is_deep else None
+    image.load()  # Before its orientation is read, because a TIFF turns itself as it loads.
+    turn = orientation(image) if upright else 1
+    if values is not None:
+        image = _with_eight_bits(image, values, pixel_range)
+    if turn != 1:
         # Pillow rewrites the other tags as it turns an image, and fails on odd ones.
         bare = image.copy()
         bare.info = {key: value for key, value in image.info.items() if key == "transparency"}
         bare.getexif()[0x0112] = turn
         image = ImageOps.exif_transpose(bare)
-    if image.mode.startswith("I") or image.mode == "F":
-        return _to_eight_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("RGB", "L") else image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values = np.nan_to_num(np.asarray(image, np.float32))
-    # Only 16-bit modes state their range. For the others, take the first usual one that fits.
-    ranges = {"F": (1, 255, 65535), "I": (65535, 2**31)}.get(image.mode, (65535,))
-    highest = values.max()
-    white = next((limit for limit in ranges if highest <= limit * 1.01), highest)
+def _with_eight_bits(
+    image: Image.Image, values: np.ndarray, pixel_range: depth.PixelRange | None
+) -> Image.Image:
+    pixels = depth.to_eight_bits(values, pixel_range)
     if "transparency" in image.info:
-        values[values == image.info["transparency"]] = white
-    return Image.fromarray(np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8))
+        pixels[(np.atleast_3d(values) == image.info["transparency"]).all(axis=2)] = 255
+    scaled = Image.fromarray(pixels)
+    if image.mode == "RGBA":
+        scaled.putalpha(image.getchannel("A"))
+    return scaled
 
 
 def to_array(picture: Picture, channels: int) -> np.ndarray:
@@ -156,14 +185,17 @@ def enlarged(size: tuple[int, int], crop_fraction: float) -> tuple[int, int]:
 
 
 def prepare(image: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
-    """uint8 [H, W, C]: the pixels that evaluation gives a model, from a path, PIL image or uint8 array."""
+    """uint8 [H, W, C]: the pixels that evaluation gives a model, from a path, PIL image or array."""
     picture: Picture
+    pixel_range = preprocessing.pixel_range
     if isinstance(image, Image.Image):
-        picture = as_seen(image)
+        picture = as_seen(image, pixel_range=pixel_range)
     elif isinstance(image, str | os.PathLike):
-        picture = open_image(image)
+        picture = open_image(image, pixel_range=pixel_range)
     else:
         picture = np.asarray(image)
+        if pixel_range and picture.dtype != np.uint8 and picture.dtype.kind in "uif":
+            picture = depth.to_eight_bits(picture, pixel_range)
         if picture.dtype != np.uint8 or picture.ndim not in (2, 3) or not picture.size:
             raise UserError(
                 "An image array must be uint8, [height, width] or [height, width, channels], but this is "

@@ -78,3 +78,12 @@ def view_seeds(rows: range, step: int, *, views: int, seed: int) -> np.ndarray:
     """int64 [rows, views, 2]: a seed for TensorFlow's stateless operations, for each view of each row."""
     parts = np.asarray(rows)[:, None, None], np.arange(views)[:, None], np.arange(2)
     return (hash_numbers(seed, step, *parts) >> np.uint64(1)).astype(np.int64)
+
+
+def is_grouped(labels: np.ndarray) -> bool:
+    """Whether neighbours have the same label far more often than in a random order."""
+    random = np.random.RandomState(0)
+    chance = np.array([np.count_nonzero(np.diff(random.permutation(labels))) for _ in range(200)])
+    changes = np.count_nonzero(np.diff(labels))
+    deviations = 3.5 if changes <= chance.mean() / 2 else 8
+    return bool(changes < chance.mean() - deviations * max(chance.std(), 0.5))

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from vit_jax import environment, storage
-from vit_jax.data import listing, order, processes, shard_writer, sources
+from vit_jax.data import audit, depth, eval_input, images, listing, order, processes, shard_writer, sources
 from vit_jax.data.arrays import ArrayStore
 from vit_jax.data.files import FileStore
 from vit_jax.data.libraries import tensorflow_datasets
@@ -73,7 +73,7 @@ def prepare_spec(
 ) -> Prepared:
     """`prepare` for a source that is not yet open, which may also be archives or Parquet files."""
     target = _Target(out, name or listing.default_name(spec.source), shards, max_side, scratch)
-    source = None
+    source, image_key = None, image_key or spec.image_key
     if not (packs := _packs_around(spec, target.folder)):
         try:
             source = sources.open_with_any_labels(spec)
@@ -188,9 +188,13 @@ class _Target:
                 f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}."
             )
         plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self._max_side}
+        if source.pixel_range not in (None, (), (0, 1), (0, 255), (0, 65535)):
+            plan["pixel_range"] = list(source.pixel_range or ())
         if any(map(_is_ordered_stream, source.splits.values())):
             plan["streams"] = "shuffled"  # Version 0.1.0 left them in order.
+        logger.info("\n".join(audit.understood(source)))
         writers = {role: _SplitWriter(source, split, self._max_side) for role, split in source.splits.items()}
+        next(iter(writers.values())).warn_if_blank(source.channels)
         begun = self.refuse_others(plan).get("shards", {})
         plan["shards"] = {
             role: min(self._shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
@@ -253,12 +257,19 @@ class _SplitWriter:
             max_side,
             None if self._portable else store.picture,
             store.stores_pictures,
+            store.pixel_range,
         )
 
     @functools.cached_property
     def _record_bytes(self) -> float:
         sample = self._split.sample(0, min(self.count, 16))
         return float(np.mean([len(self._encoder.record(item)) for item in _items(sample)]))
+
+    def warn_if_blank(self, channels: int) -> None:
+        """Scaling to 8 bits cannot be undone, so a poor range is pointed out before it is applied."""
+        sample = self._split.sample(0, min(self.count, 16)) if self._split.random_access else None
+        pictures = eval_input.map_pictures(sample or self._split, lambda p: images.to_array(p, channels))
+        depth.warn_if_blank([p for _, p in itertools.islice(pictures, 16)], self._split.store.pixel_range)
 
     def count_shards(self) -> int:
         return int(np.clip(np.ceil(self._record_bytes * self.count / _SHARD_BYTES), 1, _MOST_SHARDS))
@@ -306,7 +317,8 @@ def _write_metadata(
         "image": tfds.features.Image(shape=(*size, source.channels)),
         "file_name": tfds.features.Text(),
     }
-    metadata = {}
+    # Prediction from the original files needs the scale on which they were stored here.
+    metadata: dict[str, Any] = {"pixel_range": list(source.pixel_range)} if source.pixel_range else {}
     if source.labelled:
         label = tfds.features.ClassLabel(names=list(source.class_names))
         features["label"] = tfds.features.Sequence(label) if source.multi_label else label

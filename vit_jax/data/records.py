@@ -57,9 +57,22 @@ class Shards:
                 places[name].append(int(place))
         found = [np.empty(0, np.int64)]
         for shard, path in enumerate(self.paths):
-            ids = as_array(places[os.path.basename(path)]) - self.skips[shard] + self.starts[shard]
-            found.append(ids[(ids >= self.starts[shard]) & (ids < self.starts[shard + 1])])
+            found.append(self._ids(shard, as_array(places[os.path.basename(path)])))
         return np.concatenate(found)
+
+    def translate(self, other: "Shards", ids: Ids) -> np.ndarray:
+        """The ids here of those of `other`'s records that are here too."""
+        found = [np.empty(0, np.int64)]
+        if set(self.paths) & set(other.paths):
+            shards, places = other.locate(as_array(ids))
+            for theirs, path in enumerate(other.paths):
+                mine = [shard for shard, own in enumerate(self.paths) if own == path]
+                found += [self._ids(shard, places[shards == theirs]) for shard in mine]
+        return np.concatenate(found)
+
+    def _ids(self, shard: int, places: np.ndarray) -> np.ndarray:
+        ids = places - self.skips[shard] + self.starts[shard]
+        return ids[(ids >= self.starts[shard]) & (ids < self.starts[shard + 1])]
 
     def describe(self) -> str:
         return repr(([os.path.basename(path) for path in self.paths], self.skips, self.starts.tolist()))

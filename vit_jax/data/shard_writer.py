@@ -1,6 +1,7 @@
 """Encodes examples as TFDS records, and writes one ArrayRecord shard whole or not at all."""
 
 import dataclasses
+import functools
 import io
 import os
 import tempfile
@@ -35,6 +36,7 @@ class Encoder:
     # A store's own decoder, which cannot be sent to another process. None is for ordinary image files.
     picture: Callable[[Any], images.Picture] | None = None
     stores_pictures: bool = True
+    pixel_range: tuple[float, ...] | None = None
 
     def record(self, item: Item) -> bytes:
         # TFDS's copy of tf.train.Example spares each worker the import of TensorFlow.
@@ -68,8 +70,8 @@ class Encoder:
             plain = (jpeg and not upright) or scan.encoding_of(content) != Encoding.OTHER
             if plain and small and self.stores_pictures:
                 return content
-        picture = self.picture(content) if self.picture else images.open_image(content, upright=upright)
-        pixels = images.to_array(picture, self.channels)
+        decode = functools.partial(images.open_image, upright=upright, pixel_range=self.pixel_range)
+        pixels = images.to_array((self.picture or decode)(content), self.channels)
         image = Image.fromarray(pixels if self.channels == 3 else pixels[..., 0])
         if self.max_side:
             image.thumbnail((self.max_side, self.max_side), Image.Resampling.BICUBIC)

@@ -1,15 +1,18 @@
 """Opens any source, and decides which examples train, validate and test."""
 
+import contextlib
 import dataclasses
 import difflib
 import logging
 import os
 import re
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import arrays, folders, listing, tables, tfds_source
+from vit_jax.data import arrays, audit, folders, listing, roles, tables, tfds_source
 from vit_jax.data.packed import inventory
 from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source, Split, as_array
@@ -17,7 +20,7 @@ from vit_jax.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
 
-_KINDS = "tfds:NAME, a folder of images, a .csv or .npz file, digits, or synthetic"
+_KINDS = "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, or synthetic"
 HOLDOUT = "holdout"  # As data.test_split: the examples that a plain run would hold out to validate on.
 _SLICE = re.compile(r"(?P<name>.+?)\[(?P<start>-?[\d.]+%|-?\d+)?:(?P<stop>-?[\d.]+%|-?\d+)?\]")
 
@@ -48,11 +51,14 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
     """Turns a source's own splits into the train, validation and test splits that `spec` asks for."""
     tests_on_holdout = spec.test_split == HOLDOUT
     splits = _assign_roles(source, _without_holdout(spec))
+    unused = _unused_note(source, spec, splits.values())
     if spec.multi_label is False and source.multi_label:
         raise UserError(f"{source.name} has images with several labels, but data.multi_label is False.")
     multi_label = source.multi_label or bool(spec.multi_label)
     for split in splits.values():
         split.store.multi_label = multi_label
+        if spec.pixel_range and not split.store.range_is_settled:
+            split.store.pixel_range, split.store.range_is_settled = spec.pixel_range, True
     held_out = False
     if "train" in splits:
         if tests_on_holdout:
@@ -79,13 +85,46 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
     channels = spec.channels or source.channels
     if channels != source.channels and (channels not in (1, 3) or source.channels > 4):
         raise UserError(f"{source.name} has {source.channels} channel(s), not data.channels={channels}.")
-    return dataclasses.replace(
+    source = dataclasses.replace(
         source,
         splits={role: splits[role] for role in ROLE_NAMES if role in splits},
         channels=channels,
         multi_label=multi_label,
         held_out=held_out,
     )
+    source = source.noting(unused, audit.cautions(source))
+    for caution in source.cautions:
+        logger.warning(caution)
+    return source
+
+
+def _unused_note(source: Source, spec: SourceSpec, used: Collection[Split]) -> list[str]:
+    stores, named = {split.store for split in used}, roles.named(spec)
+    idle = [
+        n for n, split in source.splits.items() if split.store not in stores and n.casefold() not in named
+    ]
+    return [f"Splits that are not used: {', '.join(idle)}."] if idle else []
+
+
+def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
+    """`open_source` for a run that has begun: with the examples that it had, if any reading gives them."""
+    refusal = source = None
+    try:
+        if (source := open_source(spec, **options)).fingerprint == fingerprint:
+            return source
+    except UserError as error:
+        refusal = error
+    with contextlib.suppress(UserError):
+        plain = open_source(dataclasses.replace(spec, layout="plain", unlabelled="keep"), **options)
+        if plain.fingerprint == fingerprint:
+            logger.warning(
+                f"This run goes on reading {spec.source} as it began to, but a new run would read it "
+                "differently. See what `vit-jax data check` says."
+            )
+            return plain
+    if source is None:
+        raise refusal or AssertionError
+    return source
 
 
 def open_with_any_labels(spec: SourceSpec) -> Source:
@@ -125,6 +164,8 @@ def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, veri
             raise UserError(
                 f"{name} is not finished. Rerun the `vit-jax data prepare` command that began it."
             )
+        if not prepared and (arrays_inside := [other for other in ignored if other.endswith(".npz")]):
+            raise UserError(f"{name} holds no images. Give a file in it as the source: {arrays_inside[0]}.")
         if not prepared:
             raise listing.no_images(name)
         return tfds_source.open_tfds(spec, str(path / prepared[0]), need_labels)
@@ -132,10 +173,12 @@ def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, veri
         raise UserError(f"The data source {name} does not exist.{_suggestion(name)} A source is {_KINDS}.")
     if path.suffix.lower() == ".npz":
         return arrays.open_npz(spec, need_labels)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+    if path.suffix.lower() in tables.SUFFIXES:
         return tables.open_table(spec, need_labels=need_labels, verify=verify)
     if inventory.is_pack(path.name):
         raise inventory.NeedsPreparing(spec, [inventory.alone(path)])
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise UserError(f"{name} is a spreadsheet. Save it as CSV, and give that as the source.")
     raise UserError(f"{name} is not a kind of data source. A source is {_KINDS}.")
 
 
@@ -151,10 +194,10 @@ def _suggestion(name: str) -> str:
 
 
 def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
-    asked = {"train": spec.train_split, "validation": spec.validation_split, "test": spec.test_split}
-    chosen = {role: _named_split(source, text) for role, text in asked.items() if text}
+    asked = roles.requested(spec)
+    chosen = {role: _named_split(source, text) for role, text in asked.items()}
     for role, text in asked.items():
-        part = _SLICE.fullmatch(text or "")
+        part = _SLICE.fullmatch(text)
         if role != "train" and part and part["name"] in (spec.train_split or "").split("+"):
             raise UserError(
                 f"data.{role}_split={text} lies inside data.train_split={spec.train_split}. Train on the"
@@ -170,8 +213,7 @@ def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
                 f"data.{role}_split."
             )
         # A split that was given another role, as in test_split="train[80%:]", does not play two.
-        taken = any(_draws_on(text, alias) for text in asked.values() if text for alias in aliases)
-        if names and not taken:
+        if names and not roles.named(spec) & set(aliases):
             chosen[role] = source.splits[names[0]]
     if not chosen:
         raise UserError(
@@ -182,10 +224,6 @@ def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
         if not split.count:
             raise UserError(f"The {role} split of {source.name} is empty.")
     return chosen
-
-
-def _draws_on(text: str, name: str) -> bool:
-    return name.casefold() in (re.sub(r"\[.*\]$", "", part.strip()).casefold() for part in text.split("+"))
 
 
 def _named_split(source: Source, text: str) -> Split:

@@ -1,12 +1,18 @@
 """Plain descriptions of what to read and how to prepare it. Their fields are config keys."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from vit_jax.errors import UserError, check_choice, check_range
 
 INTERPOLATIONS = ("bilinear", "bicubic", "area")
+
+
+def _check_pixel_range(values: tuple[float, ...] | None) -> None:
+    if values and not (len(values) == 2 and -math.inf < values[0] < values[1] < math.inf):
+        raise UserError(f"data.pixel_range is the values of black and white, as in 0,4095, not {values}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +25,7 @@ class SourceSpec:
     train_split: str | None = None
     validation_split: str | None = None
     test_split: str | None = None
-    label_key: str | None = None  # The TFDS feature with the label, or the name of a derived label.
+    label_key: str | None = None  # A TFDS feature or derived label, or a table's columns with commas between.
     fraction: float = 1.0  # A fixed random share of the training split.
     holdout: float = 0.1  # The share held out of training when a validation split has to be made.
     exclude: str | None = None  # A list of training examples to leave out, from `vit-jax data dedup`.
@@ -32,6 +38,14 @@ class SourceSpec:
     max_labels: int = 32  # The most that one example of a multi-label TFDS data set may have.
     shuffle_buffer: int | None = None  # Examples a host, for TFRecord. None holds 2 GiB of them.
     shuffle: str = "auto"  # "full", or "blocks" of neighbouring records, which is auto for large ArrayRecord.
+    # What a table leaves open. None works it out, and refuses if there is doubt.
+    image_key: str | None = None  # The column that names the images.
+    image_dir: str | None = None  # The folder that they are in, relative to the table.
+    split_key: str | None = None  # The column with each row's split, or "none".
+    label_separator: str | None = None  # Between the labels in one cell: any text, "space" or "none".
+    unlabelled: str = "refuse"  # Examples labelled nan, -1 or the like: "skip" them, or "keep" the class.
+    layout: str = "auto"  # "plain" takes the names of folders and columns literally.
+    pixel_range: tuple[float, ...] | None = None  # Black and white, beyond 8 bits. None measures them.
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
@@ -39,6 +53,11 @@ class SourceSpec:
         if not 0 <= self.holdout < 1:
             raise UserError(f"data.holdout must be at least 0 and below 1, but is {self.holdout}.")
         check_choice("data.shuffle", self.shuffle, ("auto", "full", "blocks"))
+        check_choice("data.unlabelled", self.unlabelled, ("refuse", "skip", "keep"))
+        check_choice("data.layout", self.layout, ("auto", "plain"))
+        if self.label_separator == "":
+            raise UserError('data.label_separator is empty. Give some text, "space" or "none".')
+        _check_pixel_range(self.pixel_range)
         check_range("data.num_classes", self.num_classes or 0, 0)
         for name in ("num_examples", "channels", "max_labels", "shuffle_buffer"):
             if (value := getattr(self, name)) is not None:
@@ -56,6 +75,8 @@ class Preprocessing:
     interpolation: str = "bilinear"  # Or "bicubic", "area". Antialiased, as Pillow's.
     mean: tuple[float, ...] = (0.5,)  # Of pixels in [0, 1]: one value, or one a channel.
     std: tuple[float, ...] = (0.5,)
+    # Black and white in images of more than 8 bits. None takes the data set's, and () each file's usual ones.
+    pixel_range: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         if len(self.size) != 2 or min(self.size) < 1:
@@ -72,12 +93,31 @@ class Preprocessing:
                 )
         if not min(self.std) > 0:
             raise UserError(f"The pixels' std must be above 0, but is {self.std}.")
+        _check_pixel_range(self.pixel_range)
+
+    def cautions(self, stride: int = 1) -> list[str]:
+        """Settings that run, but are seldom meant. `stride` is the side of a patch, in pixels."""
+        found = []
+        if max(map(abs, (*self.mean, *self.std))) > 2:
+            found.append(
+                f"preprocess.mean={self.mean} and std={self.std} apply to pixels from 0 to 1. If they are on"
+                " the scale from 0 to 255, divide them by 255."
+            )
+        rows, columns = (side % stride for side in self.size)
+        if rows or columns:
+            found.append(
+                f"Patches of {stride} pixels do not cover {self.size[0]}x{self.size[1]} images: the last"
+                f" {rows} row(s) and {columns} column(s) are never seen. Make image_size a multiple of"
+                f" {stride}."
+            )
+        return found
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Preprocessing":
         """From JSON, which has lists for tuples."""
         fields: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in stored.items()}
-        return cls(**fields)
+        # Weights that were stored without the key were trained on each file's usual range.
+        return cls(**{"pixel_range": (), **fields})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """What every source provides: a `Store` of undecoded examples, `Split`s of it, and the `Source`."""
 
 import abc
+import copy
 import dataclasses
 import enum
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vit_jax.data import images, order
+from vit_jax.data import depth, images, order
+from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 
 Ids = range | np.ndarray  # A range wherever possible, since a split may have 300 million examples.
@@ -50,6 +52,10 @@ class Store(abc.ABC):
     shuffled = False  # Whether any stretch of the examples is already a random sample.
     contiguous = False  # Whether neighbouring examples cost little more to fetch together than one does.
     multi_label = False
+    labels_at_hand = True  # Whether reading every label is quick.
+    pixel_range: depth.PixelRange | None = None  # Black and white, in images of more than 8 bits.
+    range_is_settled = False  # By the user, or by `data prepare`. Otherwise the weights' own range wins.
+    looked_at = False  # Whether a batch has been checked for blank images.
 
     @abc.abstractmethod
     def labels(self, ids: Ids) -> np.ndarray:
@@ -93,6 +99,10 @@ class Store(abc.ABC):
     def find(self, keys: Collection[str]) -> np.ndarray:
         """The ids of those `keys` that are here."""
         return np.array([id_ for id_ in range(self.count) if self.key(id_) in keys], np.int64)
+
+    def same_examples(self, other: "Store", ids: Ids) -> np.ndarray:
+        """Which of this store's examples are also among `other`'s `ids`."""
+        return as_array(ids if other is self else ())
 
     def holdout_hashes(self, ids: Ids) -> np.ndarray | None:
         """Given by stores that grow, to keep each example on its side of a held-out split."""
@@ -152,6 +162,21 @@ class Split:
             return self.select(range(start, max(start, stop)))
         return self.select(np.sort(order.permute(np.arange(start, stop), self.count, keys=0)))
 
+    def scaled_for(self, preprocessing: Preprocessing) -> "Split":
+        """The same examples, with black and white where the weights' training had them."""
+        wanted, store = preprocessing.pixel_range, self.store
+        if wanted is None or store.range_is_settled or (store.pixel_range or ()) == wanted:
+            return self
+        store = copy.copy(store)
+        store.pixel_range = wanted
+        return Split(store, self.ids)
+
+    def warn_if_blank(self, pictures: np.ndarray, preprocessing: Preprocessing) -> None:
+        """Looks at the first batch that is made from this store."""
+        if not self.store.looked_at:
+            self.store.looked_at = True
+            depth.warn_if_blank(pictures, self.scaled_for(preprocessing).store.pixel_range)
+
     def name_of(self, index: int) -> str:
         """The example's path or id."""
         return self.store.name(int(self.ids[index]))
@@ -176,6 +201,15 @@ class Source:
     held_out: bool = False  # Whether the validation split was taken out of the training data.
     ignored: tuple[str, ...] = ()  # Files that are not examples.
     skipped: tuple[str, ...] = ()  # Why each image that `data.skip_unreadable` dropped is unreadable.
+    notes: tuple[str, ...] = ()  # How its columns and folders were understood.
+    cautions: tuple[str, ...] = ()  # What suggests that it was misread, or will give a misleading score.
+
+    @property
+    def pixel_range(self) -> depth.PixelRange | None:
+        return next((split.store.pixel_range for split in self.splits.values()), None)
+
+    def noting(self, notes: Iterable[str] = (), cautions: Iterable[str] = ()) -> "Source":
+        return dataclasses.replace(self, notes=(*self.notes, *notes), cautions=(*self.cautions, *cautions))
 
     @property
     def num_classes(self) -> int:

@@ -1,7 +1,7 @@
 """TFDS data sets that have been prepared, as TFRecord or ArrayRecord. Nothing is downloaded."""
 
+import functools
 import hashlib
-import logging
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data import derived, images, records, tfds_builders
+from vit_jax.data import derived, images, order, records, tfds_builders
 from vit_jax.data.arrays import ArrayStore
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.specs import SourceSpec
@@ -27,11 +27,11 @@ from vit_jax.data.splits import (
 )
 from vit_jax.errors import UserError, unknown
 
-logger = logging.getLogger(__name__)
-
 _SHUFFLE_BYTES = 2 * 2**30
 _DECODED_BYTES = 256 * 2**20  # Small images of one shape, such as CIFAR's, are decoded once up to this.
 _PARSE_BATCH = 256
+_FEW_RECORDS = 100_000  # Whose labels take a few seconds to read.
+_SAMPLED_RECORDS, _STRETCHES = 256, 8  # Read to see whether the stored order is random.
 _REMOTE_READS = 4  # Of that many records each, at once.
 
 
@@ -43,6 +43,7 @@ class Schema:
         self._features = dict(_leaves(info.features))
         self._specs = info.features.tf_example_spec
         self._name = spec.source
+        self.check_order = spec.layout == "auto"
         supervised = [key for key in (info.supervised_keys or ())[:2] if isinstance(key, str)]
         pictures = [
             key
@@ -61,6 +62,7 @@ class Schema:
         self.multi_label = self._label_key is not None and self._features[self._label_key][1]
         metadata = {} if info.metadata is None else dict(info.metadata.items())  # `items` loads it.
         self._max_labels = int(metadata.get("max_labels", spec.max_labels))
+        self.prepared_range = tuple(metadata.get("pixel_range", ())) or None
         self.class_names = self._class_names(spec)
 
     def _choose_label(self, spec: SourceSpec, supervised: list[str], need_labels: bool) -> str | None:
@@ -100,6 +102,10 @@ class Schema:
                 f"{spec.source} does not say how many classes {self._label_key!r} has. Set data.num_classes."
             )
         return numbered_classes(spec.num_classes)
+
+    def describe(self) -> str:
+        label = self._label_key or (self.derived and ", ".join(self.derived.features))
+        return f"Features: images {self._image_key!r}{f'; labels {label!r}' if label else ''}."
 
     def identity(self) -> str:
         return f"{self._image_key} {self._label_key} {self.derived and self.derived.features}"
@@ -159,19 +165,54 @@ class TfdsStore(Store):
         self.count = self._shards.count
         self.remote = self._shards.remote
         # Two splits joined, as in "train+validation", are not one random order.
-        self.shuffled = not info.disable_shuffling and "+" not in split
+        self._said_to_be_shuffled = not info.disable_shuffling and "+" not in split
+        self.whole = self  # The split that this is a slice of.
+        self.labels_at_hand = not self.remote and self.count <= _FEW_RECORDS and self._is_small()
+        self.pixel_range, self.range_is_settled = schema.prepared_range, bool(schema.prepared_range)
         self._records: records.ArrayRecords | records.HeldRecords | None = None
         if info.file_format is not None and info.file_format.value == "array_record":
             self._records = records.ArrayRecords(self._shards)
-        elif self.count * self._shards.record_bytes <= records.IN_MEMORY_BYTES:
+        elif self._is_small():
             self._records = records.HeldRecords(self._shards)
         self.random_access = self._records is not None
         self.contiguous = isinstance(self._records, records.ArrayRecords)
         self.stores_pictures = not (schema.derived and schema.derived.image)
         self._decoded: ArrayStore | None = None
 
+    def _is_small(self) -> bool:
+        return self.count * self._shards.record_bytes <= records.IN_MEMORY_BYTES
+
+    @property
+    def shuffled(self) -> bool:  # type: ignore[override]
+        return self._said_to_be_shuffled and not self.whole.is_grouped
+
+    @functools.cached_property
+    def is_grouped(self) -> bool:
+        """Whether neighbouring records share classes. Metadata written for foreign files does not say."""
+        if len(self._schema.class_names) < 2 or not self._schema.check_order:
+            return False
+        spread = np.arange(_STRETCHES) * self.count // _STRETCHES
+        # In a stream, only the start of a file is quick to reach.
+        at_hand = spread if self.random_access else self._shards.starts[self._shards.locate(spread)[0]]
+        for starts in (at_hand, spread):
+            length = _SAMPLED_RECORDS // len(set(starts))
+            ids = np.unique(np.minimum(np.add.outer(starts, np.arange(length)), self.count - 1))
+            try:
+                labels = self.labels(ids).reshape(len(ids), -1)[:, 0]
+            except UserError:
+                if self.remote:
+                    raise
+                return False  # Whoever needs a damaged file will say so.
+            if len(set(labels)) > 1:
+                break
+        return order.is_grouped(labels)
+
     def key(self, id_: int) -> str:
         return self._shards.key(id_)
+
+    def same_examples(self, other: Store, ids: Ids) -> np.ndarray:
+        assert isinstance(other, TfdsStore)
+        return self._shards.translate(other._shards, ids)
 
     def find(self, keys: Collection[str]) -> np.ndarray:
         return self._shards.find(keys)
@@ -248,7 +289,7 @@ class TfdsStore(Store):
 
     def picture(self, content: bytes) -> images.Picture:
         # TFDS defines its pixels without EXIF rotation, and published figures rest on that.
-        picture = images.open_image(content, upright=False)
+        picture = images.open_image(content, upright=False, pixel_range=self.pixel_range)
         if self._schema.derived and self._schema.derived.image:
             pixels = self._schema.derived.image(images.to_array(picture, self._schema.channels))
             return np.asarray(pixels, np.uint8)
@@ -264,7 +305,7 @@ def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source
         )
     schema = Schema(info, spec, need_labels)
     asked = [text for text in (spec.train_split, spec.validation_split, spec.test_split) if text]
-    stores = {}
+    stores, notes = {}, []
     usual = [name for name in info.splits if any(name in names for names in ROLE_NAMES.values())]
     for name in dict.fromkeys([*(usual or info.splits), *asked]):
         for part in name.split("+"):
@@ -278,10 +319,24 @@ def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source
             raise UserError(f"{name!r} is not a split of {spec.source}: {error}") from None
     for name in set(ROLE_NAMES["test"]) & set(stores) - set(asked):
         if schema.class_names and not schema.multi_label and _withholds_labels(stores[name]):
-            logger.info("Not using the %s split of %s, which has no labels.", name, spec.source)
+            notes.append(f"The {name} split has no labels, so it is not used.")
             del stores[name]
+    sliced = {name: name.partition("[")[0] for name in stores if "[" in name and "+" not in name}
+    for name, base in sliced.items():
+        stores[name].whole = stores.get(base) or TfdsStore(info, base, schema, None)
+    # Holdouts and epochs with random access shuffle for themselves. Slices and streams cannot.
+    trained = [name for name in stores if name == spec.train_split or name in ROLE_NAMES["train"]]
+    at_risk = [
+        name for name in stores if name in sliced or (name in trained and not stores[name].random_access)
+    ]
+    cautions = [
+        f"The records of {spec.source} are stored in the order of their classes, so a slice such as "
+        "train[:90%] takes whole classes, and a large TFRecord split is poorly shuffled. "
+        "`vit-jax data prepare` writes them in a random order."
+    ] * any(stores[name].whole.is_grouped for name in at_risk)
     splits = {name: Split.whole(store) for name, store in stores.items()}
-    return Source(spec.source, splits, schema.class_names, schema.channels, schema.multi_label)
+    source = Source(spec.source, splits, schema.class_names, schema.channels, schema.multi_label)
+    return source.noting([schema.describe(), *notes], cautions)
 
 
 def _withholds_labels(store: TfdsStore) -> bool:

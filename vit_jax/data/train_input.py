@@ -31,15 +31,18 @@ _PREPARE_AGAIN = "`vit-jax data prepare` stores the images in a random order, so
 class Batches:
     """An endless iterator of batches. `close` stops its threads, as does the end of the program."""
 
-    def __init__(self, batches: Generator[Batch, None, None]):
-        self._batches = batches
+    def __init__(self, batches: Generator[Batch, None, None], look: Callable[[Batch], None] | None = None):
+        self._batches, self._look = batches, look
         self._finalizer = weakref.finalize(self, _close, batches)
 
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Batch:
-        return next(self._batches)
+        batch = next(self._batches)
+        if self._look:
+            self._look(batch)
+        return batch
 
     def close(self) -> None:
         self._finalizer()
@@ -95,11 +98,13 @@ def train_batches(
     if split.count < (1 if split.random_access else num_hosts):
         raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
     in_blocks = choose_shuffle(split, views, batch_size, shuffle) == "blocks"
+    given, split = split, split.scaled_for(preprocessing)
     if arrays := split.store.as_arrays():
         arrays.multi_label = split.store.multi_label
         split = Split(arrays, split.ids)
     feed = _Feed(split, views, preprocessing, batch_size, seed, rows, in_blocks)
-    return Batches(feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step))
+    batches = feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step)
+    return Batches(batches, lambda batch: given.warn_if_blank(batch["views"][0], preprocessing))
 
 
 class _Feed:
@@ -209,6 +214,8 @@ class _Feed:
         prepared = rows.unbatch().map(unconverted(prepare), 8 * threads.cores())
         options = tf.data.Options()
         options.deterministic = True
+        # Every stage's parallelism is fixed, and closing would wait out the tuner's sleep of up to a minute.
+        options.autotune.enabled = False
         options.threading.max_intra_op_parallelism = 1
         options.threading.private_threadpool_size = threads.cores() + (_REMOTE_STEPS if store.remote else 0)
         # Parallel stages read ahead too, and unlike `prefetch` they do not shout on stderr whenever a

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import scan, threads
+from vit_jax.data import depth, scan, threads
 
 
 class Keys(NamedTuple):
@@ -40,6 +40,8 @@ class Index:
     labels: list[Any] | None = None  # As the pack has them: numbers, names or lists. None for no label.
     class_names: list[str] | None = None
     fields: list[str] = dataclasses.field(default_factory=list)  # What could have been the label.
+    extremes: list[Any] = dataclasses.field(default_factory=list)  # Of each image with more than 8 bits.
+    tables: list[str] = dataclasses.field(default_factory=list)  # Files in the archive that may be labels.
 
     def save(self, path: storage.Path) -> None:
         storage.write_whole(path, json.dumps(vars(self)))
@@ -56,7 +58,8 @@ def collect(images: Iterable[Found], spool: storage.Path | None) -> Index:
     index, end = Index(spooled=spool is not None), 0
     with spool.open("wb") if spool else contextlib.nullcontext() as copy, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # We report what matters, by name.
-        for image, checksum, problem in threads.map_ahead(_check, images):
+        for image, checksum, problem, extremes in threads.map_ahead(_check, images):
+            index.extremes += [extremes] if extremes else []
             if problem:
                 index.problems.append((len(index.names), problem))
             index.names.append(image.name)
@@ -70,7 +73,7 @@ def collect(images: Iterable[Found], spool: storage.Path | None) -> Index:
     return index
 
 
-def _check(image: Found) -> tuple[Found, int, str | None]:
-    verdict = scan.inspect(image.content)  # type: ignore[arg-type]
+def _check(image: Found) -> tuple[Found, int, str | None, depth.Extremes | None]:
+    verdict, extremes = scan.examine(image.content)
     problem = verdict.removeprefix("An image ") if isinstance(verdict, str) else None
-    return image, zlib.crc32(image.content), problem
+    return image, zlib.crc32(image.content), problem, extremes

@@ -26,6 +26,8 @@ class Labelling(NamedTuple):
     rows: dict[str, list[int]]  # Of each split, counting through the images of all the packs.
     labels: np.ndarray  # For every row.
     class_names: tuple[str, ...]
+    notes: Sequence[str] = ()
+    cautions: Sequence[str] = ()
 
 
 def is_missing(label: Any) -> bool:
@@ -34,15 +36,15 @@ def is_missing(label: Any) -> bool:
 
 def assign(spec: SourceSpec, indexed: Indexed) -> Labelling:
     if any(index.labels is not None for _, index in indexed) or indexed[0][0].is_parquet:
-        rows, values = _as_given(indexed)
+        (rows, values), remarks = _as_given(indexed), ((), ())
     else:
-        rows, values = _by_folder(spec, indexed)
+        rows, values, remarks = _by_folder(spec, indexed)
     if all(map(is_missing, values)):
         if fields := sorted({field for _, index in indexed for field in index.fields}):
             logger.warning(
                 "Found no labels. If one of these is the label, use --label_key: %s.", ", ".join(fields)
             )
-        return Labelling(rows, np.full(len(values), -1, np.int32), ())
+        return Labelling(rows, np.full(len(values), -1, np.int32), (), *remarks)
     for split, members in list(rows.items()):
         unlabelled = [row for row in members if is_missing(values[row])]
         if len(unlabelled) == len(members) and split == "test":
@@ -53,7 +55,7 @@ def assign(spec: SourceSpec, indexed: Indexed) -> Labelling:
                 f"{len(unlabelled):,} of the {len(members):,} {split} images have no label, or the label -1, "
                 f"such as {_name(indexed, unlabelled[0])}. Remove them, or choose another --label_key."
             )
-    return Labelling(rows, *_number(indexed, values))
+    return Labelling(rows, *_number(indexed, values), *remarks)
 
 
 def _as_given(indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
@@ -65,7 +67,7 @@ def _as_given(indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
     return dict(rows), values
 
 
-def _by_folder(spec: SourceSpec, indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
+def _by_folder(spec: SourceSpec, indexed: Indexed) -> tuple[dict[str, list[int]], list[Any], Any]:
     """As if the archives were unpacked. With several, one that has no folders is a class, as cat.tar."""
     by_role: dict[str | None, list[listing.File]] = collections.defaultdict(list)
     series_in = collections.Counter(role for role, _ in {(pack.role, pack.series) for pack, _ in indexed})
@@ -83,15 +85,15 @@ def _by_folder(spec: SourceSpec, indexed: Indexed) -> tuple[dict[str, list[int]]
     for role, files in by_role.items():
         found += folders.as_split(files, str(role))
     try:
-        entries, _ = folders.classify(spec, spec.source, found, need_labels=True)
+        reading = folders.labelled_only(spec.source, folders.read(spec, found, need_labels=True), True)
     except NoLabels:
-        entries, _ = folders.classify(spec, spec.source, found, need_labels=False)
+        reading = folders.read(spec, found, need_labels=False)
     rows: dict[str, list[int]] = collections.defaultdict(list)
     values: list[Any] = [None] * count
-    for entry in entries:
+    for entry in reading.entries:
         rows[entry.split].append(entry.file.size)
         values[entry.file.size] = entry.classes[0] if entry.classes else None
-    return dict(rows), values
+    return dict(rows), values, (reading.notes, reading.cautions)
 
 
 def _number(indexed: Indexed, values: list[Any]) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """Indexes packs on all cores, and presents them as a source with random access."""
 
+import collections
 import hashlib
 import json
 import logging
@@ -11,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from vit_jax import storage
-from vit_jax.data import images, order, processes, threads
+from vit_jax.data import depth, images, order, processes, roles, threads
 from vit_jax.data.packed import imagenet, inventory, labels, parquet, webdataset
 from vit_jax.data.packed.extents import Extent
 from vit_jax.data.packed.index import Index, Keys
@@ -22,7 +23,7 @@ from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # Of the saved indexes: raise it when the rules change.
+_VERSION = 2  # Of the saved indexes: raise it when the rules change.
 
 
 class _Job(NamedTuple):
@@ -64,7 +65,7 @@ class PackedStore(Store):
             yield Example(position, self._table.extent(self._rows[id_]), self._labels[id_])
 
     def picture(self, content: Extent) -> images.Picture:
-        return images.open_image(content.read(), upright=content.upright)
+        return images.open_image(content.read(), upright=content.upright, pixel_range=self.pixel_range)
 
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         raise TypeError("Training cannot read packed images. Prepare them first.")
@@ -127,14 +128,27 @@ def open_packs(
         raise UserError(f"{spec.source} holds no images. If it holds other archives, unpack it first.")
     labelling = labels.assign(spec, indexed)
     splits, skipped = {}, []
+    pixel_range = depth.common_range(depth.Extremes(*each) for index in indexes for each in index.extremes)
+    names = roles.split_names(spec, labelling.rows)
+    by_name: dict[str, list[int]] = collections.defaultdict(list)
     for name, members in labelling.rows.items():
+        by_name[names[name]] += members
+    for name, members in by_name.items():
         skipped += [table.problems[row] for row in members if row in table.problems]
         rows = as_array([row for row in members if row not in table.problems])
         splits[name] = Split.whole(PackedStore(table, rows, labelling.labels[rows]))
+        splits[name].store.pixel_range = pixel_range
     if skipped:
         _report(skipped, spec)
     multi_label = labelling.labels.ndim == 2
-    return Source(spec.source, splits, labelling.class_names, 3, multi_label, skipped=tuple(skipped))
+    source = Source(spec.source, splits, labelling.class_names, 3, multi_label, skipped=tuple(skipped))
+    unread = [
+        f"{index.tables[0]} in {pack.path} is not read. If it holds the labels, unpack the archive and give "
+        "its folder as the source."
+        for pack, index in indexed
+        if index.tables and index.labels is None
+    ]
+    return source.noting([*labelling.notes, *roles.renaming_note(names)], [*labelling.cautions, *unread[:1]])
 
 
 def _without_withheld(packs: list[Pack], keys: Keys) -> list[Pack]:

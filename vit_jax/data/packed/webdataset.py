@@ -15,10 +15,13 @@ from vit_jax.errors import UserError, unknown
 
 def read(pack: Pack, keys: index.Keys, spool: storage.Path) -> index.Index:
     sidecars = _Sidecars(pack, keys.label)
+    tables: list[str] = []
 
     def wanted(name: str) -> bool:
         if listing.is_image(name):
             return keys.image in (None, _key_and_kind(name)[1])
+        if name.lower().endswith((".csv", ".tsv", ".jsonl")) and len(tables) < 3:
+            tables.append(name)
         return name.rpartition(".")[2] in ("cls", "json", keys.label)
 
     def images() -> Iterator[index.Found]:
@@ -32,6 +35,7 @@ def read(pack: Pack, keys: index.Keys, spool: storage.Path) -> index.Index:
     if keys.image and not found.names:
         raise UserError(f"{pack.path} has no images named KEY.{keys.image}. Check --image_key.")
     sidecars.attach(found)
+    found.tables = tables
     return found
 
 

@@ -1,0 +1,237 @@
+"""Folders and arrays as public data sets lay them out, and the checks for layouts that nobody listed."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.data.samples import open_source
+from tests.data.test_tables import ANIMALS, SINGLE, contents, expected, lines, pictures, write
+from vit_jax.data import SourceSpec, audit, prepare, sources
+from vit_jax.errors import UserError
+
+
+def read(root, *trees, **keys):
+    for tree in trees:
+        write(root, tree)
+    source = open_source(root, holdout=0, **keys)
+    return contents(source), " ".join(source.cautions)
+
+
+@pytest.mark.parametrize(
+    ("train", "held", "role"),
+    [
+        ("seg_train/seg_train/{animal}", "seg_test/seg_test/{animal}", "test"),
+        ("training_set/{animal}", "test_set/{animal}", "test"),
+        ("TrainImages/{animal}", "DevImages/{animal}", "validation"),
+        ("archive/set/train/images/{animal}", "archive/set/val/images/{animal}", "validation"),
+        ("train/{animal}/images", "Test1/{animal}", "test"),
+        ("train/pets/{animal}", "eval/pets/{animal}", "validation"),
+        ("{animal}/train", "{animal}/test", "test"),
+    ],
+)
+def test_splits_under_other_names_and_in_other_places(train, held, role, tmp_path):
+    train, held = train + "/a{i}.jpg", held + "/b{i}.jpg"
+    wanted = {"train": expected(SINGLE, train), role: expected(SINGLE, held)}
+    assert read(tmp_path, pictures(train), pictures(held)) == (wanted, "")
+
+
+def test_a_picture_beside_the_data_set_does_not_make_it_a_class(tmp_path):
+    found, _ = read(tmp_path, pictures("set/{animal}/{i}.jpg"), {"preview.jpg": None})
+    assert found == {"train": expected(SINGLE, "set/{animal}/{i}.jpg")}
+
+
+def test_classes_with_the_words_of_splits_are_classes(tmp_path):
+    names = ["bullet_train", "cat", "dog", "owl", "test_tube"]
+    found, cautions = read(tmp_path, *(pictures(name + "/{i}.jpg", 2) for name in names))
+    assert sorted({label for (label,) in found["train"].values()}) == names and not cautions
+
+
+@pytest.mark.parametrize("test", ["test", "test/test", "test/images", "test/unknown", "seg_test/seg_test"])
+def test_an_unlabelled_test_folder_is_not_used(test, tmp_path):
+    train = "train/{animal}/{i}.jpg"
+    assert read(tmp_path, pictures(train), pictures(test + "/{i}.jpg")) == (
+        {"train": expected(SINGLE, train)},
+        "",
+    )
+    assert "has no labels, so it is not used" in " ".join(open_source(tmp_path).notes)
+
+
+def test_tiny_imagenet(tmp_path):
+    train, val = "train/{animal}/images/{animal}_{i}.JPEG", "val/images/val_{i}.JPEG"
+    texts = {
+        "val/val_annotations.txt": lines("", lambda i: f"val_{i}.JPEG\t{ANIMALS[i % 3]}\t{i % 2}\t2\t9\t{i}"),
+        "train/cat/cat_boxes.txt": "cat_0.JPEG\t0\t1\t5\t5\n",
+        "wnids.txt": "cat\ndog\nowl\n",
+    }
+    wanted = {"train": expected(SINGLE, train), "validation": expected(SINGLE, val)}
+    assert read(tmp_path, pictures(train), pictures(val), pictures("test/images/test_{i}.JPEG"), texts) == (
+        wanted,
+        "",
+    )
+
+
+def test_a_competitions_folder(tmp_path):
+    texts = {
+        "train.csv": lines("id,label", lambda i: f"{i},{ANIMALS[i % 3]}"),
+        "test.csv": lines("id", str),
+        "sample_submission.csv": lines("id,label", lambda i: f"{i},cat"),
+        "README.txt": "See 1.jpg, for one.",
+    }
+    found = read(tmp_path, pictures("train_images/{i}.jpg"), pictures("test_images/{i}.jpg"), texts)
+    assert found == ({"train": expected(SINGLE, "train_images/{i}.jpg")}, "")
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_hugging_faces_image_folder(kind, tmp_path):
+    wanted = {}
+    for shift, split in enumerate(("train", "test")):
+        labels = SINGLE[shift:] + SINGLE[:shift]
+        rows = [{"file_name": f"{i}.png", "label": label} for i, (label,) in enumerate(labels)]
+        as_csv = ["file_name,label", *(",".join(row.values()) for row in rows)]
+        text = "\n".join(as_csv if kind == "csv" else map(json.dumps, rows))
+        write(tmp_path, {**pictures(split + "/{i}.png"), f"{split}/metadata.{kind}": text})
+        wanted[split] = expected(labels, split + "/{i}.png")
+    assert read(tmp_path) == (wanted, "")
+
+
+def test_folders_that_are_only_batches_give_way_to_the_table(tmp_path):
+    paths = [f"HAM10000_images_part_{1 + i % 2}/ISIC_{i}.jpg" for i in range(12)]
+    table = {"meta.csv": lines("image_id,dx,age", lambda i: f"ISIC_{i},{ANIMALS[i % 3]},{i // 2}")}
+    with pytest.raises(UserError, match="'dx', 'age'"):
+        read(tmp_path, dict.fromkeys(paths), table)
+    assert read(tmp_path, label_key="dx") == ({"train": dict(zip(paths, SINGLE, strict=True))}, "")
+
+
+def test_lists_of_the_splits_beside_class_folders(tmp_path):
+    texts = {
+        "meta/train.txt": lines("", lambda i: f"{ANIMALS[i % 3]}/{i}", 9),
+        "meta/test.txt": lines("", lambda i: f"{ANIMALS[i % 3]}/{i + 9}", 3),
+        "meta/classes.txt": "cat\ndog\nowl\n",
+    }
+    path = "images/{animal}/{i}.jpg"
+    wanted = {"train": expected(SINGLE, path, range(9)), "test": expected(SINGLE, path, range(9, 12))}
+    assert read(tmp_path, pictures(path), texts) == (wanted, "")
+
+
+def test_a_table_that_is_left_unread_is_pointed_out_if_it_says_more(tmp_path):
+    def cautions(header, rest):
+        table = lines(header, lambda i: f"{ANIMALS[i % 3]}/{i}.jpg,{rest(i)}")
+        return read(tmp_path, pictures("{animal}/{i}.jpg"), {"labels.csv": table})[1]
+
+    assert not cautions("path,label", lambda i: ANIMALS[i % 3])
+    assert "labels.csv" in cautions("path,label", lambda i: ["ill", "well"][i % 2])
+    assert "labels.csv" in cautions(
+        "path,label,usage", lambda i: f"{ANIMALS[i % 3]},{['train', 'test'][i % 2]}"
+    )
+    assert not read(tmp_path, layout="plain")[1]
+
+
+def test_labels_in_a_format_that_is_not_read_are_mentioned(tmp_path):
+    with pytest.raises(UserError, match=r"no labels.*labels\.xlsx may hold labels"):
+        read(tmp_path, pictures("{i}.jpg"), {"labels.xlsx": "PK"})
+    with pytest.raises(UserError, match="Save it as CSV"):
+        open_source(tmp_path / "labels.xlsx")
+    with pytest.raises(UserError, match=r"several tables of labels: a\.csv, b\.csv"):
+        read(tmp_path, dict.fromkeys(["a.csv", "b.csv"], lines("path,label", lambda i: f"{i}.jpg,{i % 2}")))
+
+
+@pytest.mark.parametrize(
+    ("patterns", "caution"),
+    [
+        (["2019/{animal}", "2020/{animal}"], "share the subfolders cat, dog, owl"),
+        (["train_1", "train_2"], "look like splits"),
+        (["images", "masks"], "do not look like the names of classes"),
+        (["photos"], "Every training image .* has the same label"),
+        (["train/{animal}", "test/{animal}s"], "no training images of 'cats', 'dogs', 'owls'"),
+        (["{i}"], "a class of its own"),
+    ],
+)
+def test_a_suspicious_layout_draws_a_warning(patterns, caution, tmp_path, caplog):
+    read(tmp_path, *(pictures(pattern + "/{i}.jpg") for pattern in patterns))
+    assert re.search(caution, caplog.text)
+
+
+def test_batches_of_class_folders_are_joined_by_name(tmp_path):
+    trees = [pictures(year + "/{animal}/{i}.jpg") for year in ("2019", "2020", "2021")]
+    found, cautions = read(tmp_path, *trees, train_split="2019+2020", test_split="2021")
+    assert (len(found["train"]), found["test"], cautions) == (
+        24,
+        expected(SINGLE, "2021/{animal}/{i}.jpg"),
+        "",
+    )
+
+
+def test_splits_inside_a_would_be_class_are_refused(tmp_path):
+    trees = [pictures(folder + "/{animal}/{i}.jpg") for folder in ("photos/train", "photos/test", "drawings")]
+    with pytest.raises(UserError, match=r"holds the splits test, train. Give .*/photos as the source"):
+        read(tmp_path, *trees)
+
+
+def test_a_run_that_began_with_the_plain_reading_keeps_it(tmp_path, caplog):
+    write(tmp_path, pictures("train/{animal}/{i}.jpg") | pictures("test_set/{animal}/{i}.jpg"))
+    spec = SourceSpec(str(tmp_path))
+    plain, new = open_source(tmp_path, layout="plain"), open_source(tmp_path)
+    assert (list(plain.splits), list(new.splits)) == (["train", "validation"], ["train", "test"])
+    assert sources.reopen_source(spec, plain.fingerprint).fingerprint == plain.fingerprint
+    assert "goes on reading" in caplog.text
+    assert sources.reopen_source(spec, "other").fingerprint == new.fingerprint
+
+
+def test_an_archive_is_read_as_its_folder_is_and_its_table_is_pointed_out(tmp_path, caplog):
+    trees = pictures("seg_train/seg_train/{animal}/{i}.jpg") | pictures(
+        "seg_test/seg_test/{animal}/{i}.jpg", 3
+    )
+    archive = shutil.make_archive(tmp_path / "set", "zip", write(tmp_path / "set", trees | {"a.csv": "x"}))
+    with pytest.raises(UserError, match="vit-jax data prepare"):
+        open_source(archive)
+    done = prepare.prepare_spec(SourceSpec(archive), tmp_path / "out")
+    assert (done.counts, done.num_classes) == ({"train": 12, "test": 3}, 3)
+    assert "a.csv in" in caplog.text
+
+
+PIXELS = np.random.RandomState(0).randint(0, 256, (6, 5, 7), np.uint8)
+LABELS = np.array([0, 1, 2, 2, 1, 0])
+
+
+def arrays(tmp_path, keys=None, **named):
+    np.savez(tmp_path / "set.npz", **named)
+    source = open_source(tmp_path / "set.npz", holdout=0, **keys or {})
+    return {role: [source.class_names[n] for n in split.labels()] for role, split in source.splits.items()}
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [("{}_images", "{}_labels"), ("{}X", "{}Y"), ("images_{}", "labels_{}"), ("{}_set_x", "{}_set_y")],
+)
+def test_arrays_under_other_names(x, y, tmp_path):
+    named = {"train": LABELS, "val": LABELS[::-1], "test": (LABELS + 1) % 3}
+    given = {y.format(split): labels[:, None].astype(np.uint8) for split, labels in named.items()}
+    found = arrays(tmp_path, **given, **{x.format(split): PIXELS for split in named})
+    assert found == {"train": list("012210"), "validation": list("012210"), "test": list("120021")}
+
+
+def test_arrays_with_no_splits_or_with_missing_labels(tmp_path):
+    assert arrays(tmp_path, images=PIXELS, labels=LABELS, classes=ANIMALS)["train"][:3] == ANIMALS
+    for withheld in ({}, {"y_test": np.full(6, -1)}):
+        assert list(arrays(tmp_path, x_train=PIXELS, y_train=LABELS, x_test=PIXELS, **withheld)) == ["train"]
+    for holes in (np.where(LABELS == 1, -1, LABELS), np.where(LABELS == 1, np.nan, LABELS)):
+        with pytest.raises(UserError, match="unlabelled=skip"):
+            arrays(tmp_path, x=PIXELS, y=holes)
+        assert arrays(tmp_path, {"unlabelled": "skip"}, x=PIXELS, y=holes) == {"train": list("0220")}
+    assert arrays(tmp_path, x=PIXELS[:2], y=[1, -1]) == {"train": ["1", "-1"]}
+
+
+@pytest.mark.parametrize("kind", ["folder", "npz", "array_record", "stream"])
+def test_overlapping_splits_are_counted(kind, locations, caplog):
+    apart = open_source(locations(kind), train_split="train[:75%]", validation_split="train[75%:]")
+    assert audit.overlaps(apart) == {} and "no fair test" not in caplog.text
+    keys = dict(train_split="train[:90%]", validation_split="train[:10%]", test_split="train[5%:]")
+    assert audit.overlaps(open_source(locations(kind), **keys)) == {
+        "train/validation": 2,
+        "train/test": 17,
+        "validation/test": 1,
+    }
+    assert "2 of the 2 validation images" in caplog.text

@@ -1,0 +1,81 @@
+"""Which of training, validation and testing the name of a folder, file, array or cell stands for."""
+
+import re
+from collections.abc import Collection
+
+from vit_jax.data.specs import SourceSpec
+from vit_jax.data.splits import ROLE_NAMES
+from vit_jax.errors import UserError
+
+EXACT = {alias: role for role, aliases in ROLE_NAMES.items() for alias in aliases}
+_WORDS = EXACT | {
+    **dict.fromkeys(("trn", "trainset", "traindata", "trainval"), "train"),
+    **dict.fromkeys(("dev", "eval", "evaluation", "validate", "valset", "validset"), "validation"),
+    **dict.fromkeys(("tst", "testset", "testdata", "holdout"), "test"),
+}
+
+
+def words(name: str) -> list[str]:
+    """PublicTest, public_test and public-test1 all have the words public and test."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def role_of(name: str) -> str | None:
+    found = {_WORDS[word] for word in words(name) if word in _WORDS}
+    if found == {"train", "validation"}:  # As train_val, beside a test split.
+        return "train"
+    return found.pop() if len(found) == 1 else None
+
+
+def role_of_path(path: str) -> str | None:
+    """The innermost part that has a role decides."""
+    return next(filter(None, map(role_of, reversed(path.split("/")))), None)
+
+
+def requested(spec: SourceSpec) -> dict[str, str]:
+    """The `data.*_split` keys that are set, by role."""
+    asked = {"train": spec.train_split, "validation": spec.validation_split, "test": spec.test_split}
+    return {role: text for role, text in asked.items() if text}
+
+
+def parts(text: str) -> list[str]:
+    """The splits that an expression such as train[:50%]+val draws on, in lower case."""
+    return [re.sub(r"\[.*\]$", "", part.strip()).casefold() for part in text.split("+")]
+
+
+def named(spec: SourceSpec) -> set[str]:
+    return {part for text in requested(spec).values() for part in parts(text)}
+
+
+def split_names(spec: SourceSpec, found: Collection[str]) -> dict[str, str]:
+    """What to call each split that a source has: by its role, if only it could play that role.
+
+    A name that the user gave is kept, and those joined by + in one key become one split.
+    """
+    asked, given = requested(spec), named(spec)
+    names = {name: name for name in found}
+    for role in ROLE_NAMES:
+        if any(EXACT.get(name.casefold()) == role for name in found):
+            continue
+        rivals = [name for name in found if role_of(name) == role and name.casefold() not in given]
+        if len(rivals) == 1:
+            names[rivals[0]] = role
+        elif rivals and role not in asked:
+            raise UserError(
+                f"{spec.source} has several splits that could be the {role} split: {', '.join(rivals)}. "
+                f"Choose one, or join them as in data.{role}_split={'+'.join(rivals)}."
+            )
+    for text in asked.values():
+        joined = [name for name in found if _same(name) in map(_same, parts(text))]
+        if "+" in text and "[" not in text and len(joined) == len(parts(text)):
+            names |= dict.fromkeys(joined, text)
+    return names
+
+
+def _same(name: str) -> str:
+    return EXACT.get(name.casefold(), name.casefold())
+
+
+def renaming_note(names: dict[str, str]) -> list[str]:
+    renamed = [f"{name} is {new}" for name, new in names.items() if new != name]
+    return [f"Splits: {', '.join(renamed)}."] if renamed else []
