@@ -59,7 +59,16 @@ def marks(labels, yes, no):
 
 @pytest.mark.parametrize("labels", [SINGLE, SEVERAL])
 @pytest.mark.parametrize(
-    ("yes", "no"), [("1", "0"), ("1.0", "0.0"), ("True", "False"), ("1", "-1"), ("x", ""), (" yes", " no")]
+    ("yes", "no"),
+    [
+        ("1", "0"),
+        ("1.0", "0.0"),
+        ("1.0e+00", "0E+00"),
+        ("True", "False"),
+        ("1", "-1"),
+        ("x", ""),
+        (" yes", " no"),
+    ],
 )
 def test_a_column_for_each_class(labels, yes, no, tmp_path):
     table = lines(
@@ -151,6 +160,16 @@ def test_columns_of_different_things_are_not_one_list(header, second, key, tmp_p
     with pytest.raises(UserError, match=r"several columns.*data\.label_key"):
         read(tmp_path, table)
     assert read(tmp_path, table, label_key=key) == {"train": expected(SINGLE)}
+
+
+def test_one_stray_mark_or_an_empty_column_changes_no_meaning(tmp_path, caplog):
+    table = lines("path,labels", lambda i: f"p{i}.jpg,{' '.join(SEVERAL[i]) if i else 'cat&nbsp;'}")
+    with pytest.raises(UserError, match="'cat dog' and 'cat&nbsp;'"):
+        read(tmp_path, table)
+    with pytest.raises(UserError, match="has no labels"):
+        read(tmp_path, lines("path,label,age", lambda i: f"p{i}.jpg,,{i % 3}"))
+    read(tmp_path, lines("path,label,split", lambda i: f"p{i}.jpg,{ANIMALS[i % 3] if i else 'Cat.'},"))
+    assert "nearly alike: Cat., cat" in caplog.text and "The column 'split'" in caplog.text
 
 
 def test_a_name_and_its_number_are_one_label(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import unicodedata
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -49,10 +50,10 @@ def cautions(source: Source) -> Iterator[str]:
         )
     spellings = collections.defaultdict(list)
     for name in dict.fromkeys(source.class_names):
-        spellings[name.casefold()].append(name)
+        spellings[unicodedata.normalize("NFKC", name).casefold().strip(".,;:'\"") or name].append(name)
     # Cat beside cat is usually a slip, but A and a are two letters.
     if twins := [", ".join(names) for names in spellings.values() if len(names) > 1]:
-        yield f"{source.name} has classes that differ only in letter case: {'; '.join(twins[:5])}."
+        yield f"{source.name} has classes that are spelt nearly alike: {'; '.join(twins[:5])}."
     if (trained := class_counts(source, "train")) is None:
         return
     held = [counts for role in ("validation", "test") if (counts := class_counts(source, role)) is not None]

@@ -10,7 +10,8 @@ from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
 WORDS = frozenset(
-    {"nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "?", "-", "-1"}
+    {"nan", "NaN", "NAN", "inf", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None", "?", "-", "-1"}
+    | {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}  # A spreadsheet's errors.
 )
 
 

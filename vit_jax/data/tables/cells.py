@@ -231,7 +231,7 @@ def _body(name: str, header: Row | None, rows: Sequence[Row], path: int, ids: Fi
             yield row
         elif is_remark:
             continue
-        elif ids and row.cell(path) and not (is_lone and " " in row.cells[0]):
+        elif ids and row.cell(path) and (not is_lone or len(rows[0].cells) == 1 or ids.knows(row.cell(path))):
             yield row
         elif is_lone and not any(map(listing.is_image, row.cells)):  # A footnote.
             logger.warning("%s, line %d: ignoring %r.", name, row.line, "".join(row.cells))

@@ -1,5 +1,6 @@
 """Decides which of a table's columns hold the split and the labels, or says which key would."""
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -13,10 +14,13 @@ from vit_jax.errors import UserError, unknown
 _NUMBER_TITLE = re.compile(r"(label|class|category)[ _-]?(id|idx|index|number)")
 _SPLIT_TITLES = ("split", "set", "subset", "partition")
 _MEASUREMENTS = {"width", "height", "size", "xmin", "xmax", "ymin", "ymax"}
-YES = {"1", "1.0", "1,0", "true", "yes", "y", "x"}
-NO = {"0", "0.0", "0,0", "false", "no", "n", ""}
-MINUS_ONE = {"-1", "-1.0"}
-_UNKNOWN = MINUS_ONE | {word.casefold() for word in missing.WORDS}
+_ANSWERS: dict[str | float, str] = {
+    **dict.fromkeys(("true", "yes", "y", "x", 1), "yes"),
+    **dict.fromkeys(("false", "no", "n", 0), "no"),
+    **dict.fromkeys(map(str.casefold, missing.WORDS), "unknown"),
+    -1: "-1",
+    "": "blank",
+}
 
 
 class Columns(NamedTuple):
@@ -44,7 +48,7 @@ def choose(spec: SourceSpec, table: Table, classes: Collection[str] = ()) -> Col
         return Columns(table.path, labels, split, flags, one_per_class=True)
     if table.header and labels:  # Further labels may run on past the last title.
         last_title = max(column for column, cell in enumerate(table.header.cells) if cell)
-        labels += [column for column in others if column > last_title == labels[-1]]
+        labels = labels + [column for column in others if column > last_title == labels[-1]]
     if len(labels) > 1 and len(declared) < 2 and not spec.multi_label and spec.layout == "auto":
         labels = labels if _is_one_list(table, labels) else declared or [_only_one(table, labels)]
     return Columns(table.path, labels, split, flags)
@@ -58,8 +62,15 @@ def _declared_labels(spec: SourceSpec, table: Table) -> list[int]:
     return [table.column("label_key", key) for key in keys]
 
 
+@functools.lru_cache(maxsize=1024)
+def answer(cell: str) -> str | None:
+    """What a cell of a yes-or-no column says. None if it is no such cell."""
+    is_number = re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", cell)
+    return _ANSWERS.get(float(cell.replace(",", ".")) if is_number else cell.casefold())
+
+
 def _is_indicator(cells: Sequence[str]) -> bool:
-    return {cell.casefold() for cell in set(cells)} <= YES | NO | _UNKNOWN
+    return all(map(answer, set(cells)))
 
 
 def _titled(table: Table, columns: Collection[int]) -> list[int]:
@@ -114,6 +125,9 @@ def _likely_labels(spec: SourceSpec, table: Table, others: dict[int, list[str]])
     count = len(table.rows)
     # Row numbers and ids are no labels. In a handful of rows, chance makes labels look like them.
     repeating = [column for column, cells in others.items() if len(set(cells)) < count or count < 10]
+    titles = _titled(table, range(len(table.header.cells) if table.header else 0))
+    if titles and not any(any(table.values(column)) for column in titles):
+        return []  # The label column is empty, and its neighbours are no substitute.
     if table.header is None or len(others) < 2:
         return repeating or list(others)
     titled = _titled(table, others)
@@ -124,16 +138,21 @@ def _likely_labels(spec: SourceSpec, table: Table, others: dict[int, list[str]])
     possible = [column for column in repeating if table.title(column).casefold() not in _MEASUREMENTS]
     indicators = [column for column in possible if _is_indicator(others[column])]
     rivals = [c for c in possible if c not in indicators and 1 < len(set(others[c])) < count]
-    if len(indicators) > 1 and not rivals:  # A class with no images may have an empty column.
+    if len(indicators) > 1 and not rivals:
         return indicators
     if len(indicators) > 1:
         raise UserError(
-            f"{table.name} could have its labels in {_listed(table, rivals)}, or in a column for each class. "
+            f"{table.name} could have its labels in {_listed(table, rivals)} (such as "
+            f"{_oddest(others[rivals[0]])!r}), or in a column for each class. "
             f"Choose one with data.label_key, or list the classes: "
             f"data.label_key={','.join(map(table.title, indicators))}"
         )
     varying = [column for column in possible if len(set(others[column])) > 1]
     return [_only_one(table, varying or possible or list(others))]
+
+
+def _oddest(cells: Sequence[str]) -> str:
+    return next(cell for cell in cells if not answer(cell))
 
 
 def _is_one_list(table: Table, columns: Sequence[int]) -> bool:
@@ -172,7 +191,7 @@ def splits(spec: SourceSpec, table: Table, columns: Columns) -> list[str] | None
         flagged = {str(roles.role_of(table.title(column))): column for column in columns.flags}
         rest = next((role for role in ("train", "test") if role not in flagged), "validation")
         return [
-            next((role for role, column in flagged.items() if row.cell(column).casefold() in YES), rest)
+            next((role for role, column in flagged.items() if answer(row.cell(column)) == "yes"), rest)
             for row in table.rows
         ]
     if columns.split is None:
@@ -198,7 +217,7 @@ def describe(table: Table, columns: Columns) -> tuple[str, list[str]]:
     splitting = [*columns.flags] if columns.split is None else [columns.split]
     used = {columns.path, *columns.labels, *splitting}
     unused = [c for c in range(max(len(row.cells) for row in table.rows)) if c not in used]
-    unused = [column for column in unused if any(table.values(column))]
+    unused = [c for c in unused if any(table.values(c)) or (table.header and table.header.cell(c))]
     uses = {
         "images": [columns.path],
         "a class in each of" if columns.one_per_class else "labels": columns.labels,

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from vit_jax.data import files, missing, roles
 from vit_jax.data.specs import SourceSpec
 from vit_jax.data.tables.cells import Table
-from vit_jax.data.tables.columns import MINUS_ONE, NO, YES, Columns
+from vit_jax.data.tables.columns import Columns, answer
 from vit_jax.errors import UserError
 
 Labels = tuple[str, ...] | None  # None if the row is not labelled; empty if it rightly has no labels.
@@ -45,8 +45,11 @@ def read(spec: SourceSpec, table: Table, columns: Columns, splits: Sequence[str]
 
 
 def _class_name(cell: str) -> str:
-    """A column of class numbers often comes back from pandas or a spreadsheet as 12.0, or 12,00."""
-    return re.sub(r"^(-?\d+)(\.0+|,00+)$", r"\1", files.composed(" ".join(cell.split())))
+    """A column of class numbers often comes back from pandas, NumPy or a spreadsheet as 12.0 or 1.2e+01."""
+    name = files.composed(" ".join(cell.split()))
+    if re.fullmatch(r"-?\d\.\d+[eE]\+0\d", name) and float(name).is_integer():
+        return str(int(float(name)))
+    return re.sub(r"^(-?\d+)\.0$", r"\1", name)
 
 
 def _as_lists(
@@ -66,30 +69,32 @@ def _as_lists(
         return {text: _items(text[1:-1]) for text in texts}, "lists in brackets"
     if spec.multi_label is False:
         return whole, ""
-    if texts and all(re.fullmatch(r"\d+,0", text) for text in texts):  # Numbers with a decimal comma.
-        return {text: [text[:-2]] for text in texts}, ""
+    if texts and all(re.fullmatch(r"\d+,00?", text) for text in texts):  # Numbers with a decimal comma.
+        return {text: [text.partition(",")[0]] for text in texts}, ""
     # ImageNet's class names have commas in them, so commas surely separate only where lists are announced.
     sure = "[;|,]" if announced else "[;|]"
-    if used := sorted({mark for text in texts for mark in re.findall(sure, text)}):
-        return cut(sure), f"separated by {' '.join(used)}"
+    marked = {text for text in texts if re.search(sure, text)}
     for separator, word in _DOUBTFUL.items() if spec.layout == "auto" else ():
         lists = cut(re.escape(separator))
         if _are_vectors(lists.values()):
             return lists, f"separated by {word}"
-        plainly, perhaps = _combinations(lists.values())
-        if perhaps < 0.5:
+        plain = [each for text, each in lists.items() if text not in marked]
+        plainly, perhaps = _combinations(plain)
+        if perhaps < 0.5 or sum(len(each) > 1 for each in plain) <= len(marked):
             continue
-        parts = {part for each in lists.values() for part in each}
-        alone = {each[0] for each in lists.values() if len(each) == 1}
+        parts = {part for each in plain for part in each}
+        alone = {each[0] for each in plain if len(each) == 1}
         are_numbers = separator in " ," and "".join(parts).isdigit()
-        if parts <= alone or are_numbers or (announced and plainly > 0.5):
+        if not marked and (parts <= alone or are_numbers or (announced and plainly > 0.5)):
             return lists, f"separated by {word}"
-        example = min(text for text, each in lists.items() if len(each) > 1)
+        examples = [min(text for text, each in lists.items() if len(each) > 1 and text not in marked)]
         raise UserError(
-            f"{name} has labels such as {example!r}, which may be one class or several. Set "
-            f"data.label_separator={word} if they are several, and data.label_separator=none if not."
+            f"{name} has labels such as {' and '.join(map(repr, examples + sorted(marked)[:1]))}, which may be "
+            f"one class or several. Set data.label_separator={word} if they are several, and "
+            "data.label_separator=none if not."
         )
-    return whole, ""
+    used = sorted({mark for text in marked for mark in re.findall(sure, text)})
+    return (cut(sure), f"separated by {' '.join(used)}") if used else (whole, "")
 
 
 def _names(parts: Sequence[str]) -> list[str]:
@@ -116,16 +121,20 @@ def _combinations(lists: Collection[list[str]]) -> tuple[float, float]:
     Such a list extends another, or has a part that moves. In "ace of spades", each part keeps its place.
     """
     distinct = {tuple(each) for each in lists}
-    uses = collections.Counter(part for each in distinct for part in set(each))
+    uses = collections.defaultdict(set)
+    for each in distinct:
+        for part in each:
+            uses[part].add(each)
     sets = {frozenset(each) for each in distinct}
     longer = [each for each in distinct if len(each) > 1]
     moving = {each[0] for each in longer} & {each[-1] for each in longer}
     plainly = perhaps = 0
     for each in longer:
         if moving & {*each} or any({*each} - {part} in sets or {part} in sets for part in each):
-            recurring = sum(uses[part] > 1 for part in each)
-            plainly += recurring == len(each)
-            perhaps += recurring >= max(2, len(each) - 1)
+            recurring = [uses[part] for part in each if len(uses[part]) > 1]
+            plainly += len(recurring) == len(each)
+            # Words that always come together, as in "hot dog" and "not hot dog", are one part.
+            perhaps += len(recurring) >= len(each) - 1 and any(use != recurring[0] for use in recurring)
     return plainly / max(len(longer), 1), perhaps / max(len(longer), 1)
 
 
@@ -133,12 +142,11 @@ def _from_indicators(
     spec: SourceSpec, names: Sequence[str], columns: Sequence[Sequence[str]]
 ) -> list[Labels]:
     """-1 is "no" in a table that has no 0, as CelebA's, and otherwise "not known"."""
-    rows = [[cell.casefold() for cell in row] for row in zip(*columns, strict=True)]
-    has_zero = any(cell in NO - {""} for row in rows for cell in row)
-    known = YES | NO | (set() if has_zero else MINUS_ONE)
+    rows = [[*map(answer, row)] for row in zip(*columns, strict=True)]
+    unknown = {"unknown", "-1"} if any("no" in row for row in rows) else {"unknown"}
     labels: list[Labels] = [
-        tuple(name for name, cell in zip(names, row, strict=True) if cell in YES)
-        if spec.unlabelled == "keep" or known.issuperset(row)
+        tuple(name for name, cell in zip(names, row, strict=True) if cell == "yes")
+        if spec.unlabelled == "keep" or unknown.isdisjoint(row)
         else None
         for row in rows
     ]
