@@ -89,8 +89,8 @@ def _as_lists(
             return lists, f"separated by {word}"
         examples = [min(text for text, each in lists.items() if len(each) > 1 and text not in marked)]
         raise UserError(
-            f"{name} has labels such as {' and '.join(map(repr, examples + sorted(marked)[:1]))}, which may be "
-            f"one class or several. Set data.label_separator={word} if they are several, and "
+            f"{name} has labels such as {' and '.join(map(repr, examples + sorted(marked)[:1]))}, which may "
+            f"be one class or several. Set data.label_separator={word} if they are several, and "
             "data.label_separator=none if not."
         )
     used = sorted({mark for text in marked for mark in re.findall(sure, text)})
