@@ -71,3 +71,58 @@ def test_axial_resnets_tables_are_resized_and_its_statistics_kept():
     assert_close(new["width"], old["width"], 0)
     assert_close(new["height"]["relative_key"][::2], old["height"]["relative_key"])
     assert_close(variables["batch_stats"], source.batch_stats, 0)
+
+
+def kept_logits(source, names):
+    variables, report = adapt(source, source.spec, num_classes=len(names), keep_head=True, class_names=names)
+    return outputs(
+        weights.Weights(source.spec, variables["params"], source.preprocessing), pixels(source)
+    ), report
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "columns"),
+    [
+        (("ant", "bee", "cow"), ["cow", "ant", "bee"], [2, 0, 1]),
+        (("ant", "bee", "cow"), ["cow", "ant"], [2, 0]),
+        (("sea lion", "bee", "cow, ox"), ["Ox", "sea_lion"], [2, 0]),
+        (("1", "2", "10"), ["1", "10", "2"], [0, 2, 1]),
+    ],
+)
+def test_a_kept_head_is_matched_by_name(labels, names, columns, caplog):
+    source = random_weights(vit(pre_logits=8), labels=labels)
+    logits, report = kept_logits(source, names)
+    np.testing.assert_allclose(logits, outputs(source, pixels(source))[:, columns], atol=1e-6)
+    assert "matched by name" in str(report) and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "warns"),
+    [
+        (("ant", "bee", "cow"), ["fourmi", "abeille", "vache"], True),
+        (("ant", "bee", "cow"), ["ant", "wasp", "cow"], True),
+        (("ant", "bee", "cow"), ["0", "1", "2"], True),
+        (("0", "1", "2"), ["1", "2", "3"], True),
+        (("LABEL_0", "LABEL_1", "LABEL_2"), ["ant", "bee", "cow"], True),
+        (None, ["0", "1", "2"], False),
+        (("crane", "bee", "crane"), ["crane", "bee", "crane"], False),
+    ],
+)
+def test_without_names_to_go_by_a_kept_head_stays_in_order(labels, names, warns, caplog):
+    source = random_weights(vit(pre_logits=8), labels=labels)
+    np.testing.assert_array_equal(kept_logits(source, names)[0], outputs(source, pixels(source)))
+    assert ("in order" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["bee", "ant", "dog"], r"1 of the data's 3 .*: 'dog'\. It has 'ant', 'bee', '蝶'"),
+        (["ant", "bee", "蝶", "dog"], "1 of the data's 4"),
+        (["Ant", "ant"], "'Ant', 'ant'"),
+        (["cat", "dog"], "has 3 classes, but the data has 2"),
+    ],
+)
+def test_names_that_match_in_part_are_refused(names, message):
+    with pytest.raises(UserError, match=message):
+        kept_logits(random_weights(vit()), names)

@@ -4,11 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
+import timm
 import torch
+import torchvision
 
 from tests.weights.examples import random_weights, vit
 from vit_jax import UserError, weights
@@ -99,7 +103,7 @@ def test_things_that_are_not_weights(tmp_path):
     (tmp_path / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1")
     for location, message in {
         tmp_path / "data.npz": "it holds x_train",
-        tmp_path / "objects.npz": "at tensor 'params'",
+        tmp_path / "objects.npz": "Python objects at tensor 'params'",
         tmp_path / "pointer.bin": "git lfs pull",
         tmp_path: "no config.json",
         tmp_path / "absent.npz": "does not exist",
@@ -108,6 +112,65 @@ def test_things_that_are_not_weights(tmp_path):
     }.items():
         with pytest.raises(UserError, match=message):
             weights.read(location)
+
+
+def timm_state(name="vit_tiny_patch16_224", **options):
+    tiny = dict(img_size=8, patch_size=4, embed_dim=16, depth=1, num_heads=2) if "patch" in name else {}
+    return timm.create_model(name, num_classes=2, **tiny, **options).state_dict()
+
+
+def save_archive(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/config.json", "{}")
+
+
+def save_convolutional_stem(path):
+    stem = [torchvision.models.vision_transformer.ConvStemConfig(4, 3, 2)]
+    torch.save(
+        torchvision.models.VisionTransformer(4, 2, 1, 2, 8, 8, conv_stem_configs=stem).state_dict(), path
+    )
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch has deprecated TorchScript and quantised tensors.
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda path: torch.save(torch.nn.Linear(2, 2), path), "whole pickled module"),
+        (
+            lambda path: torch.save(torch.nn.Linear(2, 2), path, _use_new_zipfile_serialization=False),
+            "whole pickled",
+        ),
+        (lambda path: torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(str(path)), "TorchScript"),
+        (lambda path: torch.save({"w": torch.ones(2).to(torch.float8_e4m3fn)}, path), "special tensors"),
+        (
+            lambda path: torch.save({"w": torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)}, path),
+            "quantised",
+        ),
+        (
+            lambda path: safetensors.torch.save_file({"w": torch.ones(2).to(torch.float8_e4m3fn)}, path),
+            "float32",
+        ),
+        (lambda path: torch.save({"net": torch.nn.Linear(2, 2).state_dict()}, path), r"holds net\.bias"),
+        (
+            lambda path: torch.save(timm_state("deit_tiny_distilled_patch16_224"), path),
+            "dist_token.* variant",
+        ),
+        (lambda path: torch.save(timm_state(reg_tokens=2), path), "reg_token.* variant"),
+        (
+            lambda path: torch.save(timm_state("resnext50_32x4d", layers=(1, 1, 1, 1)), path),
+            "shape.* variant",
+        ),
+        (lambda path: torch.save(timm_state("resnet50d", layers=(1, 1, 1, 1)), path), "not a model that"),
+        (save_convolutional_stem, "convolutional stem"),
+        (save_archive, "zip archive of other files"),
+        (lambda path: path.write_text('{"abc": {"d": 1}}'), "not a weights file"),
+    ],
+)
+def test_a_sound_file_is_told_what_it_is(save, message, tmp_path):
+    save(tmp_path / "model.pt")
+    with pytest.raises(UserError, match=message) as raised:
+        weights.read(tmp_path / "model.pt", num_heads=2)
+    assert "damaged" not in str(raised.value) and "truncated" not in str(raised.value)
 
 
 @pytest.mark.slow

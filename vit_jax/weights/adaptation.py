@@ -1,7 +1,7 @@
 """Fits pretrained weights to the model that is about to be trained."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
 from vit_jax.models.positions import resize_positions, stretch
-from vit_jax.weights import position_tables
+from vit_jax.weights import classes, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.layout import flatten, unflatten
 
@@ -26,7 +26,7 @@ class Report:
     resized: list[str]
     new: list[str]
     dropped: list[str]
-    differences: list[str]  # Constants that moved. They change outputs slightly, and training absorbs them.
+    differences: list[str]  # Constants that moved, which training absorbs, and a kept head's new order.
 
     def __str__(self) -> str:
         loaded = [f"{name} ({count:,} parameters)" for name, count in self.loaded.items()]
@@ -43,10 +43,12 @@ def adapt(
     target_spec: ModelSpec,
     image_size: tuple[int, int],
     keep_head: bool = False,
+    class_names: Sequence[str] | None = None,
 ) -> tuple[dict[str, Any], Report]:
     """The target's variables that `weights` supplies, and what was done.
 
     As in the paper, fine-tuning drops the whole head, pre-logits included, and interpolates positions.
+    A kept head is matched to `class_names`, which may be any of its classes in any order.
     """
     origin = weights.origin or "the given weights"
     differences = []
@@ -64,6 +66,12 @@ def adapt(
     params = {"backbone": _resize(weights, target["backbone"], image_size)}
     if keep_head:
         params |= _kept_head(origin, weights, target)
+        columns = classes.columns_to_keep(weights, class_names or (), target["head"]["bias"].shape[0])
+        if columns != list(range(weights.num_classes)):
+            params["head"] = {name: np.take(x, columns, axis=-1) for name, x in params["head"].items()}
+            differences.append(
+                f"head: {len(columns):,} of its {weights.num_classes:,} classes, matched by name"
+            )
     variables = {"params": params, **({"batch_stats": weights.batch_stats} if weights.batch_stats else {})}
     for collection, tree in variables.items():
         for part in tree:
@@ -139,10 +147,6 @@ def _kept_head(origin: str, weights: Weights, target: Mapping[str, Any]) -> dict
         raise UserError(
             f"The head of {origin} is {' and '.join(theirs)}, but the model to train has "
             f"{' and '.join(ours) or 'none'}. {cure}"
-        )
-    if (wanted := target["head"]["bias"].shape[0]) != weights.num_classes:
-        raise UserError(
-            f"The head of {origin} has {weights.num_classes} classes, but the data has {wanted}. {cure}"
         )
     return {part: weights.params[part] for part in theirs}
 

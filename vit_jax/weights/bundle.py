@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models.spec import ModelSpec
 
@@ -17,10 +19,17 @@ class Weights:
     labels: tuple[str, ...] | None = None
     sigmoid: bool = False  # The head was trained with a sigmoid loss, so its scores are independent.
     origin: str = ""  # Where they were read from, for messages.
+    regression: bool = False  # The head gives quantities, so its scores are its logits.
 
     @property
     def num_classes(self) -> int:
         return len(self.params["head"]["bias"]) if "head" in self.params else 0
+
+    def scores(self, logits: Any) -> Any:
+        """What the head's outputs mean: probabilities, unless it is a regression's."""
+        if self.regression:
+            return logits
+        return jax.nn.sigmoid(logits) if self.sigmoid else jax.nn.softmax(logits)
 
     @property
     def variables(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's folder, on disk, in a bucket or on the Hugging Face Hub, and the settings files in it."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -7,7 +8,8 @@ from typing import Any
 
 from vit_jax import storage
 from vit_jax.errors import UserError
-from vit_jax.weights import containers, hub
+from vit_jax.weights import containers, hub, unwrapping
+from vit_jax.weights.listings import Listing
 from vit_jax.weights.tensors import Tensors
 
 TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -73,7 +75,7 @@ class Folder:
             raise UserError(f"{self.origin}/{name} should hold a JSON object.")
         return Settings(f"{self.origin}/{name}", values)
 
-    def tensors(self, candidates: tuple[str, ...] = TENSOR_FILES) -> Tensors:
+    def tensors(self, candidates: tuple[str, ...] = TENSOR_FILES, key: str = "") -> Tensors:
         fault = None
         for name in (form for whole in candidates for form in (whole, f"{whole}.index.json")):
             try:
@@ -82,16 +84,18 @@ class Folder:
             except hub.Unanswered as error:  # The same weights may be cached in another form.
                 fault = fault or error
                 continue
-            if name in candidates or not (index := self.settings(name)):
-                return self._open(name)
-            shards = map(self._open, sorted(set(map(str, index.get("weight_map", {}).values()))))
-            return Tensors(index.origin, {key: x for shard in shards for key, x in shard.arrays.items()})
+            index = None if name in candidates else self.settings(name)
+            files = sorted(set(map(str, index.get("weight_map", {}).values()))) if index else [name]
+            with contextlib.ExitStack() as stack:
+                shards = [stack.enter_context(self._listed(file)) for file in files]
+                whole = Listing({tensor: x for shard in shards for tensor, x in shard.tensors.items()})
+                return unwrapping.unwrap(whole, f"{self.origin}/{name}", key)[0]
         raise fault or UserError(f"{self.origin} has no weights: expected {' or '.join(candidates)}.")
 
-    def _open(self, name: str) -> Tensors:
+    def _listed(self, name: str) -> contextlib.AbstractContextManager[Listing]:
         if (path := self.find(name)) is None:
             raise UserError(f"{self.origin} lacks {name}, which its index lists; fetch it again.")
-        return containers.open_file(path, f"{self.origin}/{name}").tensors
+        return containers.listed(path, f"{self.origin}/{name}")
 
 
 def stored(path: storage.Path) -> Folder:

@@ -4,14 +4,14 @@ import logging
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import ModelSpec
-from vit_jax.weights import constants, layout, npz, position_tables
+from vit_jax.weights import constants, layout, npz
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.layout import FLAX_LEAVES, Layout, inexpressible, nested
+from vit_jax.weights.position_tables import Size
 from vit_jax.weights.tensors import Shape, Tensors
 
 log = logging.getLogger(__name__)
 
-_PREFIXES = ("", "params/", "opt/target/", "params/img/", "img/")
 _TABLES = ("Transformer/posembed_input/pos_embedding", "pos_embedding", "Transformer/pos_embedding")
 # Before Linen, Flax numbered a module's layers in one sequence; the released files are of that age.
 _RELEASED = ("MultiHeadDotProductAttention_1", "LayerNorm_2", "MlpBlock_3")
@@ -58,18 +58,12 @@ def _layout(names: tuple[str, str, str], table: str, num_heads: int) -> Layout:
     return Layout(modules, FLAX_LEAVES, first=(1, 1), reshape=reshape)
 
 
-def _prefix(tensors: Tensors) -> str | None:
-    found = [prefix for prefix in _PREFIXES if tensors.under(f"{prefix}Transformer/").arrays]
-    return found[0] if found else None
-
-
 def recognises(tensors: Tensors) -> bool:
-    return _prefix(tensors) is not None
+    return bool(tensors.under("Transformer/").arrays)
 
 
-def read(tensors: Tensors, num_heads: int | None) -> Weights:
+def read(tensors: Tensors, num_heads: int | None, size: Size | None = None) -> Weights:
     noted = npz.take_note(tensors)
-    tensors = tensors.under(_prefix(tensors) or "")
     _unstack(tensors)
     names = _RELEASED if tensors.under(f"{_BLOCK}0/{_RELEASED[0]}/").arrays else _LINEN
     table = tensors.first_of(_TABLES)
@@ -95,12 +89,15 @@ def read(tensors: Tensors, num_heads: int | None) -> Weights:
         spec, preprocessing = noted.spec.replace(position="learned"), noted.preprocessing
         spec = spec.replace(**constants.of_convolutions(ModelSpec())) if spec.hybrid else spec
     else:
-        size = position_tables.square_image(tensors, table, spec) if table else Preprocessing().size
-        preprocessing = Preprocessing(size, channels)
+        preprocessing = Preprocessing(channels=channels)
         if names == _LINEN and table != _TABLES[0]:  # big_vision evaluates on a crop.
-            preprocessing = Preprocessing(size, channels, "short_side", 0.875, "area")
-    plan = _layout(names, table or _TABLES[0], spec.num_heads)
-    return npz.finish(plan.read(tensors, spec, preprocessing, npz.outputs(tensors, "head/kernel", 2)), noted)
+            preprocessing = Preprocessing(preprocessing.size, channels, "short_side", 0.875, "area")
+    plan, num_classes = (
+        _layout(names, table or _TABLES[0], spec.num_heads),
+        npz.outputs(tensors, "head/kernel", 2),
+    )
+    weights = plan.read(tensors, spec, preprocessing, num_classes, size_is_stated=bool(noted), size=size)
+    return npz.finish(weights, noted)
 
 
 def _unstack(tensors: Tensors) -> None:

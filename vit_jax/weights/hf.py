@@ -8,61 +8,20 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
 from vit_jax.models.residual import EXPANSION, root_width
-from vit_jax.weights import constants, hf_processor, layout, notes, position_tables
+from vit_jax.weights import constants, hf_layouts, hf_processor, layout, notes, places
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.folders import Settings
-from vit_jax.weights.layout import Layout, inexpressible, nested
+from vit_jax.weights.layout import QKV, Layout, inexpressible
+from vit_jax.weights.position_tables import Size
 from vit_jax.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-_VIT_BLOCK = {
-    "attention_norm": "layernorm_before",
-    **{f"attention/{name}": f"attention.attention.{name}" for name in ("query", "key", "value")},
-    "attention/out": "attention.output.dense",
-    "mlp_norm": "layernorm_after",
-    "mlp/hidden": "intermediate.dense",
-    "mlp/out": "output.dense",
-}
-_BIT_UNIT = {
-    **{f"{kind}{i}": f"{kind}{i}" for kind in ("conv", "norm") for i in (1, 2, 3)},
-    "shortcut_conv": "downsample.conv",
-}
-_RESNET_UNIT = {
-    **{f"conv{i + 1}": f"layer.{i}.convolution" for i in range(3)},
-    **{f"norm{i + 1}": f"layer.{i}.normalization" for i in range(3)},
-    "shortcut_conv": "shortcut.convolution",
-    "shortcut_norm": "shortcut.normalization",
-}
-# A classifier keeps all but its head under the model type's name; a bare encoder has no prefix.
-_MODULES = {
-    "vit": {
-        "patch_embedding": "embeddings.patch_embeddings.projection",
-        "class_token": "embeddings.cls_token",
-        "position": "embeddings.position_embeddings",
-        **nested("block_{}/", "encoder.layer.{}.", _VIT_BLOCK),
-        "final_norm": "layernorm",
-        "pre_logits": "pooler.dense",
-    },
-    "bit": {
-        "root_conv": "embedder.convolution",
-        **nested("stage_{}/unit_{}/", "encoder.stages.{}.layers.{}.", _BIT_UNIT),
-        "final_norm": "norm",
-    },
-    "resnet": {
-        "root_conv": "embedder.embedder.convolution",
-        "root_norm": "embedder.embedder.normalization",
-        **nested("stage_{}/unit_{}/", "encoder.stages.{}.layers.{}.", _RESNET_UNIT),
-    },
-}
-_FIRST_TENSORS = {
-    "vit": "embeddings.patch_embeddings.projection.weight",
-    "bit": "embedder.convolution.weight",
-    "resnet": "embedder.embedder.convolution.weight",
-}
+_FIRST_TENSORS = places.first_tensors("hf")
 _GELUS = {
     "gelu": "erf",
     "gelu_python": "erf",
@@ -70,77 +29,87 @@ _GELUS = {
     "gelu_new": "tanh",
     "gelu_fast": "tanh",
 }
-_MULTI_LABEL = "multi_label_classification"
-
-
-def _layout(family: str, prefix: str) -> Layout:
-    head = "classifier" if family == "vit" else "classifier.1"
-    return Layout({**nested("", prefix, _MODULES[family]), "head": head})
+_MULTI_LABEL, _REGRESSION = "multi_label_classification", "regression"
 
 
 def family_of(tensors: Tensors) -> str | None:
     """Which model a file without its config.json holds, if it is one of these."""
-    for family, name in _FIRST_TENSORS.items():
-        if name in tensors or f"{family}.{name}" in tensors:
-            return family
-    return None
+    prefixes = ("", *(f"{family}." for family in hf_layouts.FAMILIES))
+    return next(filter(None, (places.family_of(tensors.arrays, "hf", prefix) for prefix in prefixes)), None)
 
 
 def check_supported(config: Settings) -> str:
-    return config.choose("model_type", "", {family: family for family in _MODULES})
+    return config.choose("model_type", "", {family: family for family in hf_layouts.FAMILIES})
 
 
-def read(tensors: Tensors, config: Settings, processor: Settings | None, num_heads: int | None) -> Weights:
+def read(
+    tensors: Tensors,
+    config: Settings,
+    processor: Settings | None,
+    num_heads: int | None,
+    size: Size | None = None,
+) -> Weights:
     family = check_supported(config)
-    prefix = "" if _FIRST_TENSORS[family] in tensors else f"{family}."
-    plan = _layout(family, prefix)
+    prefix = f"{family}." if tensors.under(f"{family}.").arrays else ""
+    plan = hf_layouts.of(family, prefix, as_loaded=bool(tensors.under(f"{prefix}layers.").arrays))
     tensors.discard(r".*\.(num_batches_tracked|mask_token)")
     head = plan.modules["head"] + ".weight"
     has_head = tensors.first_of((head, plan.modules["head"] + ".bias"))
-    if has_head:  # transformers' classifier reads the class token, though older files carry a pooler too.
+    if has_head and tensors.under(f"{prefix}pooler.").arrays:
+        log.warning(
+            f"Dropped from {tensors.origin}: the pooler, as transformers' classifier reads the class token."
+            " If your model reads pooler_output, its outputs differ from those of vit-jax."
+        )
         tensors.discard(r"(vit\.)?pooler\..*")
     num_classes = tensors.shape(head, 2)[0] if has_head else 0
     width, channels, patch_size, _ = tensors.shape(prefix + _FIRST_TENSORS[family], 4)
 
-    size = None
+    stated = None
     if family == "vit":
-        spec = _vit_spec(tensors, prefix, config, num_heads, width, patch_size)
-        if "image_size" in config.values:
-            size = config.sides("image_size", ())
-        else:
-            size = position_tables.square_image(tensors, plan.modules["position"], spec)
+        spec = _vit_spec(tensors, plan, config, num_heads, width, patch_size)
+        stated = config.sides("image_size", ()) if "image_size" in config.values else None
     else:
         spec = _resnet_spec(tensors, prefix, config, family, width)
+    only_size = Preprocessing(stated or Preprocessing().size, channels)
+    weights = plan.read(tensors, spec, only_size, num_classes, size_is_stated=bool(stated), size=size)
+
+    noted = notes.read(config.section(notes.KEY)) if notes.KEY in config.values else None
+    fixed_size = weights.preprocessing.size if family == "vit" else None
     if processor is None:
         log.warning("%s has no preprocessor_config.json; assuming transformers' defaults.", tensors.origin)
-    preprocessing = hf_processor.read(processor or Settings("", {}), family, channels, size)
-
-    weights = dataclasses.replace(
-        plan.read(tensors, spec, preprocessing, num_classes),
-        labels=_labels(config, num_classes),
-        sigmoid=config.get("problem_type", "") == _MULTI_LABEL,
-    )
-    if notes.KEY not in config.values:
+    if noted and processor and hf_processor.describes(processor, noted.preprocessing, fixed_size):
+        preprocessing = noted.preprocessing
+    else:
+        preprocessing = hf_processor.read(processor or Settings("", {}), family, channels, fixed_size)
+    weights = dataclasses.replace(weights, preprocessing=preprocessing, labels=_labels(config, num_classes))
+    weights = with_problem_type(weights, config)
+    if not noted:
         return weights
-    noted = notes.read(config.section(notes.KEY))
     return constants.convert(
         notes.refine(weights, noted, hf_processor.write), constants.of_convolutions(noted.spec)
     )
 
 
+def with_problem_type(weights: Weights, config: Settings) -> Weights:
+    """What the logits mean to transformers' pipeline. It writes this key in timm's folders too."""
+    if not (problem := config.get("problem_type", "")):
+        return weights
+    return dataclasses.replace(weights, sigmoid=problem == _MULTI_LABEL, regression=problem == _REGRESSION)
+
+
 def _vit_spec(
-    tensors: Tensors, prefix: str, config: Settings, num_heads: int | None, width: int, patch_size: int
+    tensors: Tensors, plan: Layout, config: Settings, num_heads: int | None, width: int, patch_size: int
 ) -> ModelSpec:
+    hidden = plan.modules["block_{}/mlp/hidden"]
     width = config.get("hidden_size", width)
-    depth = config.get("num_hidden_layers", tensors.count(prefix + r"encoder\.layer\.(\d+)"))
-    mlp_dim = tensors.shape(f"{prefix}encoder.layer.0.intermediate.dense.weight", 2)[0]
-    if not config.get("qkv_bias", True):
-        for i in range(depth):
-            for name in ("query", "key", "value"):
-                bias = f"{prefix}encoder.layer.{i}.attention.attention.{name}.bias"
-                tensors.arrays.setdefault(bias, np.zeros(width, np.float32))
+    depth = config.get("num_hidden_layers", tensors.count(hidden.format(r"(\d+)")))
+    mlp_dim = tensors.shape(hidden.format(0) + ".weight", 2)[0]
+    biases = [
+        plan.modules["block_{}/attention/" + name].format(i) + ".bias" for i in range(depth) for name in QKV
+    ]
+    if not config.get("qkv_bias", bool(tensors.first_of(biases))):
+        tensors.arrays = dict.fromkeys(biases, np.zeros(width, np.float32)) | tensors.arrays
     config.require(pooler_act="tanh")
-    pooler = f"{prefix}pooler.dense.weight"
     stated = config.get("num_attention_heads", 0)
     return ModelSpec(
         width=width,
@@ -150,7 +119,7 @@ def _vit_spec(
         patch_size=patch_size,
         gelu=config.choose("hidden_act", "gelu", _GELUS),
         norm_eps=config.get("layer_norm_eps", 1e-12),
-        pre_logits=tensors.shape(pooler, 2)[0] if pooler in tensors else 0,
+        pre_logits=tensors.rows(plan.modules["pre_logits"] + ".weight"),
     )
 
 
@@ -173,15 +142,14 @@ def _resnet_spec(tensors: Tensors, prefix: str, config: Settings, family: str, w
 
 def _labels(config: Settings, num_classes: int) -> tuple[str, ...] | None:
     names = config.get("id2label", {})
-    if not names or not num_classes:
+    if not num_classes or all(name == f"LABEL_{i}" for i, name in names.items()):
         return None
     if set(names) != set(map(str, range(num_classes))):
         raise UserError(
             f"{config.origin} names {len(names)} classes in id2label, but the classifier's weight has rows "
             f"0 to {num_classes - 1}. They come from different models; fetch or save the folder again."
         )
-    labels = tuple(str(names[str(i)]) for i in range(num_classes))
-    return None if labels == _placeholders(num_classes) else labels
+    return tuple(str(names[str(i)]) for i in range(num_classes))
 
 
 def _placeholders(num_classes: int) -> tuple[str, ...]:
@@ -202,8 +170,10 @@ def write(weights: Weights) -> dict[str, bytes]:
         labels = weights.labels or _placeholders(weights.num_classes)
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: i for i, label in enumerate(labels)}
-        config["problem_type"] = _MULTI_LABEL if weights.sigmoid else None
-    plan = _layout(spec.family, f"{spec.family}." if weights.num_classes else "")
+        config["problem_type"] = (
+            _REGRESSION if weights.regression else _MULTI_LABEL if weights.sigmoid else None
+        )
+    plan = hf_layouts.of(spec.family, f"{spec.family}." if weights.num_classes else "")
     arrays = plan.write(constants.convert(weights, constants.TORCH_CONVOLUTIONS))
     constants.add_batch_counters(arrays)
     return {

@@ -24,6 +24,7 @@ TORCH_LEAVES = {
     "var": ".running_var",
 }
 FLAX_LEAVES = {leaf: f"/{leaf}" for leaf in TORCH_LEAVES}
+QKV = ("query", "key", "value")
 _NUMBERED = re.compile(r"(block|stage|unit)_(\d+)")
 
 
@@ -48,6 +49,7 @@ class Layout:
     first: tuple[int, int] = (0, 0)  # The numbers of their first stage and unit.
     # Their shape of a tensor, from its name and its shape after any transposition.
     reshape: Callable[[str, Shape], Shape] = lambda name, shape: shape
+    token_row: bool = False  # Their position table always has a row for the class token.
 
     def _place(self, path: str, shape: Shape) -> tuple[str, Shape, Shape]:
         """A parameter's foreign name, the order of its axes there, and its shape there."""
@@ -64,23 +66,35 @@ class Layout:
         return name, axes, self.reshape(name, tuple(shape[axis] for axis in axes))
 
     def read(
-        self, tensors: Tensors, spec: ModelSpec, preprocessing: Preprocessing, num_classes: int
+        self,
+        tensors: Tensors,
+        spec: ModelSpec,
+        preprocessing: Preprocessing,
+        num_classes: int,
+        *,
+        size_is_stated: bool = True,
+        size: position_tables.Size | None = None,
     ) -> Weights:
-        """Takes every tensor. A table that proves to be a fixed one changes `spec.position`."""
+        """Takes every tensor. A table that proves to be a fixed one changes `spec.position`.
+
+        Unless the file states the image size, it comes from the position table and the user's `size`.
+        """
         bare = spec.replace(position="none") if spec.is_transformer else spec
-        variables: dict[str, Any] = {"batch_stats": {}}
-        for collection, shapes in variable_shapes(bare, preprocessing, num_classes).items():
-            flat = {}
-            for path, leaf in flatten(shapes).items():
-                name, axes, shape = self._place(path, leaf.shape)
-                array = tensors.take(name, shape).reshape([leaf.shape[axis] for axis in axes])
-                flat[path] = np.ascontiguousarray(array.transpose(np.argsort(axes)))
-            variables[collection] = unflatten(flat)
-        weights = Weights(spec, variables["params"], preprocessing, variables["batch_stats"])
-        if spec.is_transformer and spec.position == "learned":
-            weights = position_tables.take_table(tensors, self.modules["position"], weights)
-        tensors.check_all_taken()
-        return weights
+        shapes = flatten(variable_shapes(bare, preprocessing, num_classes))
+        places = {path: self._place(path.partition("/")[2], leaf.shape) for path, leaf in shapes.items()}
+        tables = [self.modules["position"]] if spec.is_transformer and spec.position == "learned" else []
+        tensors.check_only([*(name for name, _, _ in places.values()), *tables])
+        flat = {}
+        for path, (name, axes, shape) in places.items():
+            array = tensors.take(name, shape).reshape([shapes[path].shape[axis] for axis in axes])
+            flat[path] = np.ascontiguousarray(array.transpose(np.argsort(axes)))
+        variables = unflatten(flat)
+        for table in tables:
+            stated = preprocessing.size if size_is_stated else None
+            found = position_tables.image_size(tensors, table, spec, stated, size, self.token_row)
+            preprocessing = dataclasses.replace(preprocessing, size=found)
+        weights = Weights(spec, variables["params"], preprocessing, variables.get("batch_stats", {}))
+        return position_tables.take_table(tensors, tables[0], weights) if tables else weights
 
     def write(self, weights: Weights) -> dict[str, np.ndarray]:
         arrays = {}
@@ -96,6 +110,16 @@ class Layout:
 def nested(ours: str, theirs: str, inner: Mapping[str, str]) -> dict[str, str]:
     """Rows of a layout that share a prefix on each side."""
     return {ours + name: theirs + foreign for name, foreign in inner.items()}
+
+
+def split_qkv(tensors: Tensors, fused: str, joint: str, width: int, has_bias: bool) -> None:
+    """Makes `FUSED[query].weight` and so on from the thirds of one layer. `joint` comes before "weight"."""
+    kernel = tensors.take(f"{fused}{joint}weight", (3 * width, width))
+    bias = tensors.take(f"{fused}{joint}bias", (3 * width,)) if has_bias else np.zeros(3 * width, np.float32)
+    for leaf, whole in {"weight": kernel, "bias": bias}.items():
+        tensors.arrays |= {
+            f"{fused}[{name}].{leaf}": x for name, x in zip(QKV, np.split(whole, 3), strict=True)
+        }
 
 
 def attention_heads(origin: str, stated: int | None, given: int | None, width: int) -> int:

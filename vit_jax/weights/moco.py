@@ -7,6 +7,7 @@ from typing import Any
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights import timm_layouts
 from vit_jax.weights.bundle import Weights
+from vit_jax.weights.position_tables import Size
 from vit_jax.weights.tensors import Tensors
 
 _ENCODER = "base_encoder."  # Downstream work uses this one, not the momentum encoder.
@@ -18,16 +19,19 @@ IMAGENET = Preprocessing(
 
 
 def recognises(tensors: Tensors, extras: Mapping[str, Any]) -> bool:
-    return bool(tensors.under(_ENCODER).arrays) or extras.get("arch") in _HEADS
+    is_encoder = tensors.prefix.endswith((_ENCODER, "momentum_encoder."))
+    return is_encoder or bool(tensors.under(_ENCODER).arrays) or extras.get("arch") in _HEADS
 
 
-def read(tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None) -> Weights:
+def read(
+    tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None, size: Size | None = None
+) -> Weights:
     if (encoder := tensors.under(_ENCODER)).arrays:
         tensors = encoder
         tensors.discard(r"(head|fc)\.\d+\..*")  # The projector takes the classifier's place.
     stated = _HEADS.get(extras.get("arch", ""))
     weights = timm_layouts.read(
-        tensors, IMAGENET, size_is_stated=False, stated_heads=stated, given_heads=num_heads
+        tensors, IMAGENET, size_is_stated=False, stated_heads=stated, given_heads=num_heads, size=size
     )
     return (
         dataclasses.replace(weights, spec=weights.spec.replace(init="moco"))

@@ -21,6 +21,7 @@ def write(weights: Weights, labels: bool = True) -> dict[str, Any]:
         "spec": weights.spec.to_dict(),
         "preprocessing": dataclasses.asdict(weights.preprocessing),
         "sigmoid": weights.sigmoid,
+        "regression": weights.regression,
         "labels": weights.labels if labels else None,
     }
 
@@ -33,9 +34,13 @@ def read(note: Settings) -> Weights:
         spec = ModelSpec.from_dict(note.get("spec", {}))
         preprocessing = Preprocessing.from_dict(note.get("preprocessing", {}))
     except TypeError as error:
-        raise UserError(f"{note.origin} has a damaged {KEY} entry ({error}); export it again.") from None
+        raise UserError(
+            f"{note.origin} has a {KEY} entry that this vit-jax does not understand ({error}). Upgrade to"
+            " the version that wrote it, or export it again."
+        ) from None
     labels = tuple(note.get("labels", [])) or None
-    return Weights(spec, {}, preprocessing, labels=labels, sigmoid=note.get("sigmoid", False))
+    sigmoid, regression = note.get("sigmoid", False), note.get("regression", False)
+    return Weights(spec, {}, preprocessing, labels=labels, sigmoid=sigmoid, regression=regression)
 
 
 def refine(weights: Weights, noted: Weights, render: Callable[[Preprocessing], object]) -> Weights:

@@ -26,7 +26,7 @@ def take_note(tensors: Tensors) -> Weights | None:
     try:
         values = dict(json.loads(tensors.arrays.pop(notes.KEY).tobytes()))
     except (ValueError, TypeError):
-        raise tensors.error(notes.KEY, "is not the JSON that an export writes") from None
+        raise tensors.error(notes.KEY, "is not the JSON that an export writes", "Export it again.") from None
     return notes.read(Settings(tensors.origin, values))
 
 
@@ -34,7 +34,9 @@ def finish(weights: Weights, noted: Weights | None) -> Weights:
     if noted is None:
         return dataclasses.replace(weights, sigmoid=weights.num_classes == IMAGENET_21K_CLASSES)
     weights = constants.convert(weights, constants.of_convolutions(noted.spec))
-    return dataclasses.replace(weights, labels=noted.labels, sigmoid=noted.sigmoid)
+    return dataclasses.replace(
+        weights, labels=noted.labels, sigmoid=noted.sigmoid, regression=noted.regression
+    )
 
 
 def pack(arrays: dict[str, Any], weights: Weights) -> bytes:

@@ -77,11 +77,15 @@ def read(path: storage.Path) -> Weights:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
-        raise UserError(f"{path} is truncated or damaged; fetch or export it again.") from None
+        raise UserError(f"{path} is truncated, or is not an ONNX file; fetch or export it again.") from None
     properties = {entry.key: entry.value for entry in model.metadata_props}
     if notes.KEY not in properties:
         raise UserError(f"{path} is not a whole export from vit-jax, and no other ONNX file can be read.")
-    noted = notes.read(Settings(str(path), json.loads(properties[notes.KEY])))
+    try:
+        values = dict(json.loads(properties[notes.KEY]))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} has a damaged {notes.KEY} entry; export it again.") from None
+    noted = notes.read(Settings(str(path), values))
     tensors = Tensors(str(path), {tensor.name: _array(tensor, path) for tensor in model.graph.initializer})
     num_classes = tensors.shape("params/head/bias", 1)[0] if "params/head/bias" in tensors else 0
     shapes = layout.flatten(layout.variable_shapes(noted.spec, noted.preprocessing, num_classes))

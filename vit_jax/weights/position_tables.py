@@ -1,6 +1,7 @@
 """Published formats keep positions as one [tokens, width] table. This converts ours to and from it."""
 
 import dataclasses
+import logging
 import math
 
 import numpy as np
@@ -10,7 +11,17 @@ from vit_jax.models.spec import ModelSpec
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.tensors import Tensors
 
+log = logging.getLogger(__name__)
+
 FIXED = ("sincos", "sincos_big_vision")
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """An image size from the user."""
+
+    pixels: tuple[int, int]
+    is_trained: bool  # The weights were trained at it. Otherwise it is about to be used, and may be new.
 
 
 def as_table(weights: Weights) -> np.ndarray:
@@ -25,11 +36,78 @@ def as_table(weights: Weights) -> np.ndarray:
 
 def square_image(tensors: Tensors, name: str, spec: ModelSpec) -> tuple[int, int]:
     """The image size that a table implies, for a file that does not state one."""
-    rows = tensors.shape(name, 3)[1]
-    side = math.isqrt(rows)
-    if rows - side**2 > (spec.pool == "token"):
-        raise tensors.error(name, f"has {rows} rows, which is not a square grid, and no image size is given")
-    return side * spec.stride, side * spec.stride
+    return image_size(tensors, name, spec, None, None)
+
+
+def image_size(
+    tensors: Tensors,
+    name: str,
+    spec: ModelSpec,
+    stated: tuple[int, int] | None,
+    given: Size | None,
+    token_row: bool = False,
+) -> tuple[int, int]:
+    """The image size that a table is for. It holds the number of patches, but not their grid.
+
+    `stated` is the file's own size. With `token_row`, the table is known to have a row for the class token.
+    """
+    shape = tensors.shape(name, 2 if name in tensors and tensors.arrays[name].ndim == 2 else 3)
+    rows, has_token = shape[-2], spec.pool == "token"
+    counts = [rows - has_token, *([rows] if has_token and not token_row else [])]
+    fitting = given.pixels if given and math.prod(spec.grid(given.pixels)) in counts else None
+    declare = f"add the size that it was trained at to the location, as in {_examples(counts[0], spec)}"
+    if given and given.is_trained:
+        if not fitting:
+            raise tensors.error(
+                name, f"has {rows} rows, which do not fit {_show(given.pixels)}", f"Instead, {declare}."
+            )
+        return fitting
+    if stated and math.prod(spec.grid(stated)) in (rows - has_token, rows):
+        return stated
+    if stated and not fitting:
+        problem = (
+            f"has shape {shape}, which does not fit the image size {_show(stated)} in the model's settings"
+        )
+        raise tensors.error(name, problem, f"Correct them, or {declare}.")
+
+    side = next((math.isqrt(count) for count in counts if math.isqrt(count) ** 2 == count > 0), 0)
+    square = side * spec.stride, side * spec.stride
+    if not side:
+        if not fitting:
+            advice = (
+                f"The file does not state its image size. Set image_size to it when you train, or {declare}."
+            )
+            raise tensors.error(name, f"has {rows} rows, which is not a square grid", advice)
+        log.info(
+            f"Taking {tensors.origin} to be trained at image_size={_show(fitting)}, which fits its positions."
+        )
+        return fitting
+    cells = tensors.arrays[name].reshape(rows, -1)[-(side**2) :].reshape(side, side, -1)
+    if fitting and spec.grid(fitting) != (side, side) and not _fixed_kinds(cells):
+        log.warning(
+            f"The positions of {tensors.origin} fit both {_show(square)} and image_size={_show(fitting)}."
+            f" Taking it to be trained at {_show(fitting)}. If that size is new, add #{_show(square)} to the"
+            " location, so that they are interpolated."
+        )
+        return fitting
+    if side**2 != counts[0] and side > 2 and name == "pos_embed":  # timm saves tables of both kinds.
+        other = (side - 1) * spec.stride, (side + 1) * spec.stride
+        log.warning(
+            f"Taking {tensors.origin} to be trained at {_show(square)}, with no position for its class token."
+            f" If it was trained at another size, add that to the location, as in #{_show(other)}."
+        )
+    return square
+
+
+def _show(size: tuple[int, int]) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def _examples(patches: int, spec: ModelSpec) -> str:
+    """The grids that are nearest to a square."""
+    grids = [(rows, patches // rows) for rows in range(1, patches + 1) if patches % rows == 0]
+    nearest = sorted(grids, key=lambda grid: abs(grid[0] - grid[1]))[:4]
+    return " or ".join(f"#{rows * spec.stride}x{columns * spec.stride}" for rows, columns in nearest)
 
 
 def take_table(tensors: Tensors, name: str, weights: Weights) -> Weights:
@@ -52,15 +130,21 @@ def recognise_fixed(weights: Weights) -> Weights:
     spec, backbone = weights.spec, dict(weights.params["backbone"])
     if spec.position != "learned" or np.any(backbone["position"].get("class_token", 0)):
         return weights
-    cells, grid = backbone.pop("position")["grid"], spec.grid(weights.preprocessing.size)
-    tolerance = 2e-7 * max(*grid, 8)  # Float32's error in sin(x), for x up to the grid's side.
-    kinds = ["none"] if not cells.any() else []
-    if spec.width % 4 == 0:
-        kinds += [k for k in FIXED if np.abs(cells - sincos_table(grid, spec.width, k)).max() <= tolerance]
-    if not kinds:
+    if not (kinds := _fixed_kinds(backbone.pop("position")["grid"])):
         return weights
     params = {**weights.params, "backbone": backbone}
     return dataclasses.replace(weights, spec=spec.replace(position=kinds[0]), params=params)
+
+
+def _fixed_kinds(cells: np.ndarray) -> list[str]:
+    rows, columns, width = cells.shape
+    tolerance = 2e-7 * max(rows, columns, 8)  # Float32's error in sin(x), for x up to the grid's side.
+    kinds = ["none"] if not cells.any() else []
+    if width % 4 == 0:
+        kinds += [
+            k for k in FIXED if np.abs(cells - sincos_table((rows, columns), width, k)).max() <= tolerance
+        ]
+    return kinds
 
 
 def _with_table(weights: Weights, table: np.ndarray) -> Weights:

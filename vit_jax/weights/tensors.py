@@ -10,14 +10,26 @@ from vit_jax.errors import UserError
 
 Shape = tuple[int, ...]
 
+# A file that was cut or corrupted fails as it is opened, so these are the causes that remain.
+_VARIANT = "It is a variant that vit-jax does not build"
+_MISSING = f"{_VARIANT}, or only a part of a model was saved."
+_MISSHAPEN = f"{_VARIANT}, or its tensors and settings come from different models."
+
 
 class Tensors:
     """An importer takes each tensor once. One left over means a layer that we would silently skip."""
 
-    def __init__(self, origin: str, arrays: Mapping[str, np.ndarray], prefix: str = "") -> None:
+    def __init__(
+        self,
+        origin: str,
+        arrays: Mapping[str, np.ndarray],
+        prefix: str = "",
+        in_file: Mapping[str, str] | None = None,
+    ) -> None:
         self.origin = origin
         self.arrays = dict(arrays)
         self.prefix = prefix  # What the file's own names have in front.
+        self.in_file = dict(in_file or {})  # The file's own names, where they differ by more than that.
 
     def __contains__(self, name: str) -> bool:
         return name in self.arrays
@@ -46,36 +58,56 @@ class Tensors:
             raise self.error(name, f"has shape {shape}, but should have {ndim} non-empty axes")
         return shape
 
+    def rows(self, name: str) -> int:
+        """The outputs of a linear layer that may be absent, or 0. It may be a 1x1 convolution."""
+        return self.shape(name, 4 if self.arrays[name].ndim == 4 else 2)[0] if name in self else 0
+
     def take(self, name: str, *shapes: Shape) -> np.ndarray:
         """Removes a tensor that has one of `shapes`, give or take axes of length 1."""
         array = self._find(name)
         if all(_squeezed(array.shape) != _squeezed(shape) for shape in shapes):
             raise self.error(name, f"has shape {array.shape}, but the rest of the model needs {shapes[0]}")
         if not jnp.issubdtype(array.dtype, jnp.floating):
-            raise self.error(name, f"holds {array.dtype}, not floating-point numbers")
+            raise self.error(
+                name,
+                f"holds {array.dtype}, not floating-point numbers",
+                "Save the model from before it was quantised.",
+            )
         array = array.astype(np.float32, copy=False)
         if not np.isfinite(array).all():
-            raise self.error(name, "holds NaN or infinity")
+            raise self.error(
+                name, "holds NaN or infinity", "If its training diverged, use an earlier checkpoint."
+            )
         del self.arrays[name]
         return array
 
     def check_all_taken(self) -> None:
-        if names := [self.prefix + name for name in sorted(self.arrays)]:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        self.check_only(())
+
+    def check_only(self, expected: Iterable[str]) -> None:
+        """Refuses any other tensor. That tells more about a variant than the first one that it lacks."""
+        expected = set(expected)
+        if unknown := self.arrays.keys() - expected:
+            absent = expected - self.arrays.keys()
+            lacks = f" It lacks {self._some(absent)}." if absent else ""
             raise UserError(
-                f"{self.origin} has tensors with no place in the model: {', '.join(names[:3])}{more}. It is "
-                "a variant that vit-jax does not build, and ignoring them would give wrong answers."
+                f"{self.origin} has tensors with no place in the model: {self._some(unknown)}.{lacks} "
+                f"{_VARIANT}, and ignoring them would give wrong answers."
             )
 
-    def error(self, name: str, problem: str) -> UserError:
-        return UserError(
-            f"{self.origin}: tensor {self.prefix + name!r} {problem}. The file is damaged, or mixes two "
-            "models; fetch or save it again."
-        )
+    def error(self, name: str, problem: str, advice: str = _MISSHAPEN) -> UserError:
+        return UserError(f"{self.origin}: tensor {self._in_file(name)!r} {problem}. {advice}")
+
+    def _in_file(self, name: str) -> str:
+        return self.in_file.get(name, self.prefix + name)
+
+    def _some(self, names: Iterable[str]) -> str:
+        shown = sorted(map(self._in_file, names))
+        return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
 
     def _find(self, name: str) -> np.ndarray:
         if name not in self:
-            raise self.error(name, "is missing")
+            raise self.error(name, "is missing", _MISSING)
         return self.arrays[name]
 
 

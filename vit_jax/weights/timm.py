@@ -17,6 +17,7 @@ from vit_jax.weights import constants, layout, moco, notes, position_tables, tim
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.folders import Settings
 from vit_jax.weights.layout import inexpressible
+from vit_jax.weights.position_tables import Size
 from vit_jax.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ _USUAL = {
     "bit": Preprocessing(resize="short_side", crop_fraction=0.875),
     "resnet": moco.IMAGENET,
 }
+_DEIT_WRAPPERS = ("model", "model_ema", "teacher", "student")  # DeiT's and DINO's, which prepare alike.
 
 family_of = timm_layouts.family_of
 
@@ -69,13 +71,15 @@ def _stated_heads(architecture: str) -> int | None:
     return _HEADS[match[1]] if (match := _VIT.fullmatch(architecture)) else None
 
 
-def read_bare(tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None) -> Weights:
+def read_bare(
+    tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None, size: Size | None = None
+) -> Weights:
     """A state dict with no config.json. timm's training script saves the architecture's name with it."""
     architecture = extras.get("arch", "")
     if architecture:
         check_supported(Settings(tensors.origin, {"architecture": architecture}))
     kind = family_of(tensors) or "vit"
-    if kind == "vit" and (extras.get("wrapper") == "model" or architecture.startswith("deit")):
+    if kind == "vit" and (extras.get("wrapper") in _DEIT_WRAPPERS or architecture.startswith("deit")):
         kind = "deit"
     weights = timm_layouts.read(
         tensors,
@@ -83,12 +87,13 @@ def read_bare(tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None
         size_is_stated=False,
         stated_heads=_stated_heads(architecture),
         given_heads=num_heads,
+        size=size,
     )
     log.warning("%s does not say how to prepare images; assuming %s.", tensors.origin, weights.preprocessing)
     return weights
 
 
-def read(tensors: Tensors, config: Settings, num_heads: int | None) -> Weights:
+def read(tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None = None) -> Weights:
     arguments = config.section("model_args")
     data = config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
     preprocessing = _read_preprocessing(data)
@@ -101,7 +106,7 @@ def read(tensors: Tensors, config: Settings, num_heads: int | None) -> Weights:
         raise timm_layouts.pooled_beside_token(config.origin)
     stated = arguments.get("num_heads", _stated_heads(config.get("architecture", "")), int)
     weights = timm_layouts.read(
-        tensors, preprocessing, size_is_stated=True, stated_heads=stated, given_heads=num_heads
+        tensors, preprocessing, size_is_stated=True, stated_heads=stated, given_heads=num_heads, size=size
     )
     spec = weights.spec
     if spec.is_transformer:
@@ -157,7 +162,7 @@ def _undo_export(weights: Weights, note: Settings) -> Weights:
     if weights.spec.is_transformer:
         weights = constants.scale_stream(weights, 1 / note.get("stream_gain", 1.0), noted.spec.norm_eps)
         weights = position_tables.recognise_fixed(weights)
-    return dataclasses.replace(weights, sigmoid=noted.sigmoid)
+    return dataclasses.replace(weights, sigmoid=noted.sigmoid, regression=noted.regression)
 
 
 def write(weights: Weights) -> dict[str, bytes]:

@@ -7,17 +7,17 @@ import numpy as np
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
-from vit_jax.weights import constants, layout, position_tables
+from vit_jax.weights import constants, layout, places
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.layout import Layout, nested
+from vit_jax.weights.layout import QKV, Layout, nested
+from vit_jax.weights.position_tables import Size
 from vit_jax.weights.tensors import Tensors
 
 NORM_EPS = 1e-6
-_QKV = ("query", "key", "value")
-_STEM = "patch_embed.backbone."
+_STEM = places.HYBRID_STEM
 _BLOCK = {
     "attention_norm": "norm1",
-    **{f"attention/{name}": f"attn.qkv[{name}]" for name in _QKV},  # Thirds of one tensor.
+    **{f"attention/{name}": f"attn.qkv[{name}]" for name in QKV},  # Thirds of one tensor.
     "attention/out": "attn.proj",
     "mlp_norm": "norm2",
     "mlp/hidden": "mlp.fc1",
@@ -34,11 +34,11 @@ _BATCH_NORM_UNIT = {
     "shortcut_conv": "downsample.0",
     "shortcut_norm": "downsample.1",
 }
-_FIRST_TENSORS = {"vit": "patch_embed.proj.weight", "bit": "stem.conv.weight", "resnet": "conv1.weight"}
+_FIRST_TENSORS = places.first_tensors("timm")
 
 
 def family_of(tensors: Tensors) -> str | None:
-    return next((family for family, name in _FIRST_TENSORS.items() if name in tensors), None)
+    return places.family_of(tensors.arrays, "timm")
 
 
 def _layout(spec: ModelSpec) -> Layout:
@@ -75,6 +75,7 @@ def read(
     size_is_stated: bool,
     stated_heads: int | None,
     given_heads: int | None,
+    size: Size | None = None,
 ) -> Weights:
     """Unless the size is stated, a ViT's comes from its position table."""
     family = family_of(tensors) or "vit"
@@ -89,19 +90,21 @@ def read(
             spec = spec.replace(
                 hybrid=True, units=units, width_factor=width / 64, **constants.TORCH_CONVOLUTIONS
             )
-        if not size_is_stated and "pos_embed" in tensors:
-            size = position_tables.square_image(tensors, "pos_embed", spec)
-            preprocessing = dataclasses.replace(preprocessing, size=size)
-        _split_qkv(tensors, spec)
+        has_bias = any(name.endswith(".attn.qkv.bias") for name in tensors.arrays)
+        for i in range(spec.depth):
+            layout.split_qkv(tensors, f"blocks.{i}.attn.qkv", ".", spec.width, has_bias)
     else:
         spec = _resnet_spec(tensors, family, width)
-    if channels != preprocessing.channels:
-        mean, std = ((float(np.mean(values)),) for values in (preprocessing.mean, preprocessing.std))
-        preprocessing = dataclasses.replace(preprocessing, channels=channels, mean=mean, std=std)
-    plan = _layout(spec)
-    head = plan.modules["head"] + ".weight"
-    num_classes = tensors.shape(head, 4 if family == "bit" else 2)[0] if head in tensors else 0
-    return plan.read(tensors, spec, preprocessing, num_classes)
+    plan, preprocessing = _layout(spec), with_channels(preprocessing, channels)
+    num_classes = tensors.rows(plan.modules["head"] + ".weight")
+    return plan.read(tensors, spec, preprocessing, num_classes, size_is_stated=size_is_stated, size=size)
+
+
+def with_channels(preprocessing: Preprocessing, channels: int) -> Preprocessing:
+    if channels == preprocessing.channels:
+        return preprocessing
+    mean, std = ((float(np.mean(values)),) for values in (preprocessing.mean, preprocessing.std))
+    return dataclasses.replace(preprocessing, channels=channels, mean=mean, std=std)
 
 
 def _vit_spec(tensors: Tensors, width: int, patch_size: int, heads: int) -> ModelSpec:
@@ -119,7 +122,7 @@ def _vit_spec(tensors: Tensors, width: int, patch_size: int, heads: int) -> Mode
         position="learned" if "pos_embed" in tensors else "none",
         gelu="erf",
         norm_eps=NORM_EPS,
-        pre_logits=tensors.shape("pre_logits.fc.weight", 2)[0] if "pre_logits.fc.weight" in tensors else 0,
+        pre_logits=tensors.rows("pre_logits.fc.weight"),
     )
 
 
@@ -139,23 +142,10 @@ def _resnet_spec(tensors: Tensors, family: str, width: int) -> ModelSpec:
     return spec.replace(units=layout.unit_counts(tensors, r"layer{}\.{}\.", first=(1, 0)))
 
 
-def _split_qkv(tensors: Tensors, spec: ModelSpec) -> None:
-    rows = 3 * spec.width
-    has_biases = any(name.endswith(".attn.qkv.bias") for name in tensors.arrays)
-    for i in range(spec.depth):
-        fused = f"blocks.{i}.attn.qkv"
-        kernel = tensors.take(f"{fused}.weight", (rows, spec.width))
-        bias = tensors.take(f"{fused}.bias", (rows,)) if has_biases else np.zeros(rows, np.float32)
-        for leaf, whole in {"weight": kernel, "bias": bias}.items():
-            tensors.arrays |= {
-                f"{fused}[{name}].{leaf}": x for name, x in zip(_QKV, np.split(whole, 3), strict=True)
-            }
-
-
 def write(weights: Weights) -> dict[str, np.ndarray]:
     arrays = _layout(weights.spec).write(weights)
     for name in [name for name in arrays if "[query]" in name]:
-        thirds = [arrays.pop(name.replace("query", part)) for part in _QKV]
+        thirds = [arrays.pop(name.replace("query", part)) for part in QKV]
         arrays[name.replace("[query]", "")] = np.concatenate(thirds)
     constants.add_batch_counters(arrays)
     return arrays

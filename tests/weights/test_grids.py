@@ -1,0 +1,75 @@
+"""A position table holds a number of patches. Their grid comes from the file's settings or the user."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from timm.models import VisionTransformer
+
+from tests.weights.examples import assert_agrees, random_weights, randomise_torch, vit
+from vit_jax import UserError, weights
+
+
+def save(path, size, **options):
+    model = VisionTransformer(size, 4, num_classes=3, embed_dim=16, depth=1, num_heads=2, **options)
+    torch.save(randomise_torch(model).state_dict(), path)
+    return model
+
+
+def test_a_table_that_is_not_square_needs_its_size(tmp_path):
+    model = save(path := tmp_path / "wide.pth", (8, 24))
+    assert_agrees(weights.read(path, num_heads=2, image_size=(8, 24)), model)
+    assert_agrees(weights.read(f"{path}#8x24", num_heads=2, image_size=(24, 8)), model)
+    for size in (None, (16, 16)):
+        with pytest.raises(UserError, match=r"13 rows.* Set image_size .* #8x24") as raised:
+            weights.read(path, num_heads=2, image_size=size)
+        assert "damaged" not in str(raised.value)
+    with pytest.raises(UserError, match="13 rows, which do not fit 8x32"):
+        weights.read(f"{path}#8x32", num_heads=2)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"), [((8, 32), {}), ((12, 20), {}), ((8, 32), {"no_embed_class": True})]
+)
+def test_a_table_that_could_be_square_follows_the_size_aloud(size, options, tmp_path, caplog):
+    model = save(path := tmp_path / "wide.pth", size, **options)
+    assert_agrees(weights.read(f"{path}#{size[0]}x{size[1]}", num_heads=2), model)
+    assert "fit both" not in caplog.text
+    assert_agrees(weights.read(path, num_heads=2, image_size=size), model)
+    assert "fit both" in caplog.text and "add #16x16" in caplog.text
+
+
+def test_a_square_reading_that_needs_a_missing_row_is_announced(tmp_path, caplog):
+    save(tmp_path / "wide.pth", (12, 20))
+    assert weights.read(tmp_path / "wide.pth", num_heads=2).preprocessing.size == (16, 16)
+    assert "as in #12x20" in caplog.text
+
+
+def test_a_new_size_leaves_a_square_table_square(tmp_path):
+    model = save(path := tmp_path / "square.pth", (16, 16))
+    assert_agrees(weights.read(path, num_heads=2, image_size=(8, 24)), model)
+    assert_agrees(weights.read(f"{path}#16x16", num_heads=2, image_size=(8, 32)), model)
+    for format in ("hf", "timm", "npz"):
+        stated = weights.export(random_weights(vit(), (16, 16)), format, tmp_path / format)
+        assert weights.read(stated, image_size=(8, 32)).preprocessing.size == (16, 16)
+    weights.export(random_weights(vit(position="sincos"), (16, 16)), "timm", tmp_path / "fixed")
+    (tmp_path / "fixed/config.json").unlink()
+    read = weights.read(tmp_path / "fixed/model.safetensors", num_heads=2, image_size=(8, 32))
+    assert (read.spec.position, read.preprocessing.size) == ("sincos", (16, 16))
+
+
+def test_transformers_and_googles_tables(tmp_path):
+    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=24)
+    config = transformers.ViTConfig(**sizes, patch_size=4, image_size=[12, 20])
+    model = randomise_torch(transformers.ViTForImageClassification(config))
+    torch.save(model.state_dict(), path := tmp_path / "wide.pth")
+    with pytest.raises(UserError, match=r"16 rows.* #12x20"):
+        weights.read(path, num_heads=2)
+    assert_agrees(read := weights.read(path, num_heads=2, image_size=(12, 20)), model)
+
+    with np.load(weights.export(read, "npz", tmp_path / "ours.npz")) as file:
+        np.savez(tmp_path / "bare.npz", **{name: file[name] for name in file if name != weights.notes.KEY})
+    position = weights.read(f"{tmp_path}/bare.npz#12x20").params["backbone"]["position"]["grid"]
+    np.testing.assert_array_equal(
+        position, model.vit.embeddings.position_embeddings.data[0, 1:].view(3, 5, 16)
+    )
