@@ -17,7 +17,7 @@ from vit_jax.weights.tensors import Tensors
 log = logging.getLogger(__name__)
 
 # Words in names. They decide whether a dropped tensor is a note or a warning, and whether it may be a head.
-_TRAINERS = f"{places.OPTIMIZER}|schedulers?|scaler|loss(es)?|criterion|rng|callbacks|loops"
+_TRAINERS = f"{places.OPTIMIZER}|schedulers?|loss(es)?|criterion|rng|callbacks|loops"
 _COUNTERS = "epoch|steps?|acc|accuracy|metrics?|score|averaged|initted"
 _HEADS = "heads?|fc|classifier|linear|logits"
 _NOT_HEADS = "proj|projector|projection|predictor|decoder|embed|embedding|neck|adapter|discriminator"
