@@ -11,7 +11,7 @@ PACKAGE = Path(vit_jax.__file__).parent
 LAYERS = [
     *("main", "__main__", "cli", "doctor", "launch", "studies", "experiment", "configs", "evaluation"),
     *("analysis", "inference", "training", "objectives", "weights", "data", "models"),
-    *("logs", "uploads", "storage", "environment", "errors"),
+    *("logs", "workdirs", "outputs", "uploads", "storage", "environment", "errors"),
 ]
 
 

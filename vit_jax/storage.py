@@ -5,6 +5,7 @@ import json
 import os
 import re
 import types
+import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -64,6 +65,24 @@ def write_whole(path: PathLike, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_if_absent(path: Path, content: str) -> None:
+    """`write_whole`, but of several writers at once the first one wins."""
+    with contextlib.suppress(FileExistsError):
+        if is_remote(path):
+            import fsspec
+
+            return fsspec.filesystem("gcs").pipe_file(str(path), content.encode(), mode="create")
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        write_whole(draft, content)
+        try:
+            os.link(draft, path)
+        except OSError:  # Mounted drives have no hard links.
+            if not path.exists():
+                os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def writing(path: PathLike, flag: str = "--out") -> Iterator[None]:
     """Explains a failure to write to the place that the user named with `flag`."""
@@ -86,7 +105,11 @@ def read_json(path: PathLike) -> Any:
         return json.loads(as_path(path).read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path} does not exist.") from None
-    except ValueError as error:
+    except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except UserError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
@@ -98,6 +121,18 @@ def read_object(path: PathLike, **required: type | types.UnionType) -> dict[str,
         if key not in value or not isinstance(value[key], kind):
             raise UserError(f"{path} has no valid {key!r}. Restore the file, or remove it.")
     return value
+
+
+def move_file(source: Path, target: Path) -> None:
+    """Within one disk, or one bucket, where the server makes the copy."""
+    if is_remote(source):
+        import fsspec
+
+        fsspec.filesystem("gcs").cp_file(str(source), str(target))
+        source.unlink()
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    os.replace(source, target)
 
 
 def move_folder(source: Path, target: Path) -> None:
