@@ -195,7 +195,8 @@ def write_together(
             for name, content in files.items():
                 storage.write_whole(staging / "new" / name, content)
                 if modes:
-                    os.chmod(staging / "new" / name, modes[name])
+                    allowed = os.stat(staging / "new" / name).st_mode  # By the umask.
+                    os.chmod(staging / "new" / name, modes[name] & (allowed | (allowed & 0o444) >> 2))
             _move_all(moves)
 
 

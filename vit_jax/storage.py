@@ -115,12 +115,21 @@ def read_json(path: PathLike) -> Any:
 
 def read_object(path: PathLike, **required: type | types.UnionType) -> dict[str, Any]:
     """A JSON object of ours, which must have each `required` key with a value of that type."""
-    if not isinstance(value := read_json(path), dict):
-        raise UserError(f"{path} should hold a JSON object. Restore the file, or remove it.")
+    return check_object(read_json(path), path, **required)
+
+
+def check_object(value: Any, path: PathLike, /, **required: type | types.UnionType) -> dict[str, Any]:
+    """As `read_object`, for a value that has been read from `path`."""
+    if not isinstance(value, dict):
+        raise wrong_shape(path, "should hold a JSON object")
     for key, kind in required.items():
         if key not in value or not isinstance(value[key], kind):
-            raise UserError(f"{path} has no valid {key!r}. Restore the file, or remove it.")
+            raise wrong_shape(path, f"has no valid {key!r}")
     return value
+
+
+def wrong_shape(path: PathLike, problem: str) -> UserError:
+    return UserError(f"{path} {problem}. It is damaged, or not written by vit-jax. Restore it, or remove it.")
 
 
 def move_file(source: Path, target: Path) -> None:

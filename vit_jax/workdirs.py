@@ -89,7 +89,9 @@ def _is_journal(path: storage.Path) -> bool:
 
 
 def _is_evaluation(path: storage.Path) -> bool:
-    return all(name.startswith(("eval/", "validation/")) for name in json.loads(path.read_bytes()))
+    return all(
+        name.startswith(("eval/", "validation/", "monitor/")) for name in json.loads(path.read_bytes())
+    )
 
 
 def _is_lock(path: storage.Path) -> bool:

@@ -1,14 +1,16 @@
 """`inspect`: every figure that applies to some weights, each as a PNG beside its numbers."""
 
 import io
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from vit_jax import inference, storage
-from vit_jax.analysis import embeddings, figures, spreadsheet, tracing
+from vit_jax.analysis import embeddings, figure_files, figures, spreadsheet, tracing
 from vit_jax.errors import check_range
+from vit_jax.weights import exporting
 from vit_jax.weights.bundle import Weights
 
 Files = Iterator[tuple[str, bytes | str]]
@@ -21,6 +23,7 @@ def inspect(
     *,
     show: int = 6,
     query: tuple[int, int] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Writes the figures into the folder `out`.
 
@@ -30,21 +33,34 @@ def inspect(
       pictures: Paths, PIL images or uint8 arrays. The attention figures need at least one.
       show: How many of them to draw. The attention distance and the saved rollouts cover them all.
       query: See `trace_attention`.
+      overwrite: Replace files in `out` that are inputs, or are not an earlier call's.
 
     Returns:
       The "files" written, the figures "skipped" with the reason for each, and the headline numbers.
     """
-    check_range("show", show, 1)
-    model = model if isinstance(model, inference.Model) else inference.load(model)
-    folder = storage.as_path(out)
+    if not isinstance(model, inference.Model):
+        given = pictures if isinstance(pictures, list | tuple) else [] if pictures is None else [pictures]
+        check_out(model, out, given, show, overwrite)
+        model = inference.load(model)
+    pictures = None if pictures is None else model.as_list(pictures)
+    folder = check_out(model.weights.origin, out, pictures or [], show, overwrite)
     result: dict[str, Any] = {"files": [], "skipped": {}}
-    # The quick figures come first, so that a folder which cannot be written is found before the long part.
     for files in (_of_weights(model.weights, result), _of_attention(model, pictures, show, query, result)):
         for name, content in files:
             with storage.writing(folder / name):
                 storage.write_whole(folder / name, content)
             result["files"].append(str(folder / name))
     return result
+
+
+def check_out(
+    weights: storage.PathLike, out: storage.PathLike, pictures: Sequence[Any], show: int, overwrite: bool
+) -> storage.Path:
+    """Refuses an `out` that `inspect` would, before the weights are read."""
+    check_range("show", show, 1)
+    paths = [picture for picture in pictures if isinstance(picture, str | os.PathLike)]
+    inputs = [*exporting.input_files(weights), *paths]
+    return figure_files.check(out, inputs, min(show, len(pictures)), overwrite)
 
 
 def _of_weights(weights: Weights, result: dict[str, Any]) -> Files:

@@ -2,8 +2,12 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+# A file's name, such as 007.jpg, is text already, and programs that read the table must still find the file.
+_RISKY = re.compile(r" *([-=+@\t\r\n]|\d(?!.*\.[A-Za-z]\w{2,3}\Z))")
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -14,5 +18,4 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def _cell(value: Any) -> Any:
     """Unless an apostrophe comes first, a spreadsheet runs "=..." and reads "007" as a number."""
-    risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n0123456789"))
-    return f"'{value}" if risky else value
+    return f"'{value}" if isinstance(value, str) and _RISKY.match(value) else value

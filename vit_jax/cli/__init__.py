@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import vit_jax
 from vit_jax import errors, logs
-from vit_jax.cli import flags
+from vit_jax.cli import flags, streams
 
 COMMANDS = {
     "train": "Train or fine-tune a model. Rerun the same command to resume.",
@@ -49,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_program(argv: Sequence[str] | None = None) -> None:
     # Wherever nothing is waiting to be saved, SIGTERM is one more Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(main(argv))
+    with streams.outliving_their_readers():
+        sys.exit(main(argv))
 
 
 def _fail(message: str, status: int) -> int:
@@ -72,6 +73,7 @@ def _dispatch(argv: list[str]) -> int:
     args = parser.parse_args(rest)
     if overrides and "config" not in args:
         raise errors.UserError(f"`vit-jax {name}` takes no --config.KEY flags.")
+    flags.check_numbers(args)
     args.overrides = overrides
     logs.show()
     return command.run(args) or 0

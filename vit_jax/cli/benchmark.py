@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seconds", type=float, default=10.0, help="for each measurement (default: 10)")
     flags.add_hosts(parser)
+    flags.add_overwrite(parser)
     flags.add_json(parser)
 
 
@@ -33,7 +34,9 @@ def run(args: argparse.Namespace) -> None:
         config = configs.load_config(config, {"batch_size": benchmark.usual_batch_size()})
     with hosts.exiting_at_once_on_failure():
         needs_data = benchmark.names_data(overrides)
-        report = benchmark.benchmark(config, args.workdir, seconds=args.seconds, needs_data=needs_data)
+        report = benchmark.benchmark(
+            config, args.workdir, seconds=args.seconds, needs_data=needs_data, overwrite=args.overwrite
+        )
     if hosts.is_lead():
         flags.print_result(args, report, describe(report))
 

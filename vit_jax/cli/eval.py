@@ -39,6 +39,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         help="finetune: ViT's Table 4 (the default), or BiT's rule for the data's size",
     ),
     "tasks": dict(type=_list_of(str), metavar="T[,T...]", help="vtab: tasks or groups (all 19)"),
+    "overwrite": dict(
+        action="store_true", default=None, help=f"linear, finetune, vtab: {flags.OVERWRITE_HELP}"
+    ),
 }
 
 

@@ -3,21 +3,21 @@
 import argparse
 
 from vit_jax.cli import flags
-from vit_jax.errors import check_choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(parser)
     parser.add_argument("--format", required=True, metavar="hf|timm|npz|onnx", help="who will read it")
     parser.add_argument("--out", required=True, help="a folder for hf and timm, a file for npz and onnx")
+    flags.add_overwrite(parser)
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from vit_jax import inference, weights
+    from vit_jax import inference
+    from vit_jax.weights import exporting
 
-    check_choice("format", args.format, weights.FORMATS)
-    written = weights.export(
-        inference.read_weights(args.weights, num_heads=args.num_heads), args.format, args.out
-    )
+    exporting.check_target(args.format, args.out, args.weights, overwrite=args.overwrite)
+    loaded = inference.read_weights(args.weights, num_heads=args.num_heads)
+    written = exporting.export(loaded, args.format, args.out, overwrite=args.overwrite)
     flags.print_result(args, {"format": args.format, "path": str(written)}, f"Wrote {written}")

@@ -2,17 +2,31 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from vit_jax.errors import UserError
+from vit_jax.errors import UserError, check_range
 
 _OVERRIDE = "--config."
+OVERWRITE_HELP = "replace files in the way that this command did not write"
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def check_numbers(args: argparse.Namespace) -> None:
+    """What holds for a flag of any command. Python reads "inf" and "nan" as numbers."""
+    for name, given in vars(args).items():
+        for value in given if isinstance(given, tuple | list) else [given]:
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UserError(f"--{name} must be a finite number, but is {value}.")
+    if getattr(args, "num_heads", None) is not None:
+        check_range("--num_heads", args.num_heads, 1)
+    if getattr(args, "num_processes", None) is not None:
+        check_range("--num_processes", args.num_processes, 1)
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -39,6 +53,10 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     group.add_argument("--num_processes", type=int)
     group.add_argument("--process_id", type=int)
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

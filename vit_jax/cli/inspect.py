@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="draw single heads' attention from this patch, counted from 1, instead of from the output",
     )
     parser.add_argument("paths", nargs="*", metavar="PATH", help="images, or folders of them")
+    flags.add_overwrite(parser)
     flags.add_json(parser)
 
 
@@ -28,10 +29,19 @@ def _patch(text: str) -> tuple[int, int]:
 
 def run(args: argparse.Namespace) -> None:
     from vit_jax import analysis, data, inference
+    from vit_jax.analysis import figure_files, inspection
 
-    paths = data.find_images(args.paths) or None
+    # With --out among the images, a rerun finds its own figures there.
+    paths = [
+        path
+        for path in data.find_images(args.paths)
+        if path in args.paths or not figure_files.is_earlier_output(path, args.out)
+    ]
+    inspection.check_out(args.weights, args.out, paths, args.show, args.overwrite)
     model = inference.load(args.weights, num_heads=args.num_heads)
-    result = analysis.inspect(model, args.out, paths, show=args.show, query=args.query)
+    result = analysis.inspect(
+        model, args.out, paths or None, show=args.show, query=args.query, overwrite=args.overwrite
+    )
     lines = [f"Wrote {path}" for path in result["files"]]
     for reason in dict.fromkeys(result["skipped"].values()):
         names = [name for name, why in result["skipped"].items() if why == reason]

@@ -6,7 +6,7 @@ import logging
 import sys
 from typing import Any
 
-from vit_jax.cli import flags
+from vit_jax.cli import flags, streams
 from vit_jax.errors import UserError, check_choice
 from vit_jax.launch import request as requests
 
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the launch's name (default: the workdir's last part)")
     add("--dry-run", "--dry_run", action="store_true", help="check the config, print every command, run none")
     add("--benchmark", action="store_true", help="run `vit-jax benchmark` on the slice instead of training")
+    flags.add_overwrite(parser)
     add("--detach", action="store_true", help="supervise in the background")
 
     add = parser.add_argument_group("machines").add_argument
@@ -74,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("other schedulers").add_argument
     add("--emit", help="jobset or skypilot: write the job to --out instead of running it")
-    add("--out", help="a new folder")
+    add("--out", help="a new folder, or that of an earlier --emit")
     add("--image", help="the JobSet's container image")
 
     add = parser.add_argument_group("status and logs").add_argument
@@ -98,6 +99,7 @@ def run(args: argparse.Namespace) -> None:
         return flags.print_result(args, launches, "\n".join(map(watch.describe, launches)) or "No launches.")
     name = name or _only(record.names())
     if args.action == "logs":
+        streams.exit_when_unread()
         watch.logs(
             name, gcloud, sys.stdout.buffer, shard=args.shard or 0, worker=args.worker, follow=args.follow
         )
@@ -110,7 +112,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _start(args: argparse.Namespace) -> None:
-    from vit_jax.launch import bundle, dry_run, forecast, lifecycle, manifests, preflight
+    from vit_jax.launch import bundle, dry_run, emitted, forecast, lifecycle, manifests, preflight
     from vit_jax.launch.gcloud import Gcloud
 
     if args.benchmark:
@@ -124,6 +126,7 @@ def _start(args: argparse.Namespace) -> None:
                 f"--max_hours cannot be enforced with --emit={args.emit}, since the scheduler starts the job "
                 "again after each preemption. Leave out one of the two."
             )
+        emitted.check(args.out, overwrite=args.overwrite)
     request, runs = preflight.check_runs(_request(args))
     if not args.emit:
         request.check_for_gcloud()
@@ -135,9 +138,11 @@ def _start(args: argparse.Namespace) -> None:
         for warning in outlook.warnings:
             log.warning("%s", warning)
     if args.emit == "jobset":
-        print("\n".join(manifests.write_jobset(request, files, args.out, args.image)))
+        print(
+            "\n".join(manifests.write_jobset(request, files, args.out, args.image, overwrite=args.overwrite))
+        )
     elif args.emit == "skypilot":
-        print("\n".join(manifests.write_skypilot(request, files, args.out)))
+        print("\n".join(manifests.write_skypilot(request, files, args.out, overwrite=args.overwrite)))
     elif args.dry_run:
         print(dry_run.describe(request, files, str(outlook)))
     else:
@@ -148,6 +153,10 @@ def _request(args: argparse.Namespace) -> requests.Request:
     given = _given(args)
     if any("=" not in setting for setting in args.env or []):
         raise UserError("--env needs NAME=VALUE.")
+    if args.emit:
+        given.pop(
+            "overwrite", None
+        )  # It is for --out. A job must not take it for leave to clear its workdir.
     given["env"] = dict(setting.split("=", 1) for setting in args.env or [])
 
     def build(kind: Any) -> Any:

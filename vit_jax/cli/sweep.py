@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dry-run", "--dry_run", action="store_true", help="check and list the trials only")
     flags.add_hosts(parser)
+    flags.add_overwrite(parser)
     flags.add_json(parser)
 
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     workdir = args.workdir or f"runs/{pathlib.Path(args.config.partition(':')[0]).stem}"
     hosts.start(args.coordinator, args.num_processes, args.process_id, args.platform)
     with hosts.exiting_at_once_on_failure():
-        result = sweep.run(config, workdir, (int(shard[1]), int(shard[2])))
+        result = sweep.run(config, workdir, (int(shard[1]), int(shard[2])), overwrite=args.overwrite)
     if hosts.is_lead():
         pending = any(trial["status"] == "pending" for trial in result["trials"])
         advice = (

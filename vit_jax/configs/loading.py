@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import logging
 import pathlib
 import pkgutil
 import re
@@ -11,15 +12,15 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flax import traverse_util
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from vit_jax import storage
-from vit_jax.configs import provenance, schema, values
+from vit_jax.configs import provenance, references, schema, values
 from vit_jax.errors import UserError, check_choice, unknown
 
+log = logging.getLogger(__name__)
 _PACKAGE = "vit_jax.configs"
-_NOT_CONFIGS = {"loading", "provenance", "schema", "sections", "sweep_format", "values"}
+_NOT_CONFIGS = {"loading", "provenance", "references", "schema", "sections", "sweep_format", "values"}
 
 
 def names() -> list[str]:
@@ -50,21 +51,30 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     Args:
       config: "NAME", "NAME:key=value,key=value", a .py file with `get_config` (arguments likewise), a
         workdir's config.json, or a ConfigDict or dict with any of the keys.
-      overrides: Values by dotted key. Text is parsed as on the command line.
+      overrides: Values by dotted key. Text is parsed as on the command line. A key that the config derives
+        from an overridden one, through a reference, follows it.
     """
     given = config if isinstance(config, ConfigDict | Mapping) else _read(str(config))
-    given = given.to_dict() if isinstance(given, ConfigDict) else dict(given)
-    sweep = given.pop("sweep", None)
-    loaded = schema.defaults()
+    sweep = given.get("sweep")
+    sweep = sweep.to_dict() if isinstance(sweep, ConfigDict) else sweep
+    loaded, settings = schema.defaults(), references.settings(given)
     overrides = dict(overrides or {})
-    for name, value in traverse_util.flatten_dict(given, sep=".").items():
+    for name, value in settings.items():
         set_value(loaded, name, value)
+    derived = {
+        name: loaded[name] for name, value in settings.items() if isinstance(value, references.Formula)
+    }
     provenance.check_published(loaded)
-    if values.convert("epochs", overrides.get("epochs")):  # total_steps would silently outrank it.
-        overrides.setdefault("total_steps", None)
+    epochs_rule = references.depends_on(settings, "total_steps", "epochs")
+    if values.convert("epochs", overrides.get("epochs")) and not epochs_rule:
+        overrides.setdefault("total_steps", None)  # It would silently outrank the epochs.
     for name, value in overrides.items():
         if sweep is None or not name.startswith("sweep."):
             set_value(loaded, name, value)
+    for name, before in derived.items():
+        if loaded[name] is None and before is not None and name not in overrides:
+            sources = ", ".join(sorted(references.names_in(settings[name])))
+            log.warning(f"The config works out {name} from {sources}. With that unset, {name} is unset too.")
     provenance.check_published(loaded)
     if sweep is not None:
         from vit_jax.configs import sweep_format  # It loads configs in its turn.
@@ -75,9 +85,24 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
 
 
 def set_value(config: ConfigDict, name: str, value: Any) -> None:
-    converted = values.convert(name, value)
+    def reference(name: str) -> FieldReference:
+        section, key = _place(config, name)
+        return section.get_ref(key)
+
+    if isinstance(value, references.Formula):
+        converted = references.Derived(
+            name, value, {key: reference(key) for key in sorted(references.names_in(value))}
+        )
+    else:
+        converted = values.convert(name, value)
+    section, key = _place(config, name)
+    section[key] = converted
+
+
+def _place(config: ConfigDict, name: str) -> tuple[ConfigDict, str]:
+    values.key_of(name)
     section, _, key = name.rpartition(".")
-    (config[section] if section else config)[key] = converted
+    return config[section] if section else config, key
 
 
 def is_sweep(config: ConfigDict) -> bool:
@@ -90,7 +115,7 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
 
 def _read(text: str) -> Any:
     if text.endswith(".json"):
-        return storage.read_json(text)
+        return storage.read_object(text)
     match = re.fullmatch(r"(.*?\.py)(?::(.*))?", text)
     if not match:
         name, _, given = text.partition(":")

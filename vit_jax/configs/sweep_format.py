@@ -16,7 +16,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.configs import loading, provenance, values
+from vit_jax.configs import loading, provenance, references, values
 from vit_jax.errors import UserError, check_range, unknown
 
 Settings = dict[str, Any]
@@ -74,13 +74,14 @@ def draws(count: int, space: Mapping[str, Distribution | Sequence[Any]], seed: i
 
 
 def uniform(low: float, high: float) -> Distribution:
-    check_range("uniform's upper end", high, low)
+    if not -math.inf < low <= high < math.inf:
+        raise UserError(f"uniform needs finite ends with low <= high, not {low} and {high}.")
     return lambda generator: _rounded(low + (high - low) * generator.random(), low, high)
 
 
 def log_uniform(low: float, high: float) -> Distribution:
-    if not 0 < low <= high:
-        raise UserError(f"log_uniform needs 0 < low <= high, not {low} and {high}.")
+    if not 0 < low <= high < math.inf:
+        raise UserError(f"log_uniform needs finite ends with 0 < low <= high, not {low} and {high}.")
     return lambda generator: _rounded(low * math.pow(high / low, generator.random()), low, high)
 
 
@@ -133,6 +134,13 @@ def read(given: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
             raise unknown("sweep key", name, section)
         section[name] = value
     section["trials"] = _checked_trials(section["trials"])
+    if not isinstance(section["base"], str | None):
+        raise UserError(f"sweep.base must be a config's name or file, not {section['base']!r}.")
+    for name in ("shared", "overrides"):
+        if not isinstance(section[name], list | tuple):
+            raise UserError(f"sweep.{name} must be a list of keys, not {section[name]!r}.")
+        for key in section[name]:
+            values.key_of(str(key))
     section["seeds"] = tuple(values.convert("seed", seed) for seed in _seeds(section["seeds"]))
     if not str(section["metric"]).startswith("validation/"):
         raise UserError(
@@ -151,14 +159,9 @@ def expand(config: ConfigDict) -> list[Trial]:
     and overrides. So overriding a swept key pins it, and trials that differed only there become one.
     """
     section = config.sweep
-    whole = provenance.flat(config)
-    pinned = {name: whole[name] for name in section.overrides} | {"need_validation": True}
-    original = provenance.flat(loading.load_config(section.base)) if section.base else whole
-    changes = {
-        name: value
-        for name, value in whole.items()
-        if name in section.shared or (value != original[name] and not name.startswith("about."))
-    }
+    whole = references.settings(config)
+    pinned = {name: config[name] for name in section.overrides} | {"need_validation": True}
+    changes = _changes(config) if section.base else {}
     # Trials that were measured in different ways must not share a table.
     measures = [name for name in whole if name.startswith("evaluators.") and name != "evaluators.batch_size"]
     trials: dict[str, Trial] = {}
@@ -166,7 +169,11 @@ def expand(config: ConfigDict) -> list[Trial]:
         try:
             settings = {name: _converted(name, value) for name, value in given.items() if name not in pinned}
             keys = {name: value for name, value in settings.items() if not name.startswith(ARGUMENT)}
-            start = whole if len(keys) == len(settings) else with_arguments(section.base, settings) | changes
+            start = (
+                whole
+                if len(keys) == len(settings)
+                else references.settings(_base(section.base, settings)) | changes
+            )
         except UserError as error:
             raise UserError(f"In the trial with {describe_settings(given)}: {error}") from None
         if "seed" in settings and section.seeds:
@@ -179,8 +186,29 @@ def expand(config: ConfigDict) -> list[Trial]:
     return list(trials.values())
 
 
+def _changes(config: ConfigDict) -> Settings:
+    """What a sweep's config changes in its base. A key that only follows such a change is not one."""
+    whole, base = references.settings(config), loading.load_config(config.sweep.base)
+    original = references.settings(base)
+    follow = [
+        name for name in whole if all(isinstance(of[name], references.Formula) for of in (whole, original))
+    ]
+    changes = {
+        name: value
+        for name, value in whole.items()
+        if name in config.sweep.shared
+        or (name not in follow and value != original[name] and not name.startswith("about."))
+    }
+    changed = loading.load_config(original | changes) if follow else base
+    return changes | {name: whole[name] for name in follow if config[name] != changed[name]}
+
+
 def with_arguments(base: str | None, settings: Settings) -> Settings:
     """The base config's values, given the `args.` among the settings."""
+    return provenance.flat(_base(base, settings))
+
+
+def _base(base: str | None, settings: Settings) -> ConfigDict:
     if not base:
         raise UserError(f"{ARGUMENT} settings need the sweep's base as a config's name, not as a ConfigDict.")
     # Of an argument that is given twice, the later counts.
@@ -188,7 +216,7 @@ def with_arguments(base: str | None, settings: Settings) -> Settings:
         f"{name.removeprefix(ARGUMENT)}={v}" for name, v in settings.items() if name.startswith(ARGUMENT)
     ]
     joint = "," if re.search(r":\s*\w+=", base) else ":"
-    return provenance.flat(loading.load_config(f"{base}{joint}{','.join(added)}" if added else base))
+    return loading.load_config(f"{base}{joint}{','.join(added)}" if added else base)
 
 
 def _converted(name: str, value: Any) -> Any:
@@ -214,7 +242,7 @@ def _checked_trials(trials: Any) -> list[Settings]:
         raise UserError(
             f"A sweep's trials are a list of one or more dicts, as `grid` makes them, not {trials!r}."
         )
-    return [dict(settings) for settings in trials]
+    return [{str(name): value for name, value in settings.items()} for settings in trials]
 
 
 def _merged(first: Settings, second: Settings) -> Settings:

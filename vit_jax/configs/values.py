@@ -1,6 +1,7 @@
 """Turns what a user typed, on the command line or in a file, into a value of a key's type."""
 
 import ast
+import math
 import numbers
 import os
 import re
@@ -11,26 +12,39 @@ from vit_jax.configs import schema
 from vit_jax.errors import UserError, unknown
 
 _WORDS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+_LIMITS = (
+    "optimizer.clip_norm",
+    "checkpoint_minutes",
+    "augment.antialias_above",
+)  # Infinity turns these off.
 
 
-def convert(name: str, value: Any) -> Any:
+def key_of(name: str) -> schema.Key:
     keys = schema.keys()
     if name not in keys:
         # A key in the wrong section, such as `learning_rate`, is nearer than any spelling.
         moved = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
         raise unknown("config key", name, moved if len(moved) == 1 else keys)
-    key = keys[name]
+    return keys[name]
+
+
+def convert(name: str, value: Any) -> Any:
+    key = key_of(name)
     # "none" is a real choice of several text keys.
     is_none = value is None or (isinstance(value, str) and value in ("None", "null"))
     if key.optional and (is_none or (key.kind is not str and isinstance(value, str) and value == "none")):
         return None
+    if name in _LIMITS and str(value).lower() in ("inf", "infinity"):
+        return math.inf
     is_tuple = typing.get_origin(key.kind) is tuple
     kind = typing.get_args(key.kind)[0] if is_tuple else key.kind
     try:
         if key.kind is object:
             return _size(value)
         return tuple(_scalar(kind, item) for item in _items(value)) if is_tuple else _scalar(kind, value)
-    except (ValueError, TypeError, OverflowError):
+    except OverflowError:
+        raise UserError(f"{name} must be a finite number of a sensible size, not {value!r}.") from None
+    except (ValueError, TypeError):
         wanted = _WORDS.get(kind, "a number of pixels, or height and width as in 224x320")
         raise UserError(
             f"{name} must be {'a list, each item ' if is_tuple else ''}{wanted}, not {value!r}."
@@ -47,6 +61,8 @@ def _scalar(kind: type, value: Any) -> Any:
         return word in ("true", "1")
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise TypeError(value)
+    if not abs(float(value)) < (2**53 if kind is int else math.inf):  # NaN fails this too.
+        raise OverflowError(value)
     if kind is int and float(value) != int(float(value)):  # 1e4 is a whole number.
         raise ValueError(value)
     return kind(float(value))

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from vit_jax import configs, data, logs, storage
+from vit_jax import configs, data, logs, outputs, storage
 from vit_jax.data import threads
 from vit_jax.errors import RunFailed, UserError, check_range
 from vit_jax.experiment import description, resume
@@ -43,7 +43,12 @@ def names_data(overrides: Mapping[str, Any]) -> bool:
 
 
 def benchmark(
-    config: Any, workdir: storage.PathLike | None = None, *, seconds: float = 10.0, needs_data: bool = False
+    config: Any,
+    workdir: storage.PathLike | None = None,
+    *,
+    seconds: float = 10.0,
+    needs_data: bool = False,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """What `vit-jax benchmark --json` prints. Each measurement lasts about `seconds`.
 
@@ -52,6 +57,8 @@ def benchmark(
     logs.show()
     check_range("--seconds", seconds, 0.001, 3600)
     folder = storage.as_path(workdir) if workdir else None
+    if folder:
+        hosts.on_lead(lambda: _check_workdir(folder, overwrite))
     config, _ = with_a_length(configs.load_config(config))
     hosts.check_same(resume.flat(read_recipe(config).values) | description.versions())
     source, no_input = _open_source(config, needs_data)
@@ -76,6 +83,11 @@ def benchmark(
     if folder:
         hosts.on_lead(lambda: storage.write_json(folder / "benchmark.json", report))
     return report
+
+
+def _check_workdir(folder: storage.Path, overwrite: bool) -> None:
+    is_ours = outputs.json_with("basis", "machine", "flags", "paths", "input", "checkpoint")
+    outputs.check_file(folder / "benchmark.json", is_ours, overwrite=overwrite, flag="--workdir")
 
 
 def _open_source(config: Any, needs_data: bool) -> tuple[data.Source | None, dict[str, str] | None]:

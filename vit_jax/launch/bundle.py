@@ -41,6 +41,7 @@ if [ -z "${{JAX_COMPILATION_CACHE_DIR+set}}" ]; then export JAX_COMPILATION_CACH
 class Bundle:
     files: dict[str, bytes]
     executable: frozenset[str] = frozenset()
+    sources: tuple[Path, ...] = ()  # The files on this machine that it was made from.
 
     @property
     def digest(self) -> str:
@@ -102,14 +103,14 @@ def build(job: Job) -> Bundle:
         raise UserError(f"Cannot ship {error.filename}: {error.strerror}.") from None
     files |= {name: (HERE / name).read_bytes() for name in _FIXED_FILES}
     files |= {name: os.fsencode(text) for name, text in scripts.items()}
-    return Bundle(
-        files, frozenset(f"code/{name}" for name, path in sources.items() if os.access(path, os.X_OK))
-    )
+    executable = frozenset(f"code/{name}" for name, path in sources.items() if os.access(path, os.X_OK))
+    return Bundle(files, executable, tuple(sources.values()))
 
 
 def job_script(job: Job, config: str) -> str:
     overrides = [f"--config.{key}={value}" for key, value in job.overrides.items()]
     flags = [f"--config={config}", f"--workdir={job.workdir}", *overrides, "--platform=tpu"]
+    flags += ["--overwrite"] if job.overwrite else []
     # A replacement slice then starts without compiling. A benchmark is there to time the compiler.
     cache = _CACHE.format(folder=shlex.quote(job.path(CACHE_FOLDER)))
     return _script("vit_jax", job.command, *flags, before="" if job.benchmark else cache)

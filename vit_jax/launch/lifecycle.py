@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+import re
 import secrets
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 
 from vit_jax import storage
 from vit_jax.errors import Interrupted, RunFailed, UserError
@@ -94,6 +96,8 @@ def _carry_out(order: str, name: str, gcloud: Gcloud) -> Record:
 def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud) -> Record:
     name = request.name
     earlier = Record.load(name) if name in records.names() else None
+    if not earlier:
+        _check_unused(records.home() / name)
     states = earlier.all_progress() if earlier else []
     under_way = any(state.requested and not state.outcome for state in states)
     has_slices = any(state.requested for state in states)
@@ -134,6 +138,17 @@ def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud) -> Record:
     record.save()
     record.give_order("")
     return record
+
+
+def _check_unused(folder: Path) -> None:
+    """A launch's folder is cleared. One that was killed before its record was saved has only its bundle."""
+    if folder.is_file() or any(
+        not re.match(r"\.?(bundle-\w+\.tgz|launch\.json\.)", path.name) for path in folder.glob("*")
+    ):
+        raise UserError(
+            f"{folder} is not a launch's record, and would be overwritten. Give this launch another --name,"
+            " or set VIT_JAX_LAUNCHES to a folder of its own."
+        )
 
 
 def _check_same(earlier: Request, request: Request, under_way: bool) -> None:

@@ -9,6 +9,7 @@ import yaml
 
 from vit_jax import storage
 from vit_jax.errors import UserError
+from vit_jax.launch import emitted
 from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.request import Request
 from vit_jax.launch.supervisor import SAVE_SECONDS, shard_arguments
@@ -111,7 +112,9 @@ def skypilot_task(request: Request, shard: int, folder: Path) -> dict[str, Any]:
     }
 
 
-def write_jobset(request: Request, bundle: Bundle, out: str, image: str) -> list[str]:
+def write_jobset(
+    request: Request, bundle: Bundle, out: str, image: str, *, overwrite: bool = False
+) -> list[str]:
     """Writes a Docker context and the manifest. Returns the commands that submit them."""
     if not image:
         raise UserError("--emit=jobset needs --image, the name under which you will push the container.")
@@ -119,18 +122,19 @@ def write_jobset(request: Request, bundle: Bundle, out: str, image: str) -> list
         raise UserError(
             "With --emit=jobset, --service_account is a Kubernetes service account, not an address."
         )
-    folder = _write_bundle(bundle, out)
     if not request.machines.service_account and storage.is_remote(request.job.workdir):
         log.warning(
             "The pods will act as their nodes, which by default may only read buckets. Create the node pool "
             "with --scopes=cloud-platform, or give --service_account to use Workload Identity."
         )
-    (folder / "Dockerfile").write_text(_DOCKERFILE.format(python=request.job.python))
-    (folder / ".dockerignore").write_text("env.sh\njobset.yaml\n")  # Both hold --env's values.
-    manifest = folder / "jobset.yaml"
-    manifest.touch(0o600)
     sets = [jobset(request, shard, image) for shard in range(request.shards)]
-    manifest.write_text(yaml.safe_dump_all(sets, sort_keys=False))
+    texts = {
+        "Dockerfile": _DOCKERFILE.format(python=request.job.python),
+        ".dockerignore": "env.sh\njobset.yaml\n",  # Both hold --env's values.
+        "jobset.yaml": yaml.safe_dump_all(sets, sort_keys=False),
+    }
+    folder = emitted.write(out, bundle, texts, overwrite=overwrite)
+    manifest = folder / "jobset.yaml"
     return [
         shlex.join(["docker", "build", "--platform=linux/amd64", f"--tag={image}", str(folder)]),
         shlex.join(["docker", "push", image]),
@@ -138,7 +142,7 @@ def write_jobset(request: Request, bundle: Bundle, out: str, image: str) -> list
     ]
 
 
-def write_skypilot(request: Request, bundle: Bundle, out: str) -> list[str]:
+def write_skypilot(request: Request, bundle: Bundle, out: str, *, overwrite: bool = False) -> list[str]:
     """Writes SkyPilot's workdir and a task a shard. Returns the commands that submit them."""
     if not request.machines.accelerator.generation.runtime_version:
         raise UserError(
@@ -146,24 +150,15 @@ def write_skypilot(request: Request, bundle: Bundle, out: str) -> list[str]:
         )
     if request.slices_per_shard > 1:
         raise UserError("The SkyPilot task trains on one slice. For several, use --queued or --emit=jobset.")
-    folder = _write_bundle(bundle, out)
-    commands = []
-    for shard in range(request.shards):
-        path = folder / f"{_name(request, shard)}.sky.yaml"
-        path.write_text(yaml.safe_dump(skypilot_task(request, shard, folder), sort_keys=False))
-        commands.append(shlex.join(["sky", "jobs", "launch", "--detach-run", str(path)]))
-    return commands
-
-
-def _write_bundle(bundle: Bundle, out: str) -> Path:
-    if not out:
-        raise UserError("--emit needs --out, a new folder for the manifest and the code.")
-    folder = Path(out).expanduser().absolute()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"--out={out} is not an empty folder. Name a new one, or remove it first.")
-    with storage.writing(folder):
-        bundle.write(folder)
-    return folder
+    folder = emitted.check(out, overwrite=overwrite)
+    texts = {
+        f"{_name(request, shard)}.sky.yaml": yaml.safe_dump(
+            skypilot_task(request, shard, folder), sort_keys=False
+        )
+        for shard in range(request.shards)
+    }
+    emitted.write(out, bundle, texts, overwrite=overwrite)
+    return [shlex.join(["sky", "jobs", "launch", "--detach-run", str(folder / name)]) for name in texts]
 
 
 def _job_line(request: Request, shard: int) -> str:

@@ -11,7 +11,7 @@ def steps_taken(workdir: storage.Path, shard: str = "0/1") -> int:
     if not (workdir / "sweep.json").exists():
         return max((row["step"] for row in journal.read_rows(workdir / "metrics.jsonl")), default=0)
     index, count = map(int, shard.split("/"))
-    trials = storage.read_json(workdir / "sweep.json")["trials"][index::count]
+    trials = storage.read_object(workdir / "sweep.json", trials=list)["trials"][index::count]
     return sum(t["summary"]["step"] if t["summary"] else steps_taken(workdir / t["workdir"]) for t in trials)
 
 

@@ -8,13 +8,15 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from vit_jax import storage
-from vit_jax.errors import UserError, unknown
+from vit_jax.errors import UserError, check_choice, unknown
 from vit_jax.launch.compute import InstanceGroup
 from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.plane import Plane
 from vit_jax.launch.request import Request, check_name
+from vit_jax.launch.stored import T, rebuild
 from vit_jax.launch.tpu_api import QueuedTpuNodes, TpuNodes
 
 FORMAT = 2  # Format 1 lacks some fields, whose defaults are right for it.
@@ -70,7 +72,7 @@ def names() -> list[str]:
 def supervising(name: str, wait: bool = False) -> Iterator[None]:
     """The right to change a launch. The lock ends with its process, however that ends."""
     home().mkdir(parents=True, exist_ok=True, mode=0o700)
-    with open(home() / f"{name}.lock", "w") as lock:
+    with open(home() / f"{name}.lock", "a") as lock:
         for tries_left in reversed(range(5)):  # `is_supervised` holds the lock for an instant.
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -96,6 +98,16 @@ def is_supervised(name: str) -> bool:
     return False
 
 
+def _rebuilt(kind: type[T], saved: dict[str, Any], path: Path) -> T:
+    try:
+        return rebuild(kind, saved)
+    except TypeError as error:
+        raise UserError(
+            f"{path} is damaged: {error}. Restore the file. Failing that, delete any slices of"
+            f" {path.parent.name} with gcloud, since they may still be billed, and remove {path.parent}."
+        ) from None
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     request: Request
@@ -113,10 +125,10 @@ class Record:
                 if names()
                 else UserError(f"There are no launches in {home()}.")
             )
-        saved = storage.read_json(home() / name / "launch.json")
+        saved = storage.read_object(path := home() / name / "launch.json")
         if saved.pop("format", None) not in (1, FORMAT):
             raise UserError(f"{name} was launched by another version of vit-jax. Use that one to manage it.")
-        return cls(Request.from_dict(saved.pop("request")), **saved)
+        return _rebuilt(cls, saved, path)
 
     def save(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # --env may hold secrets.
@@ -181,7 +193,9 @@ class Record:
 
     def progress(self, shard: int) -> Progress:
         path = self.folder / f"shard-{shard}.json"
-        return Progress(**storage.read_json(path)) if path.exists() else Progress()
+        progress = _rebuilt(Progress, storage.read_object(path), path) if path.exists() else Progress()
+        check_choice(f"outcome in {path}:", progress.outcome, map(str, Outcome))
+        return progress
 
     def all_progress(self) -> list[Progress]:
         return [self.progress(shard) for shard in range(self.request.shards)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.launch import accelerators
+from vit_jax.launch.stored import rebuild
 
 APIS = ("tpu", "compute")
 PYTHONS = ("3.11", "3.12", "3.13")
@@ -66,6 +67,7 @@ class Job:
     setup: str = ""
     mounts: list[str] = dataclasses.field(default_factory=list)
     benchmark: bool = False
+    overwrite: bool = False  # Passed on to the workers' command.
 
     @property
     def command(self) -> str:
@@ -109,9 +111,7 @@ class Request:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Request":
-        return cls(
-            saved["name"], Machines(**saved["machines"]), Job(**saved["job"]), Policy(**saved["policy"])
-        )
+        return rebuild(cls, saved)
 
     def check(self) -> None:
         """Checks what matters however the job is submitted."""

@@ -68,7 +68,11 @@ class ModelSpec:
             check_range(f"model.{field}", getattr(self, field), 1)
         for field in ("dropout", "attention_dropout", "drop_path"):
             check_range(f"model.{field}", getattr(self, field), 0, 0.99)
-        check_range("model.pre_logits", self.pre_logits, 0)
+        for field in ("pre_logits", "norm_eps", "group_norm_eps", "conv_eps"):
+            check_range(f"model.{field}", getattr(self, field), 0)
+        check_range("Each of model.units", min(self.units, default=1), 1)
+        if not self.width_factor > 0:
+            raise UserError(f"model.width_factor must be above 0, but is {self.width_factor}.")
         if self.is_transformer:
             self._check_transformer()
         elif self.dropout or self.attention_dropout or self.drop_path:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax import data
+from vit_jax import data, storage
 from vit_jax.data.sources import HOLDOUT
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError
@@ -64,7 +64,9 @@ def warn_at_edge(chosen: float, tried: Sequence[Mapping[str, Any]]) -> None:
         )
 
 
-def scores(summary: Mapping[str, Any]) -> dict[str, Any]:
+def scores(summary: Mapping[str, Any], path: storage.PathLike = "summary.json") -> dict[str, Any]:
     if "eval/accuracy" not in summary:
         raise UserError("The run scored no classifier. Keep its objective, and leave evaluators.classify on.")
-    return {name: summary[f"eval/{name}"] for name in ("accuracy", "top5", "loss", "count")}
+    names = ("accuracy", "top5", "loss", "count")
+    storage.check_object(dict(summary), path, **{f"eval/{name}": int | float for name in names})
+    return {name: summary[f"eval/{name}"] for name in names}

@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from vit_jax import data, experiment, storage
+from vit_jax import data, storage
 from vit_jax.configs import _datasets, provenance, sweep_format, transfer
 from vit_jax.data import eval_input, images
 from vit_jax.errors import UserError, check_choice
 from vit_jax.models import model_spec
-from vit_jax.studies import development, sweep
+from vit_jax.studies import claims, development, sweep
+from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.request import Request
 from vit_jax.training import hosts
 
@@ -25,6 +26,7 @@ def run(
     config: Any = None,
     rates: Sequence[float] | None = None,
     rule: str = "vit",
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """The trials are a sweep in WORKDIR/rates, and the rerun is WORKDIR/final-RATE."""
     check_choice("rule", rule, ("vit", "bit"))
@@ -45,7 +47,7 @@ def run(
         rates = (own.learning_rate,) if fixed else transfer.TABLE_4[request.dataset].rates
     rates = development.check_rates(rates)
     recipe = [provenance.recipe(request.config(base, settings)), source.fingerprint]
-    folder = request.claim(workdir, "finetune", recipe)
+    folder = request.claim(workdir, "finetune", recipe, overwrite, [f"final-{rate:g}" for rate in rates])
 
     result: dict[str, Any] = {"learning_rate": rates[0]}
     final, final_folder = request.config(base, settings | {_RATE: rates[0]}), None
@@ -53,7 +55,7 @@ def run(
         chosen_splits = any(key.endswith("_split") for key in request.overrides)
         split = {} if chosen_splits else _datasets.development_split(request.dataset)
         trial = request.config(base, settings | split | {"need_validation": True})
-        tried, best = _search(trial, rates, folder / "rates")
+        tried, best = _search(trial, rates, folder, overwrite)
         result = {"learning_rate": best["settings"][_RATE], "rates": tried}
         development.warn_at_edge(result["learning_rate"], tried)
         final = request.config(base, settings | {_RATE: result["learning_rate"]})
@@ -65,16 +67,21 @@ def run(
         else:
             log.info(f"\nTraining on all the training data at the rate {result['learning_rate']:g}.")
     final_folder = final_folder or folder / f"final-{result['learning_rate']:g}"
+    summary = InitialWeights(folder).train(final, final_folder, overwrite)
     result = (
-        development.scores(experiment.train(final, final_folder)) | result | {"workdir": str(final_folder)}
+        development.scores(summary, final_folder / "summary.json") | result | {"workdir": str(final_folder)}
     )
     hosts.on_lead(lambda: storage.write_json(folder / "finetune.json", result))
+    hosts.on_lead(lambda: claims.finish(folder))
     return result
 
 
-def _search(trial: Any, rates: Sequence[float], folder: storage.Path) -> tuple[list[Any], dict[str, Any]]:
+def _search(
+    trial: Any, rates: Sequence[float], study: storage.Path, overwrite: bool
+) -> tuple[list[Any], dict[str, Any]]:
     """Each rate's development accuracy, and the best one's entry in the sweep."""
-    entries = sweep.run(sweep_format.sweep(trial, sweep_format.grid({_RATE: list(rates)})), folder)["trials"]
+    config = sweep_format.sweep(trial, sweep_format.grid({_RATE: list(rates)}))
+    entries = sweep.run(config, study / "rates", overwrite=overwrite, initial=InitialWeights(study))["trials"]
     entries = sorted(entries, key=lambda entry: entry["settings"][_RATE])
     tried = [
         {"learning_rate": e["settings"][_RATE], "accuracy": (e["summary"] or {}).get("validation/accuracy")}

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
-from vit_jax import experiment, storage
+from vit_jax import storage
 from vit_jax.configs import provenance
 from vit_jax.errors import UserError
-from vit_jax.studies import development
+from vit_jax.studies import claims, development
+from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.request import Request
 from vit_jax.training import hosts
 
@@ -20,6 +21,7 @@ def run(
     workdir: storage.PathLike | None = None,
     config: Any = None,
     rates: Sequence[float] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Chooses a rate on development data, and scores its probe. Rates are for a batch of 256."""
     base = config or f"linear_probe:dataset={request.dataset},grid={rates is None or len(set(rates)) > 1}"
@@ -41,15 +43,25 @@ def run(
     settings["need_validation"] = len(request.config(base, settings).objective.rate_factors) > 1
     final = request.config(base, settings)
 
-    folder = request.claim(workdir, "linear", [provenance.recipe(final), source.fingerprint])
-    summary = experiment.train(final, folder)
-    result = development.scores(summary) | {"workdir": str(folder)}
+    folder = request.claim(workdir, "linear", [provenance.recipe(final), source.fingerprint], overwrite)
+    summary = InitialWeights(folder).train(final, folder, overwrite)
+    hosts.on_lead(lambda: claims.finish(folder))
+    result = development.scores(summary, folder / "summary.json") | {"workdir": str(folder)}
     if "validation/probe" not in summary:
         return result | {"learning_rate": final.optimizer.learning_rate * final.objective.rate_factors[0]}
-    tried = hosts.on_lead(lambda: storage.read_json(folder / "evaluation.json")["validation/rates"])
+    tried = hosts.on_lead(lambda: _rates_tried(folder / "evaluation.json", summary["validation/probe"]))
     chosen = tried[summary["validation/probe"]]["learning_rate"]
     development.warn_at_edge(chosen, tried)
     return result | {"learning_rate": chosen, "rates": tried}
+
+
+def _rates_tried(path: storage.Path, chosen: Any) -> list[dict[str, Any]]:
+    tried = storage.read_object(path, **{"validation/rates": list})["validation/rates"]
+    for row in tried:
+        storage.check_object(row, path, learning_rate=int | float, accuracy=int | float | None)
+    if not isinstance(chosen, int) or not 0 <= chosen < len(tried):
+        raise storage.wrong_shape(path, "lacks the rate that summary.json has chosen")
+    return tried
 
 
 def _batch_size(largest: int, examples: int) -> int:

@@ -6,16 +6,17 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vit_jax import data, inference, logs, storage
-from vit_jax.configs import values
+from vit_jax import data, inference, logs, outputs, storage
+from vit_jax.configs import provenance, values
 from vit_jax.data.sources import HOLDOUT
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError, check_choice
 from vit_jax.evaluation import fewshot, imagenet, knn
 from vit_jax.evaluation.frozen import Frozen
-from vit_jax.studies import finetune, linear, vtab
+from vit_jax.studies import claims, finetune, initial_weights, linear, vtab
 from vit_jax.studies.request import Request
 from vit_jax.training import checkpoints, compilation, hosts
+from vit_jax.weights import Weights, exporting
 
 log = logging.getLogger(__name__)
 _KEYS_WITHOUT_TRAINING = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype")
@@ -50,10 +51,46 @@ def evaluate(
     if not source and protocol != "vtab":
         raise UserError("Say what to score with --data: tfds:NAME, a folder, a .csv or .npz file, or digits.")
     compilation.enable_cache()
-    loaded = inference.read_weights(weights, num_heads)
+    command = provenance.checksum(
+        [str(source), converted, num_heads, {k: str(v) for k, v in options.items() if k != "overwrite"}]
+    )
+    loaded = None
+    if "workdir" in _options_of(PROTOCOLS[protocol]):
+        workdir = options.get("workdir")
+        hosts.on_lead(lambda: _check_workdir(workdir, protocol, str(weights), bool(options.get("overwrite"))))
+        loaded = _weights_to_resume(workdir, protocol, str(weights), command)
+    loaded = loaded or initial_weights.read(str(weights), num_heads)
     hosts.check_same({"preprocessing": dataclasses.asdict(loaded.preprocessing)})
-    request = Request(str(weights), loaded, str(source or ""), converted, num_heads)
+    request = Request(str(weights), loaded, str(source or ""), converted, num_heads, command)
     return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}
+
+
+def _check_workdir(workdir: storage.PathLike | None, protocol: str, location: str, overwrite: bool) -> None:
+    if not workdir:
+        return outputs.check_writable(storage.as_path(claims.DEFAULT_PARENT), "--workdir")
+    folder = storage.as_path(workdir)
+    read_in = {
+        path.parent.resolve() for path in exporting.input_files(location) if path.name == "config.json"
+    }
+    if protocol == "linear" and folder.resolve() in read_in:
+        raise UserError(f"{folder} is where the weights are read from. Choose another --workdir.")
+    claims.check_workdir(folder, protocol, overwrite)
+
+
+def _weights_to_resume(
+    workdir: storage.PathLike | None, protocol: str, location: str, command: str
+) -> Weights | None:
+    """The weights that the study began with, though the run at `location` may have trained on since."""
+    if not (earlier := hosts.on_lead(lambda: claims.to_resume(workdir, protocol, location, command))):
+        return None
+    folder, origin = earlier
+    if not (copy := initial_weights.InitialWeights(storage.as_path(folder)).copy_of(origin)):
+        return None
+    log.info(
+        f"{folder} began from {origin}, and goes on from its copy of those weights. To score a later"
+        " checkpoint, choose a new --workdir."
+    )
+    return dataclasses.replace(inference.read_weights(copy), origin=origin)
 
 
 def _options_of(run: Callable[..., Any]) -> list[str]:
@@ -114,7 +151,11 @@ def _as_trained_on(request: Request, spec: data.SourceSpec) -> data.Source | Non
     origin = request.checkpoint
     if origin is None:
         return None
-    about = checkpoints.read_about(origin)
+    about = (
+        checkpoints.read_about(origin) if origin.exists() else checkpoints.newest_about(origin.parent.parent)
+    )
+    if not about or "config" not in about:  # A study's copy has only the weights.
+        return None
     theirs = about["config"]["data"]
     source = data.open_source(dataclasses.replace(spec, holdout=theirs["holdout"]), verify=False)
     same_place = storage.as_path(theirs["source"]) == storage.as_path(spec.source)

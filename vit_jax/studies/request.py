@@ -2,20 +2,19 @@
 
 import dataclasses
 import functools
-import hashlib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from vit_jax import configs, storage
+from vit_jax import configs, storage, workdirs
 from vit_jax.configs import _datasets, provenance, transfer
 from vit_jax.errors import UserError
+from vit_jax.studies import claims
+from vit_jax.studies.initial_weights import InitialWeights, run_of
 from vit_jax.training import checkpoints, hosts
-from vit_jax.training.state import flatten
 from vit_jax.weights.bundle import Weights
 
 log = logging.getLogger(__name__)
@@ -28,12 +27,17 @@ class Request:
     source: str
     overrides: Mapping[str, Any]  # The user's config keys. They outrank whatever a protocol sets.
     num_heads: int | None = None
+    command: str = ""  # A checksum of all that was asked, by which a rerun finds its unfinished study.
 
     @property
     def checkpoint(self) -> storage.Path | None:
-        """The checkpoint that the weights came from, if they are a run's."""
-        origin = None if self.location.startswith("hf:") else storage.as_path(self.weights.origin)
-        return origin if origin and origin.is_dir() and checkpoints.is_checkpoint(origin) else None
+        """The checkpoint that the weights came from, if they are a run's. The run may have deleted it."""
+        if self.location.startswith("hf:"):
+            return None
+        origin = storage.as_path(self.weights.origin)
+        return (
+            origin if run_of(str(origin)) or (origin.is_dir() and checkpoints.is_checkpoint(origin)) else None
+        )
 
     @property
     def dataset(self) -> str:
@@ -43,10 +47,7 @@ class Request:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name, array in sorted(flatten(self.weights.variables).items()):
-            digest.update(name.encode() + np.asarray(array).tobytes())
-        return digest.hexdigest()[:16]
+        return claims.fingerprint(self.weights)
 
     def config(self, base: Any, settings: Mapping[str, Any]) -> ConfigDict:
         """`base`, starting from the weights."""
@@ -58,29 +59,38 @@ class Request:
             raise UserError(f"{base} is a sweep. Give one run's config, or use `vit-jax sweep`.")
         return config
 
-    def claim(self, workdir: storage.PathLike | None, protocol: str, recipe: Any) -> storage.Path:
+    def claim(
+        self,
+        workdir: storage.PathLike | None,
+        protocol: str,
+        recipe: Any,
+        overwrite: bool = False,
+        runs: Iterable[str] = (),
+    ) -> storage.Path:
         """The protocol's workdir. A run resumes without reading its weights, so they are checked here.
 
         The default name follows from the weights and `recipe`, so that the same command resumes.
+        `runs` names the folders in it that will be trained in.
         """
-        name = f"runs/{protocol}-{provenance.checksum([self.fingerprint, recipe])}"
+        name = f"{claims.DEFAULT_PARENT}/{protocol}-{provenance.checksum([self.fingerprint, recipe])}"
         folder = storage.as_path(workdir or name)
         hosts.check_same({"weights": self.fingerprint})
-        hosts.on_lead(lambda: self._claim(folder, protocol))
+        hosts.on_lead(lambda: self._claim(folder, protocol, overwrite, runs))
+        if self.checkpoint:
+            InitialWeights(folder).keep(str(self.checkpoint), self.weights)
         log.info(f"Working in {folder}. If this stops, the same command resumes.")
         return folder
 
-    def _claim(self, folder: storage.Path, protocol: str) -> None:
-        path, ours = folder / "protocol.json", {"protocol": protocol, "fingerprint": self.fingerprint}
-        if path.exists():
-            theirs = storage.read_json(path)
-            if any(theirs.get(key) != value for key, value in ours.items()):
-                raise UserError(
-                    f"{folder} holds --protocol={theirs.get('protocol')} of the weights that were at "
-                    f"{theirs.get('weights')}, which is not what this command asks. Choose another --workdir."
-                )
-            return
-        if any((folder / sign).exists() for sign in ("config.json", "sweep.json")):
-            raise UserError(f"{folder} holds another run. Give the protocol a --workdir of its own.")
-        with storage.writing(folder, "--workdir"):
-            storage.write_json(path, ours | {"weights": self.location})
+    def _claim(self, folder: storage.Path, protocol: str, overwrite: bool, runs: Iterable[str]) -> None:
+        claims.check_workdir(folder, protocol, overwrite)
+        for name in runs:
+            workdirs.check(folder / name, overwrite=overwrite)
+        ours: dict[str, Any] = {
+            "protocol": protocol,
+            "fingerprint": self.fingerprint,
+            "weights": self.location,
+        }
+        if origin := str(self.checkpoint or ""):
+            ours |= {"location": claims.absolute(self.location), "command": self.command}
+            ours |= {"origin": origin, "history": claims.history(origin)}
+        claims.claim(folder, ours)

@@ -8,17 +8,18 @@ from typing import Any
 
 import jax
 
-from vit_jax import configs, experiment, logs, storage
+from vit_jax import configs, experiment, logs, outputs, storage, workdirs
 from vit_jax.configs import provenance, sweep_format
 from vit_jax.configs.sweep_format import Trial
 from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.studies import sweep_table
+from vit_jax.studies.initial_weights import InitialWeights
+from vit_jax.studies.sweep_ledger import DIVERGED, Ledger
 from vit_jax.training import hosts
 
 log = logging.getLogger(__name__)
 
-_DIVERGED = "diverged.json"
 # Reading the recipe checks these in full, so trials that differ only here need the model built just once.
 _PLAIN_NUMBERS = ("seed", "optimizer.learning_rate", "optimizer.weight_decay", "epochs", "total_steps")
 
@@ -51,42 +52,63 @@ def check(config: Any) -> list[Trial]:
     return trials
 
 
-def run(config: Any, workdir: storage.PathLike, shard: tuple[int, int] = (0, 1)) -> dict[str, Any]:
+def run(
+    config: Any,
+    workdir: storage.PathLike,
+    shard: tuple[int, int] = (0, 1),
+    *,
+    overwrite: bool = False,
+    initial: InitialWeights | None = None,
+) -> dict[str, Any]:
     """Finishes every trial, and returns what sweep.json holds.
 
     Finished and diverged trials are skipped, and a started one is resumed. With `shard=(i, n)`, only every
     nth trial from the ith is run, so that n machines can share the workdir.
+    `overwrite` replaces files in the way that are not a sweep's. `initial` is for a sweep inside a study,
+    which has its copy of the weights already.
     """
     logs.show()
     index, count = shard
     if not 0 <= index < count:
         raise UserError(f"A shard I/N needs I from 0 to N - 1, not {index}/{count}.")
     config, folder = configs.load_config(config), storage.as_path(workdir)
+    if configs.is_sweep(config):
+        hosts.on_lead(lambda: _check_workdir(folder, overwrite))
     log.info("Checking the trials...")
     trials, metric = check(config), config.sweep.metric
     hosts.check_same({"trials": [trial.id for trial in trials], "shard": shard, "workdir": str(folder)})
-    hosts.on_lead(lambda: _check_workdir(folder))
-    entries = hosts.on_lead(lambda: [_entry(trial, folder) for trial in trials])
+    ledger = Ledger(folder, metric, trials, overwrite)
+    entries = hosts.on_lead(ledger.read)
     own = [i for i in range(index, len(trials), count) if entries[i]["status"] == "pending"]
     _check_runnable([trials[i] for i in own])
+    saved = set(hosts.on_lead(lambda: ledger.check_workdirs(own)))
     finished = {folder / e["workdir"]: t for t, e in zip(trials, entries, strict=True) if e["summary"]}
     hosts.on_lead(lambda: _check_same_data(finished, [trials[i] for i in own]))
     log.info(f"{len(trials)} trials, of which {len(own)} are left to run here.")
 
-    def publish() -> dict[str, Any]:
-        for i, trial in enumerate(trials):  # Other shards may have got further too.
-            if entries[i]["status"] == "pending":
-                entries[i] = _entry(trial, folder)
-        return sweep_table.write(folder, metric, entries)
-
-    result = hosts.on_lead(publish)
-    for i in own:
-        log.info(f"\nTrial {i + 1} of {len(trials)}: {trials[i]}")
-        summary = _run_trial(trials[i], folder / entries[i]["workdir"])
-        gc.collect()  # The next trial needs this one's device memory.
-        result = hosts.on_lead(publish)
-        if summary:
-            _check_reported(metric, trials[i], summary)
+    if initial is None:
+        initial = InitialWeights(folder)
+        new = [trials[i] for i in own if trials[i].id not in saved]  # The others read no weights.
+        starts = {trial.config.init_from: trial for trial in new if trial.config.init_from}
+        for location, trial in starts.items():
+            with _naming(trial):
+                initial.keep(location)
+    hosts.on_lead(ledger.publish)
+    try:
+        with _sparing_the_collector():
+            for i in own:
+                log.info(f"\nTrial {i + 1} of {len(trials)}: {trials[i]}")
+                summary = _run_trial(trials[i], folder / entries[i]["workdir"], initial, overwrite)
+                gc.collect()  # The next trial needs this one's device memory.
+                hosts.on_lead(ledger.count_trial)
+                if summary:
+                    _check_reported(metric, trials[i], summary)
+    except BaseException:
+        if hosts.is_lead():  # With no word to the other hosts, which may be anywhere by now.
+            with contextlib.suppress(Exception):
+                ledger.publish()
+        raise
+    result = hosts.on_lead(ledger.publish)
     for trial, entry in zip(trials, result["trials"], strict=True):
         if entry["summary"]:
             _check_reported(metric, trial, entry["summary"])
@@ -96,6 +118,17 @@ def run(config: Any, workdir: storage.PathLike, shard: tuple[int, int] = (0, 1))
             " a longer warm-up or optimizer.clip_norm."
         )
     return result
+
+
+@contextlib.contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """Otherwise the collection after each trial would walk through every trial's config."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextlib.contextmanager
@@ -139,11 +172,22 @@ def _check_reported(metric: str, trial: Trial, summary: dict[str, Any]) -> None:
         )
 
 
-def _check_workdir(folder: storage.Path) -> None:
-    if folder.exists() and not storage.is_remote(folder) and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Choose another --workdir.")
-    if (folder / "config.json").exists():
-        raise UserError(f"{folder} holds a single run. Give the sweep another --workdir.")
+def _check_workdir(folder: storage.Path, overwrite: bool) -> None:
+    config = folder / "config.json"
+    is_sweeps = outputs.recognised(config, outputs.json_with("sweep"))
+    if (
+        config.exists()
+        and not is_sweeps
+        and not outputs.recognised(folder / "sweep.json", sweep_table.is_record)
+    ):
+        if outputs.recognised(config, workdirs.is_config):
+            raise UserError(f"{folder} holds a single run. Give the sweep another --workdir.")
+        if not overwrite:
+            raise UserError(
+                f"{folder} has a config.json, so it may hold a single run. Give the sweep another --workdir,"
+                " or pass --overwrite."
+            )
+    sweep_table.check(folder, overwrite)
 
 
 def _check_runnable(trials: Sequence[Trial]) -> None:
@@ -172,28 +216,14 @@ def _check_same_data(finished: dict[storage.Path, Trial], pending: Sequence[Tria
                 )
 
 
-def _run_trial(trial: Trial, workdir: storage.Path) -> dict[str, Any] | None:
+def _run_trial(
+    trial: Trial, workdir: storage.Path, initial: InitialWeights, overwrite: bool
+) -> dict[str, Any] | None:
     try:
         with _naming(trial):
-            return experiment.train(trial.config, workdir)
+            return initial.train(trial.config, workdir, overwrite)
     except Diverged as error:
         log.warning(f"Trial {trial} diverged, and the sweep goes on. {error}")
         record = {"error": str(error)}
-        hosts.on_lead(lambda: storage.write_json(workdir / _DIVERGED, record))
+        hosts.on_lead(lambda: storage.write_json(workdir / DIVERGED, record))
         return None
-
-
-def _entry(trial: Trial, folder: storage.Path) -> dict[str, Any]:
-    """A trial's own files are the only record of its state, so no kill can put two records at odds."""
-    workdir = f"trials/{trial.id}"
-    path = folder / workdir / "summary.json"
-    summary = storage.read_json(path) if path.exists() else None
-    status = "finished" if summary else "diverged" if (folder / workdir / _DIVERGED).exists() else "pending"
-    return {
-        "id": trial.id,
-        "settings": trial.settings,
-        "seed": trial.seed,
-        "status": status,
-        "workdir": workdir,
-        "summary": summary,
-    }

@@ -7,12 +7,25 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vit_jax import storage
+from vit_jax import outputs, storage
 from vit_jax.analysis import spreadsheet
 from vit_jax.training.progress import has_test_scores, is_better
 
 Entry = Mapping[str, Any]  # One of sweep.json's "trials".
 _SCORES = ("mean", "std", "test_mean", "test_std")
+_LAST_COLUMNS = ["metric", "runs", "diverged", "pending", *_SCORES, "workdirs"]
+is_record = outputs.json_with("metric", "trials", "table")
+
+
+def check(folder: storage.Path, overwrite: bool = False) -> None:
+    """Refuses a folder in which `write` would fail, or would replace a file of the user's."""
+    files = {"sweep.json": is_record, "results.csv": _is_table}
+    outputs.check_folder(folder, files, overwrite=overwrite, flag="--workdir")
+
+
+def _is_table(path: storage.Path) -> bool:
+    header = outputs.beginning(path).partition(b"\r\n")[0].decode("utf-8-sig")
+    return header.startswith("rank,") and header.endswith(",".join(_LAST_COLUMNS))
 
 
 def write(folder: storage.Path, metric: str, entries: Sequence[Entry]) -> dict[str, Any]:
@@ -68,8 +81,10 @@ def _setting_names(result: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(name for entry in result["trials"] for name in entry["settings"]))
 
 
-def _entries(result: Mapping[str, Any], row: Mapping[str, Any]) -> list[Entry]:
-    return [entry for entry in result["trials"] if entry["id"] in row["trials"]]
+def _groups(result: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[Entry]]]:
+    """Each row of the table, with its trials."""
+    by_id = {entry["id"]: entry for entry in result["trials"]}
+    return [(row, [by_id[name] for name in row["trials"]]) for row in result["table"]]
 
 
 def _setting(row: Mapping[str, Any], name: str) -> Any:
@@ -82,15 +97,13 @@ def _setting(row: Mapping[str, Any], name: str) -> Any:
 
 def _as_csv(result: Mapping[str, Any]) -> bytes:
     names, rows = _setting_names(result), []
-    header = ["rank", *names, "metric", "runs", "diverged", "pending", *_SCORES]
-    for row in result["table"]:
-        entries = _entries(result, row)
+    for row, entries in _groups(result):
         statuses = [entry["status"] for entry in entries]
         counts = (row["runs"], statuses.count("diverged"), statuses.count("pending"))
         settings, scores = (_setting(row, name) for name in names), (row[name] for name in _SCORES)
         workdirs = " ".join(entry["workdir"] for entry in entries)
         rows.append([row["rank"], *settings, result["metric"], *counts, *scores, workdirs])
-    text = spreadsheet.csv_text([*header, "workdirs"], rows)
+    text = spreadsheet.csv_text(["rank", *names, *_LAST_COLUMNS], rows)
     return text.encode(
         "ascii" if text.isascii() else "utf-8-sig", "backslashreplace"
     )  # Excel needs the mark.
@@ -99,8 +112,7 @@ def _as_csv(result: Mapping[str, Any]) -> bytes:
 def as_text(result: Mapping[str, Any]) -> str:
     names = _setting_names(result)
     rows = [["rank", *names, "runs", result["metric"], "test", "workdir"]]
-    for row in result["table"]:
-        entries = _entries(result, row)
+    for row, entries in _groups(result):
         statuses = [entry["status"] for entry in entries]
         notes = [
             f"{statuses.count(status)} {status}" for status in ("diverged", "pending") if status in statuses

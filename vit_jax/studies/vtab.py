@@ -8,12 +8,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax import configs, experiment, storage
+from vit_jax import configs, outputs, storage, workdirs
 from vit_jax.configs import provenance
 from vit_jax.data.vtab import GROUPS, TASKS
 from vit_jax.errors import UserError, check_choice
 from vit_jax.experiment.recipe import read_recipe
-from vit_jax.studies import development
+from vit_jax.studies import claims, development
+from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.request import Request
 from vit_jax.training import hosts
 
@@ -21,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    request: Request, workdir: storage.PathLike | None = None, tasks: Sequence[str] = GROUPS
+    request: Request,
+    workdir: storage.PathLike | None = None,
+    tasks: Sequence[str] = GROUPS,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Finishes `tasks`, each in WORKDIR/TASK, and returns what vtab.json holds.
 
@@ -39,13 +43,16 @@ def run(
     settings = {"data.data_dir": data_dir} if data_dir else {}
     runs = {name: request.config(f"vtab:task={name}", settings) for name in TASKS}
     _check_prepared({name: runs[name] for name in asked})
-    folder = request.claim(workdir, "vtab", [provenance.recipe(config) for config in runs.values()])
+    recipes = [provenance.recipe(config) for config in runs.values()]
+    folder = request.claim(workdir, "vtab", recipes, overwrite, asked)
     result: dict[str, Any] = {}
     for number, name in enumerate(asked, 1):
         log.info(f"\nTask {number} of {len(asked)}: {name}")
-        development.scores(experiment.train(runs[name], folder / name))
+        summary = InitialWeights(folder).train(runs[name], folder / name, overwrite)
+        development.scores(summary, folder / name / "summary.json")
         gc.collect()  # The next task needs this one's device memory.
         result = hosts.on_lead(lambda: _publish(folder, runs))
+    hosts.on_lead(lambda: claims.finish(folder))
     return result | {"workdir": str(folder)}
 
 
@@ -68,10 +75,13 @@ def _check_prepared(runs: Mapping[str, ConfigDict]) -> None:
 def _publish(folder: storage.Path, runs: Mapping[str, ConfigDict]) -> dict[str, Any]:
     tasks = []
     for name, config in runs.items():
-        if not (folder / name / "summary.json").exists():
+        summary, stored = folder / name / "summary.json", folder / name / "config.json"
+        if not summary.exists() or not outputs.recognised(stored, workdirs.is_config):
             continue
-        if provenance.recipe(configs.load_config(folder / name / "config.json")) == provenance.recipe(config):
-            scores = development.scores(storage.read_json(folder / name / "summary.json"))
+        # The workdir has one set of weights, whether a task names the original or the copy.
+        theirs = configs.load_config(stored, {"init_from": config.init_from})
+        if provenance.recipe(theirs) == provenance.recipe(config):
+            scores = development.scores(storage.read_object(summary), summary)
             tasks.append(
                 {
                     "name": name,

@@ -1,46 +1,111 @@
 """Writes weights in another library's format."""
 
 import importlib
+import json
+import zlib
 
-from vit_jax import storage
+from vit_jax import outputs, storage
 from vit_jax.errors import UserError, check_choice
-from vit_jax.weights import google_bit, google_vit, hf, notes, timm
+from vit_jax.weights import folders, google_bit, google_vit, hf, notes, timm
 from vit_jax.weights.bundle import Weights
 
 FORMATS = ("hf", "timm", "npz", "onnx")
 _FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write}
+_CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
+# In the order of writing. The first file vouches for the others, and nothing loads without the last.
+_FOLDER_FILES = {"hf": (_CONFIG, _PROCESSOR, _TENSORS), "timm": (_CONFIG, _TENSORS)}
 
 
-def export(weights: Weights, format: str, out: storage.PathLike) -> storage.Path:
-    """Writes a folder (hf, timm) or a file (npz, onnx). A model that the format cannot express is refused."""
-    check_choice("format", format, FORMATS)
-    target = storage.as_path(out)
-    if weights.origin and target == storage.as_path(weights.origin):
-        raise UserError(f"{out} is where the weights were read from; export to another path.")
+def export(weights: Weights, format: str, out: storage.PathLike, *, overwrite: bool = False) -> storage.Path:
+    """Writes a folder (hf, timm) or a file (npz, onnx). A model that the format cannot express is refused.
+
+    An earlier export is replaced as a whole. Any other file in the way needs `overwrite`.
+    """
+    target = check_target(format, out, weights.origin, overwrite=overwrite)
     if format in _FOLDER_FORMATS:
-        _check_folder_is_free(target)
-        files = {target / name: content for name, content in _FOLDER_FORMATS[format](weights).items()}
-    elif target.is_dir():
-        raise UserError(f"{out} is a folder, but {format} is one file; try {target / f'model.{format}'}.")
+        made = _with_checksums(_FOLDER_FORMATS[format](weights))
+        folder, files = target, {name: made[name] for name in _FOLDER_FILES[format]}
+        extra, is_ours = _PROCESSOR, _is_listed_in_config
     elif format == "npz":
-        files = {target: (google_bit if weights.spec.family == "bit" else google_vit).write(weights)}
+        content = (google_bit if weights.spec.family == "bit" else google_vit).write(weights)
+        outputs.write_together(target.parent, {target.name: content})
+        return target
     else:
-        written = importlib.import_module("vit_jax.weights.onnx").write(weights, target.name)
-        files = {target.parent / name: content for name, content in written.items()}
-    for path, content in files.items():
-        with storage.writing(path):
-            storage.write_whole(path, content)
+        made = importlib.import_module("vit_jax.weights.onnx").write(weights, target.name)
+        folder, files = target.parent, dict(sorted(made.items()))
+        extra, is_ours = f"{target.name}.data", _is_onnx_data
+        if extra in files:  # Only the weights' size tells.
+            outputs.check_replaceable(folder, {extra: is_ours}, overwrite=overwrite)
+    is_stale = (
+        extra not in files and (folder / extra).exists() and outputs.recognised(folder / extra, is_ours)
+    )
+    outputs.write_together(folder, files, stale=[extra] if is_stale else [])
     return target
 
 
-def _check_folder_is_free(folder: storage.Path) -> None:
-    """A workdir and a downloaded model have a config.json too, and must not lose it."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise UserError(f"{folder} is a file, but this format is a folder; choose another --out.")
-    config = folder / "config.json"
-    if config.exists() and f'"{notes.KEY}"'.encode() not in config.read_bytes():
-        raise UserError(
-            f"{config} is not from an earlier export and would be overwritten; choose another --out."
-        )
+def check_target(
+    format: str, out: storage.PathLike, source: storage.PathLike = "", *, overwrite: bool = False
+) -> storage.Path:
+    """Refuses an `out` that `export` would, before the weights are read from `source`."""
+    check_choice("format", format, FORMATS)
+    target, inputs = storage.as_path(out), input_files(source)
+    if format in _FOLDER_FORMATS:
+        files = {
+            name: _is_config if name == _CONFIG else _is_listed_in_config for name in _FOLDER_FILES[format]
+        }
+        return outputs.check_folder(target, files, inputs=inputs, overwrite=overwrite)
+    if target.is_dir():
+        raise UserError(f"{out} is a folder, but {format} is one file; try {target / f'model.{format}'}.")
+    return outputs.check_file(
+        target, _is_npz if format == "npz" else _is_onnx, inputs=inputs, overwrite=overwrite
+    )
+
+
+def input_files(location: storage.PathLike) -> list[storage.Path]:
+    """The files that reading weights from `location` may open, apart from a checkpoint's."""
+    if not location or str(location).startswith("hf:"):
+        return []
+    path = storage.as_path(str(location).removesuffix("@best"))
+    folder = path.parent if path.name in folders.TENSOR_FILES else path
+    return [path, *(folder / name for name in (_CONFIG, _PROCESSOR, *folders.TENSOR_FILES))]
+
+
+def _with_checksums(files: dict[str, bytes]) -> dict[str, bytes]:
+    """The other files have no note of their own, and a user may put tuned weights in their place."""
+    config = json.loads(files[_CONFIG])
+    config[notes.KEY]["crc32"] = {name: zlib.crc32(data) for name, data in files.items() if name != _CONFIG}
+    return files | {_CONFIG: json.dumps(config, indent=2).encode()}
+
+
+def _is_config(path: storage.Path) -> bool:
+    """When `transformers` saves a model that began as our export, it keeps our note and adds its version."""
+    config = json.loads(path.read_bytes())
+    return "spec" in config[notes.KEY] and "transformers_version" not in config
+
+
+def _is_listed_in_config(path: storage.Path) -> bool:
+    if not _is_config(path.parent / _CONFIG):
+        return False
+    config = json.loads((path.parent / _CONFIG).read_bytes())
+    if (listed := config[notes.KEY].get("crc32")) is None:  # Version 0.1.0 wrote no checksums.
+        return path.name in _FOLDER_FILES["hf" if "model_type" in config else "timm"]
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum == listed[path.name]
+
+
+def _is_npz(path: storage.Path) -> bool:
+    with outputs.opened_zip(path) as archive:
+        return f"{notes.KEY}.npy" in archive.namelist()
+
+
+def _is_onnx(path: storage.Path) -> bool:
+    """The file starts with two bytes of its version, and then its producer's name."""
+    return outputs.beginning(path, 11)[2:] == b"\x12\x07vit-jax"
+
+
+def _is_onnx_data(path: storage.Path) -> bool:
+    model = path.with_suffix("")
+    return _is_onnx(model) and path.name.encode() in model.read_bytes()

@@ -1,8 +1,9 @@
 """One self-contained HTML page about a run, a sweep or a VTAB evaluation."""
 
 import html
+import re
 
-from vit_jax import storage
+from vit_jax import outputs, storage
 from vit_jax.analysis.reports import page, run, sweep, vtab
 from vit_jax.errors import UserError
 
@@ -12,7 +13,9 @@ __all__ = ["show_report", "write_report"]
 _KINDS = {"sweep.json": sweep, "vtab.json": vtab, "metrics.jsonl": run}
 
 
-def write_report(workdir: storage.PathLike, out: storage.PathLike | None = None) -> storage.Path:
+def write_report(
+    workdir: storage.PathLike, out: storage.PathLike | None = None, *, overwrite: bool = False
+) -> storage.Path:
     """Writes `out`, by default report.html in `workdir`. A run or sweep that is still going shows so far."""
     folder = storage.as_path(workdir)
     marker = _marker(folder)
@@ -21,15 +24,25 @@ def write_report(workdir: storage.PathLike, out: storage.PathLike | None = None)
         target /= "report.html"
     if target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"A report is a web page, so --out must end in .html, unlike {target.name}.")
+    outputs.check_file(target, _is_report, overwrite=overwrite)
     try:
-        described = _KINDS[marker].describe(folder)
-    except KeyError as error:
+        content = page.render(_KINDS[marker].describe(folder))
+    except UserError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        # Any value at any depth of these files may be of the wrong kind.
         raise UserError(
-            f"The results in {folder} lack {error}: they are damaged, or not written by vit-jax."
+            f"The results in {folder} are damaged, or not written by vit-jax ({error!r}). Restore"
+            f" {marker} and the JSON files beside it, or give another workdir."
         ) from error
     with storage.writing(target):
-        storage.write_whole(target, page.render(described))
+        storage.write_whole(target, content)
     return target
+
+
+def _is_report(path: storage.Path) -> bool:
+    ending = rb'<footer class="note">Made by vit-jax \S+</footer>\s*</body>\s*</html>\s*\Z'
+    return bool(re.search(ending, path.read_bytes()))
 
 
 class Shown:
@@ -46,9 +59,9 @@ class Shown:
         return f'<iframe srcdoc="{document}" style="width: 100%; height: 760px; border: 0"></iframe>'
 
 
-def show_report(workdir: storage.PathLike) -> Shown:
+def show_report(workdir: storage.PathLike, *, overwrite: bool = False) -> Shown:
     """`write_report`, and as a notebook cell's last line it shows the page too."""
-    return Shown(write_report(workdir))
+    return Shown(write_report(workdir, overwrite=overwrite))
 
 
 def _marker(folder: storage.Path) -> str:

@@ -63,7 +63,7 @@ def describe(folder: storage.Path) -> Page:
 
 
 def read_optional(path: storage.Path) -> dict[str, Any]:
-    return storage.read_json(path) if path.exists() else {}
+    return storage.read_object(path) if path.exists() else {}
 
 
 def config_section(config: Mapping[str, Any], title: str = "Config") -> Section:

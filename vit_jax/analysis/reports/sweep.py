@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def describe(folder: storage.Path) -> Page:
-    result = storage.read_json(folder / "sweep.json")
+    result = storage.read_object(folder / "sweep.json", metric=str, trials=list, table=list)
     metric, trials = result["metric"], {trial["id"]: trial for trial in result["trials"]}
     entries = [
         Entry(row, [trials[id_] for id_ in row["trials"]], COLOURS[index] if index < len(COLOURS) else None)

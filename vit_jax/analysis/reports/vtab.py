@@ -6,7 +6,7 @@ from vit_jax.analysis.style import COLOURS
 
 
 def describe(folder: storage.Path) -> Page:
-    result = storage.read_json(folder / "vtab.json")
+    result = storage.read_object(folder / "vtab.json", tasks=list, groups=dict, mean=int | float)
     tasks, groups = result["tasks"], result["groups"]
     members = {group: [task for task in tasks if task["group"] == group] for group in groups}
     colours = dict(zip(groups, COLOURS, strict=False))

@@ -1,0 +1,83 @@
+"""Which of a sweep's trials are done, and when its table is written.
+
+A trial's own files are the only record of its state, so no kill can put two records at odds.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vit_jax import outputs, storage, workdirs
+from vit_jax.configs.sweep_format import Trial
+from vit_jax.studies import sweep_table
+from vit_jax.training import checkpoints
+
+DIVERGED = "diverged.json"
+# The table's cost grows with the sweep, so a large sweep of quick trials cannot write it after each.
+_TABLES_BY_COUNT = 20
+_TABLE_SECONDS = 60
+
+
+class Ledger:
+    """For the lead host alone."""
+
+    def __init__(self, folder: storage.Path, metric: str, trials: Sequence[Trial], overwrite: bool) -> None:
+        self._folder, self._metric, self._overwrite = folder, metric, overwrite
+        self._entries: list[dict[str, Any]] = [
+            {
+                "id": trial.id,
+                "settings": trial.settings,
+                "seed": trial.seed,
+                "status": "pending",
+                "workdir": f"trials/{trial.id}",
+                "summary": None,
+            }
+            for trial in trials
+        ]
+        self._unpublished, self._published_at = 0, time.monotonic()
+
+    def read(self) -> list[dict[str, Any]]:
+        """sweep.json's "trials". Other shards may have got further too."""
+        for entry in self._begun(self._entries):
+            if entry["status"] == "pending":
+                workdir = self._folder / entry["workdir"]
+                summary = entry["summary"] = self._summary(workdir / "summary.json")
+                entry["status"] = (
+                    "finished" if summary else "diverged" if (workdir / DIVERGED).exists() else "pending"
+                )
+        return [dict(entry) for entry in self._entries]
+
+    def check_workdirs(self, indices: Iterable[int]) -> list[str]:
+        """At once, so that the last trial is not refused days later. Returns those that can resume."""
+        if (trials := self._folder / "trials").exists():
+            outputs.check_writable(trials, "--workdir")
+        begun = [entry["id"] for entry in self._begun([self._entries[index] for index in indices])]
+        for name in begun:
+            workdirs.check(trials / name, overwrite=self._overwrite)
+        return [name for name in begun if checkpoints.saved_steps(trials / name)]
+
+    def count_trial(self) -> None:
+        self._unpublished += 1
+        is_late = time.monotonic() - self._published_at > _TABLE_SECONDS
+        if is_late or self._unpublished * _TABLES_BY_COUNT >= len(self._entries):
+            self.publish()
+
+    def publish(self) -> dict[str, Any]:
+        result = sweep_table.write(self._folder, self._metric, self.read())
+        self._unpublished, self._published_at = 0, time.monotonic()
+        return result
+
+    def _begun(self, entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """One listing, since in a bucket each look at a trial is a request."""
+        trials = self._folder / "trials"
+        present = {path.name for path in trials.iterdir()} if trials.is_dir() else set()
+        return [entry for entry in entries if entry["id"] in present]
+
+    def _summary(self, path: storage.Path) -> dict[str, Any] | None:
+        if not path.exists():
+            return None
+        summary = storage.read_object(path)
+        for row in (summary, storage.check_object(summary.get("best") or {}, path)):
+            scores = [name for name in row if name.startswith(("validation/", "eval/"))]
+            storage.check_object(row, path, **dict.fromkeys(scores, int | float))
+        return summary
