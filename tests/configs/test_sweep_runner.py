@@ -13,7 +13,7 @@ from vit_jax.configs.sweep_format import grid, sweep
 from vit_jax.data.images import UnreadableImage
 from vit_jax.errors import Diverged, Interrupted, RunFailed
 from vit_jax.studies import sweep as runner
-from vit_jax.studies import sweep_table
+from vit_jax.studies import sweep_ledger, sweep_table
 
 RATE = "optimizer.learning_rate"
 
@@ -233,3 +233,33 @@ def test_an_error_of_any_class_names_its_trial(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(experiment, "train", train)
     with pytest.raises(UnreadableImage, match=r"In trial .*a\.jpg is empty"):
         runner.run(tiny_sweep(), tmp_path)
+
+
+def test_the_table_is_written_a_bounded_number_of_times_and_last_of_all(trained, tmp_path, monkeypatch):
+    write, train, written = sweep_table.write, experiment.train, []
+
+    def counting(folder, metric, entries):
+        written.append(sum(entry["status"] == "finished" for entry in entries))
+        return write(folder, metric, entries)
+
+    def stop_at_the_last(config, workdir):
+        if len(trained) == 59:
+            raise Interrupted
+        return train(config, workdir)
+
+    monkeypatch.setattr(sweep_table, "write", counting)
+    monkeypatch.setattr(experiment, "train", stop_at_the_last)
+    monkeypatch.setattr(sweep_ledger, "_TABLE_SECONDS", float("inf"))
+    with pytest.raises(Interrupted):
+        runner.run(tiny_sweep([rate / 100 for rate in range(1, 61)], seeds=(0,)), tmp_path)
+    assert written == [*range(0, 60, 3), 59]
+
+
+def test_a_users_file_in_the_last_trials_folder_stops_the_first(trained, tmp_path):
+    mine = tmp_path / "trials" / runner.check(tiny_sweep())[-1].id / "metrics.jsonl"
+    storage.write_whole(mine, "mine\n")
+    with pytest.raises(UserError, match=r"metrics\.jsonl is not an earlier output"):
+        runner.run(tiny_sweep(), tmp_path)
+    assert not trained
+    runner.run(tiny_sweep(), tmp_path, overwrite=True)
+    assert len(trained) == 6 and not mine.exists()

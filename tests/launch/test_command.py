@@ -250,3 +250,9 @@ def test_a_hung_gcloud_is_ended(tmp_path, monkeypatch):
     gcloud.cancelled.set()
     with pytest.raises(Cancelled):
         gcloud.execute([], timeout=600)
+
+
+def test_overwrite_reaches_the_workers(capsys):
+    for flags in ([], ["--overwrite"]):
+        assert cli.main([*START, "--dry-run", *flags]) == 0
+        assert ("--platform=tpu --overwrite" in capsys.readouterr().out) == bool(flags)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from vit_jax import cli
-from vit_jax.errors import Interrupted
+from vit_jax.errors import Interrupted, UserError
 from vit_jax.launch import lifecycle, record
 from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.workers import Workers
@@ -63,3 +63,12 @@ def test_it_can_be_given_a_limit(old, lab, cloud):
 def test_it_can_be_deleted(old, cloud):
     assert cli.main(["launch", "delete"]) == 0
     assert (cloud.ours(), record.names()) == ([], [])
+
+
+def test_a_users_folder_among_the_records_is_not_cleared(lab, cloud):
+    mine = record.home() / lab.request().name / "notes.txt"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(UserError, match="is not a launch's record"):
+        lab.launch().result()
+    assert (mine.read_text(), cloud.ours()) == ("mine", [])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 # A file's name, such as 007.jpg, is text already, and programs that read the table must still find the file.
-_RISKY = re.compile(r" *([-=+@\t\r\n]|\d(?!.*\.[A-Za-z]\w{2,3}\Z))")
+_RISKY = re.compile(r" *([-=+@\t\r\n]|\d(?!.*\.[A-Za-z]{2}\w{1,2}\Z))")
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax import configs, storage, workdirs
+from vit_jax import configs, outputs, storage, workdirs
 from vit_jax.configs import _datasets, provenance, transfer
 from vit_jax.errors import UserError
 from vit_jax.studies import claims
@@ -84,7 +84,8 @@ class Request:
     def _claim(self, folder: storage.Path, protocol: str, overwrite: bool, runs: Iterable[str]) -> None:
         claims.check_workdir(folder, protocol, overwrite)
         for name in runs:
-            workdirs.check(folder / name, overwrite=overwrite)
+            if not outputs.recognised(folder / name / "config.json", workdirs.is_config):
+                workdirs.check(folder / name, overwrite=overwrite)
         ours: dict[str, Any] = {
             "protocol": protocol,
             "fingerprint": self.fingerprint,
