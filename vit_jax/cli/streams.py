@@ -1,4 +1,4 @@
-"""Standard output and error that outlive their reader, as in `vit-jax ... | head`.
+"""Standard output and error that outlive their reader, as in `vit-jax list configs | head`.
 
 A command must not die for want of a reader: a run would lose all since its last checkpoint.
 """
