@@ -1,5 +1,6 @@
 """Shows the package's log on stderr, above any progress bar."""
 
+import contextlib
 import logging
 import sys
 
@@ -9,7 +10,8 @@ from tqdm import tqdm
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # A run must outlive whoever reads its log.
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
         # absl gives the root logger a handler of its own, which would print each line again.
         record.already_shown = True
         for handler in logging.getLogger().handlers:

@@ -79,6 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     dedup.add_argument("--out", metavar="FILE", help="write the list here instead of to stdout")
     dedup.add_argument("--threshold", type=float, help="similarity from 0 to 1 (default: 0.9)")
+    flags.add_overwrite(dedup)
 
     for action in (prepare, dedup):
         action.add_argument("--skip_unreadable", action="store_true", help="leave out damaged images")
@@ -175,11 +176,12 @@ def _download(args: argparse.Namespace) -> None:
 
 
 def _dedup(args: argparse.Namespace) -> None:
-    from vit_jax import data, storage
+    from vit_jax import data, outputs, storage
     from vit_jax.data import dedup, similarity
 
-    if args.out and storage.as_path(args.out).is_dir():
-        raise UserError(f"--out={args.out} is a folder. Name a file for the list.")
+    if args.out:
+        inputs = [args.source, *args.against]
+        outputs.check_file(args.out, dedup.is_exclusion_list, inputs=inputs, overwrite=args.overwrite)
     threshold = similarity.THRESHOLD if args.threshold is None else args.threshold
     source = data.open_source(_spec(args, holdout=0), need_labels=False)
     tests = []
@@ -195,7 +197,8 @@ def _dedup(args: argparse.Namespace) -> None:
     found = dedup.find_duplicates(train, tests, threshold)
     listing = dedup.exclusion_list(found)
     if args.out:
-        storage.write_whole(args.out, listing.encode(errors="surrogateescape"))
+        with storage.writing(args.out):
+            storage.write_whole(args.out, listing.encode(errors="surrogateescape"))
     test_count = sum(test.count for test in tests)
     summary = (
         f"{len(found):,} of {train.count:,} training images nearly duplicate the {test_count:,} to test on."

@@ -71,7 +71,7 @@ def keys() -> dict[str, Key]:
         found |= _keys_of(spec, f"{section}.")
     # These change what the model's name or its pretrained weights give; None leaves that as it is.
     changes = _keys_of(ModelSpec, "model.") | _keys_of(Preprocessing, "preprocess.")
-    del changes["preprocess.size"], changes["preprocess.channels"]
+    del changes["preprocess.size"], changes["preprocess.channels"], changes["preprocess.pixel_range"]
     found |= {name: Key(key.kind, None, True) for name, key in changes.items()}
     return found | {"model.name": Key(str, "B/16", True)}
 

@@ -12,11 +12,8 @@ from vit_jax.configs import schema
 from vit_jax.errors import UserError, unknown
 
 _WORDS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
-_LIMITS = (
-    "optimizer.clip_norm",
-    "checkpoint_minutes",
-    "augment.antialias_above",
-)  # Infinity turns these off.
+# Infinity turns these off.
+_LIMITS = ("optimizer.clip_norm", "checkpoint_minutes", "augment.antialias_above")
 
 
 def key_of(name: str) -> schema.Key:

@@ -1,12 +1,14 @@
 """Lists the training images that nearly duplicate a test image, for `data.exclude`."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from vit_jax import storage
 from vit_jax.data import eval_input, similarity
 from vit_jax.data.splits import Source, Split
 from vit_jax.errors import UserError, check_range
@@ -53,6 +55,10 @@ def split_to_clean(source: Source) -> Split:
 
 def exclusion_list(duplicates: Iterable[Duplicate]) -> str:
     return "".join(f"{item.key}\t{item.duplicates}\t{item.similarity:.3f}\n" for item in duplicates)
+
+
+def is_exclusion_list(path: storage.Path) -> bool:
+    return all(re.fullmatch(rb"[^\t]+\t[^\t]+\t[01]\.\d{3}", line) for line in path.read_bytes().splitlines())
 
 
 def _thumbnails(split: Split) -> Iterator[tuple[np.ndarray, np.ndarray]]:

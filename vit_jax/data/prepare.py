@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from vit_jax import environment, storage
+from vit_jax import environment, outputs, storage
 from vit_jax.data import audit, depth, eval_input, images, listing, order, processes, shard_writer, sources
 from vit_jax.data.arrays import ArrayStore
 from vit_jax.data.files import FileStore
@@ -129,6 +129,9 @@ class _Target:
         check_range("--max_side", 1 if max_side is None else max_side, 1)
         self._name, self._shards, self._max_side = name, shards, max_side
         self.folder = storage.as_path(out) / name / VERSION
+        if not (self.folder / PLAN).exists():  # A finished data set may be on a disk that is read-only.
+            self.refuse_others({})
+            outputs.check_writable(self.folder)
         own = f"scratch-{name}-{_digest(str(self.folder))}"
         cached = storage.as_path(environment.cache_dir("prepare") / own)
         remote = storage.is_remote(self.folder)
