@@ -105,6 +105,16 @@ def test_folders_that_are_only_batches_give_way_to_the_table(tmp_path):
     assert read(tmp_path, label_key="dx") == ({"train": dict(zip(paths, SINGLE, strict=True))}, "")
 
 
+def test_a_folder_with_an_unclear_table_still_opens_without_labels(tmp_path, caplog):
+    table = lines("image,camera,age", lambda i: f"{i}.jpg,{i % 2},{i % 3}")
+    source = sources.open_with_any_labels(
+        SourceSpec(str(write(tmp_path, pictures("{i}.jpg") | {"m.csv": table})))
+    )
+    assert not source.labelled and source.splits["train"].count == 12 and "data.label_key" in caplog.text
+    write(tmp_path, {"m.csv": lines("image,caption", lambda i: f"{i}.jpg,picture number {i}")})
+    assert not open_source(tmp_path, need_labels=False).labelled
+
+
 def test_lists_of_the_splits_beside_class_folders(tmp_path):
     texts = {
         "meta/train.txt": lines("", lambda i: f"{ANIMALS[i % 3]}/{i}", 9),

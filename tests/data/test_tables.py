@@ -89,6 +89,8 @@ def test_a_titled_label_outranks_yes_or_no_facts_and_train_may_be_a_class(tmp_pa
     assert read(tmp_path, table) == {"train": expected([[str(i % 2)] for i in range(COUNT)])}
     table = lines("path,bus,train", lambda i: f"p{i}.jpg,{i % 2},{1 - i % 2}")
     assert read(tmp_path, table) == {"train": expected([["train"], ["bus"]] * 6)}
+    table = lines("path,flask,test_tube", lambda i: f"p{i}.jpg,{i % 2},{1 - i % 2}")
+    assert read(tmp_path, table) == {"train": expected([["test_tube"], ["flask"]] * 6)}
 
 
 @pytest.mark.parametrize("unknown", ["0,0,0", "1,-1,0", "nan,nan,nan"])
@@ -280,6 +282,13 @@ def test_an_id_with_no_file_or_with_two(tmp_path):
     assert contents(source) == {"train": expected(SINGLE, "rgb/p{i}.jpg")}
 
 
+def test_images_that_are_nowhere_near(tmp_path):
+    table = lines("id,url,label", lambda i: f"p{i},http://example.invalid/q{i}.jpg,{ANIMALS[i % 3]}")
+    with pytest.raises(UserError, match=r"None of the images.*data\.image_dir.*data\.image_key"):
+        read(tmp_path, table)
+    assert read(tmp_path, table, image_key="id") == {"train": expected(SINGLE)}
+
+
 def test_two_columns_of_images(tmp_path):
     write(tmp_path, pictures("m{i}.png"))
     rows = lambda i: f"m{i}.png,p{i}.jpg,{ANIMALS[i % 3]}"  # noqa: E731
@@ -316,6 +325,8 @@ def test_a_list_whose_paths_have_spaces(tmp_path):
     )
     wanted = expected([["0"], ["1"]] * 6, "my set/a {i}.jpg")
     assert contents(open_source(tmp_path / "t.txt", holdout=0)) == {"train": wanted}
+    write(tmp_path, {"t.txt": lines("", lambda i: f"my set/a {i}.jpg")})
+    assert open_source(tmp_path / "t.txt", need_labels=False).splits["train"].count == COUNT
 
 
 @pytest.mark.parametrize("labels", [SINGLE, SEVERAL])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from vit_jax.data import files, listing, roles, tables
 from vit_jax.data.specs import SourceSpec
+from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
 _MOST_TABLES = 64
@@ -26,22 +27,33 @@ def consult(
 ) -> files.Reading:
     """Class folders win over tables, unless `data.label_key` names a column."""
     classes = {name for entry in by_folders.entries for name in entry.classes}
-    has_classes = len(classes) > 1 and not all(map(listing.is_container, classes))
+    has_classes = len(classes) > 1 and not all(map(roles.is_container, classes))
     shelf = _Shelf(spec, root, found, others, by_folders if has_classes else None)
+    hints = [
+        f"{path} may hold labels; save them as CSV or JSON Lines."
+        for path in shelf.unsupported[:3]
+        if need_labels
+    ]
     if shelf.paths and (not has_classes or spec.label_key):
         try:
-            if reading := _from_tables(spec, shelf, need_labels):
-                trained = {e.file for e in by_folders.entries if roles.role_of(e.split) == "train"}
-                if need_labels or trained <= {entry.file for entry in reading.entries}:
-                    return reading
-        except UserError:
-            if need_labels:
-                raise
+            reading = _from_tables(spec, shelf, need_labels)
+        except UserError as error:
+            if need_labels:  # A command that can do without labels goes on, with the warning below.
+                raise error if spec.label_key else NoLabels(str(error)) from None
+            hints.append(f"No labels are read. {error} data.layout=plain silences this.")
+        else:
+            if reading and (need_labels or _is_a_bonus(reading, by_folders)):
+                return reading
     if has_classes:
         return _beside_class_folders(shelf, by_folders, classes)
-    unread = [path for path in shelf.unsupported if need_labels][:3]
-    hint = [f"{', '.join(unread)} may hold labels; save them as CSV or JSON Lines."] if unread else []
-    return by_folders._replace(cautions=[*by_folders.cautions, *hint])
+    return by_folders._replace(cautions=[*by_folders.cautions, *hints])
+
+
+def _is_a_bonus(reading: files.Reading, by_folders: files.Reading) -> bool:
+    """Whether a table has classes, and not captions, and leaves out no training image."""
+    trained = {entry.file for entry in by_folders.entries if roles.role_of(entry.split) == "train"}
+    classes = {name for entry in reading.entries for name in entry.classes}
+    return trained <= {entry.file for entry in reading.entries} and 2 * len(classes) <= len(reading.entries)
 
 
 class _Shelf:
@@ -77,10 +89,9 @@ class _Shelf:
         """None if it names none of the folder's images."""
         split = roles.role_of_path(path) or "train"
         try:
-            listed = tables.read(self.spec, self._root, path, self._found, split, classes or ())
+            return tables.read(self.spec, self._root, path, self._found, split, classes or ())
         except tables.NamesNoImages:
             return None
-        return listed if any(item.file.size >= 0 for item in listed.items) else None
 
 
 def _stem(path: str) -> str:

@@ -143,8 +143,7 @@ def _split_folders(spec: SourceSpec, tree: Tree, depth: int) -> list[str]:
     others = tree.keys() - {"", *likely}
     # seg_train and seg_test are splits, but bullet_train and test_tube among other classes are not.
     are_splits = len(_roles(likely)) > 1 and (
-        all(map(listing.is_container, others))
-        or (len(likely) >= len(others) and any(map(has_folders, likely)))
+        all(map(roles.is_container, others)) or (len(likely) >= len(others) and any(map(has_folders, likely)))
     )
     if spec.layout == "auto" and are_splits:
         return likely
@@ -159,7 +158,7 @@ def _classes_of_splits(splits: Tree, depth: int, guess: bool) -> dict[str, Tree]
         level = depth
         while len(tree := _by_folder(splits[split], level)) == 1 and guess and max(tree) not in {"", *known}:
             inner = _by_folder(splits[split], level + 1)
-            says_nothing = listing.is_container(max(tree)) or roles.role_of(max(tree)) or max(tree) == split
+            says_nothing = roles.is_container(max(tree)) or roles.role_of(max(tree)) or max(tree) == split
             if not says_nothing and ("" in inner or not (inner.keys() & known if known else len(inner) > 1)):
                 break
             level += 1
@@ -182,9 +181,8 @@ def _splits_inside_classes(tree: Tree, depth: int) -> dict[str, Tree]:
 def _doubts(spec: SourceSpec, tree: Tree, depth: int) -> list[str]:
     """Signs that the folders which were taken as classes are something else."""
     inner = {name: _by_folder(tree[name], depth + 1).keys() - {""} for name in tree if name}
-    if holder := next(
-        (name for name in inner if len(_roles(inner[name] & _plainly_splits(inner[name]))) > 1), None
-    ):
+    holders = [name for name in inner if len(_roles([*filter(roles.is_only_a_role, inner[name])])) > 1]
+    for holder in holders[:1]:
         path = "/".join(tree[holder][0].path.split("/")[: depth + 1])
         raise UserError(
             f"{spec.source} would have the class {holder!r}, which holds the splits "
@@ -194,7 +192,11 @@ def _doubts(spec: SourceSpec, tree: Tree, depth: int) -> list[str]:
     cure = "name them with data.train_split and data.test_split (+ joins several). If not, data.layout=plain"
     cure += " silences this."
     doubts = []
-    if len(inner) > 1 and 2 * len(splits := _plainly_splits(inner)) >= len(inner) and splits != {"train"}:
+    if (
+        len(inner) > 1
+        and 2 * len(splits := set(filter(roles.is_only_a_role, inner))) >= len(inner)
+        and splits != {"train"}
+    ):
         doubts.append(f"The classes {_some(splits)} look like splits. If they are, {cure}")
     uses = collections.Counter(folder for folders in inner.values() for folder in folders)
     if len(shared := [folder for folder, count in uses.items() if count > max(1, len(inner) / 2)]) > 1:
@@ -202,19 +204,9 @@ def _doubts(spec: SourceSpec, tree: Tree, depth: int) -> list[str]:
             f"The classes ({_some(inner)}) share the subfolders {_some(shared)}. If those are the real "
             f"classes, and the top folders are splits or batches, {cure}"
         )
-    elif len(inner) > 1 and all(map(listing.is_container, inner)) and not doubts:
+    elif len(inner) > 1 and all(map(roles.is_container, inner)) and not doubts:
         doubts.append(f"The classes would be {_some(inner)}, which do not look like the names of classes.")
     return doubts
-
-
-def _plainly_splits(names: Collection[str]) -> set[str]:
-    """Those with a role and no other word that a class might have."""
-    return {
-        name
-        for name in names
-        if roles.role_of(name)
-        and all(roles.role_of(word) or listing.is_container(word) for word in roles.words(name))
-    }
 
 
 def _some(names: Collection[str]) -> str:

@@ -6,16 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from vit_jax import storage
-from vit_jax.data import images, roles
+from vit_jax.data import images
 from vit_jax.errors import UserError
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
-# Words for where images are kept, and not for what they show.
-_CONTAINERS = re.compile(
-    r"(?:(?:image|img|photo|picture|pic|file|jpe?g|png|tiff?|mask|annotation|label|sample|set|dataset)s?|"
-    r"data|part|batch|fold|shard|all|raw|resized|original|input|pred|predict|prediction|inference|"
-    r"unknown|unlabell?ed)"
-)
 
 
 class File(NamedTuple):
@@ -26,12 +20,6 @@ class File(NamedTuple):
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _CLUTTER
-
-
-def is_container(name: str) -> bool:
-    """Whether a folder's name, such as images or HAM10000_images_part_1, says nothing of a class."""
-    found = roles.words(re.sub(r"^[A-Za-z]+\d+_", "", name))
-    return bool(found) and all(map(_CONTAINERS.fullmatch, found))
 
 
 def is_image(path: str) -> bool:

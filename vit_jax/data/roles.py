@@ -13,6 +13,12 @@ _WORDS = EXACT | {
     **dict.fromkeys(("dev", "eval", "evaluation", "validate", "valset", "validset"), "validation"),
     **dict.fromkeys(("tst", "testset", "testdata", "holdout"), "test"),
 }
+# Words for where images are kept or how they are used, and not for what they show.
+_FILLERS = re.compile(
+    r"(?:image|img|photo|picture|pic|file|jpe?g|png|tiff?|mask|annotation|label|sample|set|dataset)s?|"
+    r"data|part|batch|fold|shard|all|raw|resized|original|input|pred|predict|prediction|inference|"
+    r"unknown|unlabell?ed|is|in|for|flag|split"
+)
 
 
 def words(name: str) -> list[str]:
@@ -25,6 +31,17 @@ def role_of(name: str) -> str | None:
     if found == {"train", "validation"}:  # As train_val, beside a test split.
         return "train"
     return found.pop() if len(found) == 1 else None
+
+
+def is_only_a_role(name: str) -> bool:
+    """Whether a name has a role and no word of its own: is_valid and test_images, but not test_tube."""
+    return bool(role_of(name)) and all(word in _WORDS or _FILLERS.fullmatch(word) for word in words(name))
+
+
+def is_container(name: str) -> bool:
+    """Whether a folder's name, such as images or HAM10000_images_part_1, says nothing of a class."""
+    found = words(re.sub(r"^[A-Za-z]+\d+_", "", name))
+    return bool(found) and all(map(_FILLERS.fullmatch, found))
 
 
 def role_of_path(path: str) -> str | None:

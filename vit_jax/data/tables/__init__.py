@@ -62,6 +62,11 @@ def read(
     given = columns.splits(spec, table, chosen)
     splits = given or [split] * len(table.rows)
     located, folders = _locate(table, finder, splits)
+    if all(file.size < 0 for file in located):
+        raise NamesNoImages(
+            f"None of the images in {name} was found: {listing.join(root, located[0].path)} does not exist. "
+            "Name their folder with data.image_dir, or their column with data.image_key."
+        )
     note, cautions = columns.describe(table, chosen)
     if not given and split == "train" and (given := _splits_in_paths(spec, located)):
         splits, note = given, f"{note}; splits by the images' folders"

@@ -82,6 +82,8 @@ def read(name: str, finder: Finder, image_key: str | None) -> Table:
             f"{name} names no images. Each row needs an image's path or id, and its label, as in "
             "cats/001.jpg,cat. If the images are in another folder, name it with data.image_dir."
         )
+    if parse is _spaced_rows and any(finder.is_path(row.cells[0]) for row in samples[parsers[0]][:3]):
+        parse = parsers[0]  # The spaces are in the paths.
     rows = list(parse(name, text))
     path = _path_column(name, samples[parse], names_image, finder, image_key)
     has_ids = not any(listing.is_image(row.cell(path)) for row in samples[parse])

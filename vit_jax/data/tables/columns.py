@@ -84,7 +84,9 @@ def _split_columns(
     spec: SourceSpec, table: Table, values: dict[int, list[str]]
 ) -> tuple[int | None, tuple[int, ...]]:
     def is_flag(column: int) -> bool:
-        return bool(roles.role_of(table.title(column))) and _is_indicator(table.values(column))
+        title = table.title(column)
+        is_named = roles.role_of(title) if spec.split_key else roles.is_only_a_role(title)
+        return bool(is_named) and _is_indicator(table.values(column))
 
     if spec.split_key:
         if spec.split_key == "none":

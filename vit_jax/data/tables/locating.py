@@ -113,7 +113,7 @@ class Finder:
             return
         # A table in annotations/ has its images in a folder beside that. The rest there is not ours to list.
         for name in sorted(os.listdir(parent := os.path.dirname(self._root))):
-            is_likely = listing.is_container(name) or roles.role_of(name)
+            is_likely = roles.is_container(name) or roles.role_of(name)
             if is_likely and not listing.is_clutter(name) and os.path.isdir(os.path.join(parent, name)):
                 yield from self._under(f"../{name}")
 
