@@ -95,6 +95,13 @@ def _head_name(checkpoint: storage.Path, about: dict[str, Any]) -> str:
     return "head"
 
 
+def _highest(values: np.ndarray, count: int) -> list[int]:
+    """The start of a stable sort from high to low, which sorts only what can be in it."""
+    keys, last = -values, min(count, len(values)) - 1
+    candidates = np.flatnonzero(~(keys > np.partition(keys, last)[last]))  # Unlike <=, this keeps NaN.
+    return candidates[np.argsort(keys[candidates], kind="stable")[:count]].tolist()
+
+
 class Model:
     """Weights on the default device, in float32. Images may be paths, PIL images or uint8 arrays."""
 
@@ -136,7 +143,7 @@ class Model:
         for pixels, count in self._batches(pictures):
             logits = self._run(self._logits, pixels)[:count]
             scores = np.asarray(jax.nn.sigmoid(logits) if self.weights.sigmoid else jax.nn.softmax(logits))
-            for row, best in zip(scores, np.argsort(-logits, kind="stable")[:, :top].tolist(), strict=True):
+            for row, best in zip(scores, (_highest(each, top) for each in logits), strict=True):
                 results.append([{"index": i, "label": labels[i], "probability": float(row[i])} for i in best])
         return results
 

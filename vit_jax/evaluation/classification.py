@@ -23,11 +23,12 @@ _THUMBNAIL_PIXELS = 96
 def judge(logits: jax.Array, labels: jax.Array, loss: str = "softmax") -> dict[str, Any]:
     """Each example's five best classes, the first one's probability, its loss, and its true classes."""
     classes = logits.shape[-1]
-    best, top = jax.lax.top_k(logits, min(5, classes))
-    softmax = jnp.exp(best[:, 0] - jax.nn.logsumexp(logits, -1))
+    # On a CPU, XLA sorts whole rows if top_k's values are sliced or are not float32.
+    best, top = logits.max(-1), jax.lax.top_k(logits.astype(jnp.float32), min(5, classes))[1]
+    softmax = jnp.exp(best - jax.nn.logsumexp(logits, -1))
     return {
         "top": top,
-        "probability": softmax if loss == "softmax" else jax.nn.sigmoid(best[:, 0]),
+        "probability": softmax if loss == "softmax" else jax.nn.sigmoid(best),
         "loss": cross_entropy(logits, dense_targets(labels, classes), loss),
         "truth": labels.reshape(len(labels), -1),
     }

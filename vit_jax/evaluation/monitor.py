@@ -65,7 +65,8 @@ def vote(features: jax.Array, queue: Any, num_classes: int, neighbours: int, tem
     labels = queue["labels"].reshape(-1)
     cosines = unit(features) @ unit(queue["features"].reshape(len(labels), -1)).T
     nearest, rows = jax.lax.top_k(jnp.where(labels >= 0, cosines, -jnp.inf), min(neighbours, len(labels)))
-    weights = jnp.exp((nearest - nearest[:, :1]) / temperature)
+    # Given a slice such as nearest[:, :1], XLA would sort whole rows on a CPU.
+    weights = jnp.exp((nearest - nearest.max(-1, keepdims=True)) / temperature)
     return (jax.nn.one_hot(labels[rows], num_classes) * weights[..., None]).sum(axis=1).argmax(-1)
 
 
