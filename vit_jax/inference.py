@@ -15,7 +15,9 @@ from vit_jax.data import device, images
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.models import Classifier, ModelSpec
-from vit_jax.training import journal
+from vit_jax.training import checkpoint_folders, journal
+from vit_jax.training.checkpoint_folders import Damaged
+from vit_jax.training.checkpoint_metadata import read_run
 from vit_jax.training.progress import Progress
 from vit_jax.weights.bundle import Weights
 
@@ -26,7 +28,7 @@ _BATCH_SIZE = 32
 def load(location: storage.PathLike, *, num_heads: int | None = None) -> "Model":
     """Opens a workdir, one of its checkpoints, `hf:OWNER/NAME`, a Hugging Face folder or a weights file.
 
-    A workdir gives its last checkpoint, and "WORKDIR@best" the one that scored best on validation data.
+    A workdir gives its last sound checkpoint, and "WORKDIR@best" the one that scored best on validation data.
     """
     return Model(read_weights(location, num_heads=num_heads))
 
@@ -35,33 +37,52 @@ def read_weights(location: storage.PathLike, num_heads: int | None = None) -> We
     name = str(location)
     if not name.startswith("hf:"):
         path = storage.as_path(name.removesuffix("@best"))
-        if path.is_dir() and any(
-            (path / sign).exists() for sign in ("checkpoints", "metrics.jsonl", "_CHECKPOINT_METADATA")
-        ):
+        signs = (checkpoint_folders.FOLDER, "metrics.jsonl", checkpoint_folders.METADATA_FILE)
+        if checkpoint_folders.workdir_of(path) or (path.is_dir() and any((path / s).exists() for s in signs)):
             return _read_own(path, best=name.endswith("@best"))
     return weights.read(name, num_heads=num_heads)
 
 
 def _read_own(path: storage.Path, best: bool) -> Weights:
+    if not (workdir := checkpoint_folders.workdir_of(path)) and not checkpoint_folders.is_checkpoint(path):
+        read = _read_best if best else _read_checkpoint
+        return checkpoint_folders.read_newest(path, read, or_earlier=not best)
+    try:
+        return _read_checkpoint(path)
+    except Damaged as error:
+        others = checkpoint_folders.name_others(workdir, but=path.name) if workdir else ""
+        raise Damaged(f"{error}{others}") from None
+
+
+def _read_best(newest: storage.Path) -> Weights:
+    return _read_checkpoint(newest.parent / str(_best_step(newest.parent.parent, read_run(newest))))
+
+
+def _read_checkpoint(path: storage.Path) -> Weights:
     from vit_jax.training import checkpoints  # Orbax is slow to import.
 
-    if not checkpoints.is_checkpoint(path):
-        if not (steps := checkpoints.saved_steps(path)):
-            raise UserError(f"{path} has no checkpoint yet; let the run reach its first save.")
-        workdir, path = path, path / checkpoints.FOLDER / str(steps[-1])
-        if best:
-            path = path.parent / str(_best_step(workdir, checkpoints.read_about(path)))
-    about = checkpoints.read_about(path)
-    group = "average" if any(name.startswith("average/") for name in about["arrays"]) else "params"
+    about = read_run(path)
+    stored = {name.partition("/")[0] for name in about["arrays"]}
+    group = "average" if "average" in stored else "params"
+    statistics = "average_stats" if "average_stats" in stored else "objective/batch_stats"
     names = {"backbone": "backbone", "pre_logits": "pre_logits", _head_name(path, about): "head"}
-    arrays = checkpoints.read_arrays(path, [*(f"{group}/{name}" for name in names), "objective/batch_stats"])
+    arrays = checkpoints.read_arrays(path, [*(f"{group}/{name}" for name in names), statistics])
+    if "backbone" not in arrays.get(group, {}):
+        raise checkpoint_folders.unreadable(path, "it lists no backbone")
     params = {names[name]: tree for name, tree in arrays[group].items()}
     spec = ModelSpec.from_dict(about["model"])
+    is_probe = about["config"]["objective"]["name"] == "linear_probe"  # Its backbone never moves.
+    if group == "average" and spec.has_batch_norm and "average_stats" not in stored and not is_probe:
+        log.warning(
+            f"{path} holds Polyak's average without BatchNorm statistics of its own, so it gets the live"
+            " weights' and may score lower than it should. To measure them, rerun the run's train command; if"
+            " it has finished, add 50 to total_steps and pass --config.allow_changes=True."
+        )
     return Weights(
         spec=spec if "pre_logits" in params else spec.replace(pre_logits=0),
         params=params,
         preprocessing=Preprocessing.from_dict(about["preprocessing"]),
-        batch_stats=arrays.get("objective", {}).get("batch_stats", {}),
+        batch_stats=arrays.get("average_stats") or arrays.get("objective", {}).get("batch_stats", {}),
         labels=tuple(about["labels"]) if about["labels"] and "head" in params else None,
         sigmoid=about["sigmoid"],
         origin=str(path),
@@ -69,6 +90,8 @@ def _read_own(path: storage.Path, best: bool) -> Weights:
 
 
 def _best_step(workdir: storage.Path, newest: dict[str, Any]) -> int:
+    if newest.get("is_best"):  # Its row may not be in the log yet, while the earlier best is already deleted.
+        return newest["step"]
     config, progress = newest["config"], Progress(**newest["progress"])
     # A checkpoint is saved before its own step's score counts.
     if config["keep_best"] or config["early_stopping"]:

@@ -41,7 +41,7 @@ QUEUE = {"features": np.ones((4, 100, 300), np.float32), "labels": np.zeros((4, 
         lambda x: classification.judge(x, LABELS),
         lambda x: classification.judge(x.astype(jnp.bfloat16), LABELS, "sigmoid"),
         lambda x: jax.vmap(lambda one: classification.judge(one, LABELS), 1, 1)(x.reshape(16, 2, -1)),
-        lambda x: monitor.vote(x, QUEUE, 3, 20, 0.07),
+        lambda x: monitor.vote(x, jax.device_put(QUEUE), 3, 20, 0.07),
     ],
     ids=["softmax", "bfloat16", "probes", "monitor"],
 )

@@ -10,6 +10,7 @@ import vit_jax
 from vit_jax import data
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.models import counting
+from vit_jax.objectives.siamese import Siamese
 from vit_jax.training.progress import Progress
 from vit_jax.training.state import flatten
 
@@ -77,10 +78,24 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         + (f" in {microbatches} microbatches" if microbatches > 1 else "")
         + f" ({assembly.total_steps * recipe.batch_size / source.splits['train'].count:.3g} epochs),"
         f" {recipe.objective.name}",
-        "rate": f"{recipe.optimizer.name} at {recipe.optimizer.peak_rate(recipe.batch_size):.3g},"
+        "rate": f"{recipe.optimizer.name} at {_peak_rates(assembly)},"
         f" {assembly.warmup_steps:,} warm-up steps, then {recipe.schedule.decay}",
     }
+    if isinstance(learner.objective, Siamese) and learner.objective.has_teacher:
+        rising = f"rising to 1 on a cosine over {assembly.total_steps:,} steps"
+        course = "constant" if recipe.objective.momentum_schedule == "constant" else rising
+        lines["teacher"] = f"momentum {recipe.objective.momentum:g}, {course}"
+    if (interval := recipe.loop.log_interval(assembly.total_steps)) != recipe.loop.log_every:
+        lines["log"] = (
+            f"a row every {interval:,} step(s); log_every={recipe.loop.log_every:,} would give too few"
+        )
     return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
+
+
+def _peak_rates(assembly: Assembly) -> str:
+    peak = assembly.recipe.optimizer.peak_rate(assembly.recipe.batch_size)
+    only, *probes = (f"{peak * factor:.3g}" for factor in assembly.learner.rate_factors.values())
+    return f"{', '.join(probes)} (a probe each)" if probes else only
 
 
 def summary(assembly: Assembly, row: dict[str, Any], progress: Progress) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vit_jax import data
@@ -23,18 +23,28 @@ Tick = Callable[[], None]
 
 def create_hooks(assembly: Assembly, source: data.Source) -> list[Hook]:
     spec, objective = assembly.recipe.evaluators, assembly.learner.objective
-    evaluators = []
+    scores = ("accuracy", "top5", "loss", "count")
+    evaluators: list[tuple[Evaluator, Sequence[str]]] = []  # Each with the numbers that it gives.
     if isinstance(objective, LinearProbe) and len(objective.heads) > 1:
-        evaluators.append(_probes(assembly, source, objective))
+        evaluators.append((_probes(assembly, source, objective), (*scores, "probe", "probe_rate")))
     elif "head" in assembly.learner.abstract_variables["params"] and spec.classify:
-        evaluators.append(_classifier(assembly, source))
+        evaluators.append((_classifier(assembly, source), scores))
+    if set(objective.gradient_factors.values()) - {1} and assembly.recipe.optimizer.name != "sgd":
+        log.warning(
+            f"objective.rate_factors scales the gradient, which {assembly.recipe.optimizer.name} undoes."
+            " Set optimizer.learning_rate to the rate that you want, or use optimizer.name=sgd."
+        )
     if spec.knn:
-        evaluators.append(_knn(assembly, source))
+        evaluators.append((_knn(assembly, source), ["knn"]))
     if spec.fewshot:
-        evaluators.append(_fewshot(assembly, source))
-    hooks = [Hook(evaluator, assembly.recipe.loop.eval_every) for evaluator in evaluators]
+        evaluators.append((_fewshot(assembly, source), [f"fewshot_{shots}" for shots in spec.fewshot]))
+    hooks = [
+        Hook(evaluator, assembly.recipe.loop.eval_every, tuple(f"validation/{name}" for name in names))
+        for evaluator, names in evaluators
+    ]
     if assembly.recipe.monitor.queue_size:
-        hooks.append(Hook(_monitor(assembly, source), assembly.recipe.monitor.every))
+        hooks.append(Hook(_monitor(assembly, source), assembly.recipe.monitor.every, ()))
+    assembly.recipe.loop.check_select_by(hooks)
     return hooks
 
 
@@ -105,7 +115,15 @@ def _probes(assembly: Assembly, source: data.Source, objective: LinearProbe) -> 
             " flatters it. Set data.test_split, or use `vit-jax eval --protocol=linear`, which makes one."
         )
     forward = _forward(assembly, probes.prediction_function(objective))
-    rates = [optimizer.learning_rate * factor for factor in objective.spec.rate_factors]
+    peak = optimizer.peak_rate(assembly.recipe.batch_size)
+    # "learning_rate" is as a config gives it, for optimizer.reference_batch; "peak_rate" is what was used.
+    rates = [
+        {
+            "learning_rate": float(f"{optimizer.learning_rate * factor:.6g}"),
+            "peak_rate": float(f"{peak * factor:.6g}"),
+        }
+        for factor in objective.spec.rate_factors
+    ]
 
     def evaluate(state: TrainState, tick: Tick) -> dict[str, Any]:
         rows = {role: forward(state.variables, split, tick) for role, split in _held_out(source).items()}
@@ -113,9 +131,9 @@ def _probes(assembly: Assembly, source: data.Source, objective: LinearProbe) -> 
         chosen = {role: probes.of_probe(each, best) for role, each in rows.items()}
         return _report(assembly, source, state, chosen) | {
             "validation/probe": best,
+            "validation/probe_rate": rates[best]["peak_rate"],
             "validation/rates": [
-                {"learning_rate": float(f"{rate:.6g}"), "accuracy": accuracy}
-                for rate, accuracy in zip(rates, accuracies, strict=True)
+                rate | {"accuracy": accuracy} for rate, accuracy in zip(rates, accuracies, strict=True)
             ],
         }
 

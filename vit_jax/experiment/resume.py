@@ -4,12 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from flax import traverse_util
 
 from vit_jax import configs, storage
 from vit_jax.configs import provenance
 from vit_jax.experiment.recipe import Recipe
-from vit_jax.training import hosts
+from vit_jax.training import hosts, sharding
+from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ def differences(recipe: Recipe, about: Mapping[str, Any], fingerprint: str) -> l
     # A key that is newer than the checkpoint had, in effect, its default.
     before = flat(configs.as_json(configs.defaults())) | flat(about["config"])
     free = [key for key in OPERATIONAL if not (key == "eval_every" and recipe.loop.early_stopping)]
+    if not about.get("progress", {}).get("best"):  # It has chosen nothing yet, so it may be corrected.
+        free.append("select_by")
     changed = [
         f"{key}: was {before[key]!r}, is now {value!r}"
         for key, value in flat(recipe.values).items()
@@ -49,6 +53,17 @@ def check_recipe(recipe: Recipe, about: Mapping[str, Any], fingerprint: str, wor
         )
     log.warning(f"Going on with a changed recipe:{listing}")
     return True
+
+
+def with_seed(state: TrainState, seed: int) -> TrainState:
+    """The input pipeline takes the recipe's seed, so the step's own draws must follow it too."""
+    if int(state.seed) == seed:
+        return state
+    log.warning(
+        f"From step {int(state.step):,} on, the data's order, augmentation and dropout follow seed={seed}."
+        f" The weights so far come from seed={int(state.seed)}; an independent run needs a new --workdir."
+    )
+    return state._replace(seed=sharding.place(np.uint32(seed), state.seed.sharding))
 
 
 def note_new_machine(before: Mapping[str, Any], now: Mapping[str, Any], random_access: bool) -> None:

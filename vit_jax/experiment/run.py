@@ -3,19 +3,31 @@
 import contextlib
 import dataclasses
 import logging
+import re
 from typing import Any
 
 import jax
 
 from vit_jax import data, inference, logs, storage, weights
 from vit_jax.data.specs import Preprocessing
-from vit_jax.errors import UserError
+from vit_jax.errors import RunFailed, UserError
 from vit_jax.experiment import description, evaluators, resume
 from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_execution
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import ModelSpec
 from vit_jax.objectives import objective_class
-from vit_jax.training import checkpoints, compilation, feeding, hardware, hosts, lock, out_of_memory, sharding
+from vit_jax.training import (
+    checkpoint_metadata,
+    checkpoints,
+    compilation,
+    feeding,
+    hardware,
+    hosts,
+    journal,
+    lock,
+    out_of_memory,
+    sharding,
+)
 from vit_jax.training.loop import Loop
 from vit_jax.training.progress import Progress
 from vit_jax.training.state import TrainState
@@ -42,8 +54,8 @@ def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
             hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
             hosts.check_shared(folder)
             return _run(recipe, folder, mesh)
-    except OSError as error:
-        if not storage.is_disk_full(error):
+    except Exception as error:  # Libraries that write, such as the profiler, have types of their own.
+        if isinstance(error, RunFailed) or not storage.is_disk_full(error):
             raise
         raise storage.disk_full(folder) from error
 
@@ -78,8 +90,11 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
     finished = stored and hosts.on_lead(lambda: _finished(workdir, stored["step"]))
     if finished and not changed:
-        log.info(f"{workdir} has already finished.")
-        return finished
+        last = workdir / checkpoints.FOLDER / str(finished["step"])
+        if hosts.on_lead(lambda: checkpoints.is_sound(last)):
+            log.info(f"{workdir} has already finished.")
+            return finished
+        log.warning(f"{workdir} has finished, but its last checkpoint cannot be read. Trying to recover it.")
 
     model, split = recipe.model(base_model), source.splits["train"]
     preprocessing = recipe.preprocessing(source.channels, base_preprocessing)
@@ -91,19 +106,19 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     about["data"]["shuffle"] = shuffle
     # Each host has read the pretrained weights' settings for itself.
     settings = resume.flat({key: about[key] for key in ("model", "preprocessing", "data")})
-    hosts.check_same(about["machine"] | settings)
+    hosts.check_same(about["machine"] | settings | {"init_from's step": _step_of(pretrained)})
     hooks = evaluators.create_hooks(assembly, source)
     log.info(description.opening(assembly, source))
 
     learner = assembly.learner
     with out_of_memory.explained(learner):
-        if restored := checkpoints.restore(workdir, learner.abstract_state):
-            state, progress = restored[0], Progress(**restored[1]["progress"])
+        if restored := checkpoints.restore(workdir, learner.abstract_state, checkpoint_metadata.read_run):
+            state, progress = resume.with_seed(restored[0], recipe.seed), Progress(**restored[1]["progress"])
             log.info(f"Resuming from step {int(state.step):,}.")
             resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
         else:
             state, progress = _new_state(assembly, source, pretrained), Progress()
-    if finished and int(state.step) >= assembly.total_steps:
+    if finished and changed and int(state.step) >= assembly.total_steps:
         raise hosts.SharedUserError(
             f"{workdir} has finished, so no step would be trained with these changes, and its results would"
             " pass for theirs. Raise total_steps too, or use a new --workdir."
@@ -128,6 +143,12 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
         result = loop.run(state, progress, batches)
     summary = description.summary(assembly, result["row"], progress)
     return hosts.on_lead(lambda: _finish(workdir, summary, result["details"]))
+
+
+def _step_of(pretrained: weights.Weights | None) -> str | None:
+    """From a workdir that is still training, hosts may have read different checkpoints."""
+    found = pretrained and re.search(rf"/{checkpoints.FOLDER}/(\d+)$", pretrained.origin)
+    return found[1] if found else None
 
 
 def _inheritance(pretrained: weights.Weights) -> dict[str, Any]:
@@ -192,8 +213,14 @@ def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weig
 
 
 def _finished(workdir: storage.Path, step: int) -> dict[str, Any] | None:
-    summary = storage.read_json(workdir / "summary.json") if (workdir / "summary.json").exists() else None
-    return summary if summary and summary.get("step") == step else None
+    if not (path := workdir / "summary.json").exists():
+        return None
+    summary = storage.read_object(path, **{"step": int, "train/loss": int | float})
+    if not journal.is_row(summary) or ("eval/accuracy" in summary and "eval/count" not in summary):
+        raise UserError(
+            f"{path} has scores that are missing or are not numbers. Restore the file, or remove it."
+        )
+    return summary if summary["step"] == step else None
 
 
 def _begin(workdir: storage.Path, recipe: Recipe) -> None:

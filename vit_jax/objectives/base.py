@@ -79,6 +79,11 @@ class Objective(abc.ABC):
             raise UserError("A ResNet has no patch projection to freeze; set objective.freeze_patches=False.")
         return ("backbone/patch_embedding",)
 
+    @property
+    def gradient_factors(self) -> dict[str, float]:
+        """The heads whose gradient `loss` scales, and by how much."""
+        return {}
+
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Tree:
         """Fresh "params" and, if the backbone has them, "batch_stats"."""

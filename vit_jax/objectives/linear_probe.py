@@ -27,6 +27,10 @@ class LinearProbe(Supervised):
         return ["head"] if count == 1 else [f"probe_{index}" for index in range(count)]
 
     @property
+    def gradient_factors(self) -> dict[str, float]:
+        return dict(zip(self.heads, self.spec.rate_factors, strict=True))
+
+    @property
     def model(self) -> Classifier:
         return Classifier(self.task.model, 0, self.task.execution)
 

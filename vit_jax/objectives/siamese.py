@@ -137,6 +137,8 @@ class Siamese(Objective):
         loss, metrics = self.compare(online, targets, params, step)
         # 1 when the batch's directions cancel out, and 0 when they are all the same.
         metrics["embedding_spread"] = jnp.sqrt(unit(projected[0]).var(axis=0).sum())
+        if self.has_teacher:
+            metrics["teacher_momentum"] = jnp.asarray(self.momentum(step), jnp.float32)
         return loss, Outcome({**state, "batch_stats": stats}, metrics, features[0])
 
     def _encode(

@@ -53,11 +53,18 @@ class ObjectiveSpec:
         for name, low in lowest.items():
             if getattr(self, name) is not None:
                 check_range(f"objective.{name}", getattr(self, name), low)
+        check_range("objective.freeze_prototypes_steps", self.freeze_prototypes_steps, 0, 2**31 - 1)
+        if self.name == "masked_patch" and not self.corruption:
+            raise UserError("objective.corruption=0 leaves no patch to predict; set it above 0.")
+        if self.name in ("supervised", "linear_probe") and self.label_smoothing == 1:
+            raise UserError("objective.label_smoothing=1 erases the labels; set it below 1.")
         if not self.rate_factors or not all(0 < factor < float("inf") for factor in self.rate_factors):
             raise UserError(f"objective.rate_factors needs one or more above 0, not {self.rate_factors}.")
         for name in ("blur", "solarise"):
             if len(getattr(self, name)) != 2:
                 raise UserError(f"objective.{name} needs two probabilities, one for each view.")
+            for probability in getattr(self, name):
+                check_range(f"Each of objective.{name}", probability, 0, 1)
 
     def with_defaults(self, **defaults: Any) -> "ObjectiveSpec":
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}

@@ -1,10 +1,10 @@
 """Saving and restoring with Orbax. docs/checkpoints.md describes the format."""
 
 import concurrent.futures
-import json
+import itertools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,76 +13,51 @@ import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from vit_jax import storage
-from vit_jax.errors import Diverged, RunFailed, UserError
+from vit_jax.errors import Diverged, RunFailed
 from vit_jax.training import hosts
+from vit_jax.training.checkpoint_folders import FOLDER, Damaged, saved_steps, unreadable
+from vit_jax.training.checkpoint_folders import is_checkpoint as is_checkpoint
+from vit_jax.training.checkpoint_metadata import FORMAT_VERSION, read_about
+from vit_jax.training.checkpoint_metadata import newest_about as newest_about
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-FOLDER = "checkpoints"
-_METADATA_FILE = "_CHECKPOINT_METADATA"
-
-
-class Damaged(UserError):
-    pass
-
-
-def saved_steps(workdir: storage.Path) -> list[int]:
-    """The steps of the complete checkpoints, oldest first."""
-    folder = workdir / FOLDER
-    found = [path for path in folder.iterdir() if path.name.isdigit()] if folder.exists() else []
-    # On a disk a checkpoint gets its name when it is complete. A bucket cannot rename, so it gets a marker.
-    if storage.is_remote(folder):
-        found = [path for path in found if (path / "commit_success.txt").exists()]
-    return sorted(int(path.name) for path in found)
-
-
-def is_checkpoint(path: storage.Path) -> bool:
-    return (path / _METADATA_FILE).exists()
-
-
-def read_about(path: storage.Path) -> dict[str, Any]:
-    """What a checkpoint says about itself."""
-    try:
-        about = json.loads((path / _METADATA_FILE).read_bytes())["custom_metadata"]
-        version = about["format_version"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"{path} is damaged or is not a vit-jax checkpoint ({error!r}).") from None
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format {version}, and this vit-jax reads up to {FORMAT_VERSION}; upgrade it."
-        )
-    return about
-
-
-def newest_about(workdir: storage.Path) -> dict[str, Any] | None:
-    for step in reversed(saved_steps(workdir)):
-        try:
-            return read_about(workdir / FOLDER / str(step))
-        except Damaged:
-            continue
-    return None
+_Describe = Callable[[storage.Path], dict[str, Any]]
+_AVERAGE_STATS = "average_stats/"
 
 
 def read_arrays(path: storage.Path, groups: Sequence[str]) -> Tree:
     """Parts of a state, such as "params", as NumPy trees, whatever devices wrote them."""
-    listed = read_about(path)["arrays"]
-    wanted = {
-        name: np.empty(entry["shape"], jnp.dtype(entry["dtype"]))
-        for name, entry in listed.items()
-        if name.startswith(tuple(f"{group}/" for group in groups))
-    }
+    listed, prefixes = read_about(path)["arrays"], tuple(f"{group}/" for group in groups)
+    return unflatten(_read(path, {name: listed[name] for name in listed if name.startswith(prefixes)}))
+
+
+def _read(path: storage.Path, listed: Mapping[str, Any]) -> Tree:
+    wanted = {name: np.empty(entry["shape"], jnp.dtype(entry["dtype"])) for name, entry in listed.items()}
     arrays = _load(path, wanted)
-    _verify(path, listed, {name: _checksum(array) for name, array in arrays.items()})
-    return unflatten(arrays)
+    _verify(path, listed, {name: _checksum(np.asarray(array)) for name, array in arrays.items()})
+    return arrays
 
 
-def restore(workdir: storage.Path, abstract: TrainState) -> tuple[TrainState, dict[str, Any]] | None:
-    """The newest sound checkpoint, sharded as `abstract` is, and what it says about itself."""
+def is_sound(path: storage.Path) -> bool:
+    """Whether every array matches its checksum. It needs no device, and holds one subtree at a time."""
+    try:
+        listed = read_about(path)["arrays"]
+        for _, names in itertools.groupby(listed, key=lambda name: name.partition("/")[0]):
+            _read(path, {name: listed[name] for name in names})
+    except Damaged:
+        return False
+    return True
+
+
+def restore(
+    workdir: storage.Path, abstract: TrainState, describe: _Describe = read_about
+) -> tuple[TrainState, dict[str, Any]] | None:
+    """The newest sound checkpoint, sharded as `abstract` is, and what `describe` reads of its metadata."""
     problems: dict[int, str] = {}
     for step in reversed(hosts.on_lead(lambda: saved_steps(workdir))):
         try:
-            restored = _restore_one(workdir / FOLDER / str(step), abstract)
+            restored = _restore_one(workdir / FOLDER / str(step), abstract, describe)
         except Damaged as error:
             problems[step] = str(error)
             continue
@@ -98,10 +73,14 @@ def restore(workdir: storage.Path, abstract: TrainState) -> tuple[TrainState, di
     return None
 
 
-def _restore_one(path: storage.Path, abstract: TrainState) -> tuple[TrainState, dict[str, Any]]:
+def _restore_one(
+    path: storage.Path, abstract: TrainState, describe: _Describe
+) -> tuple[TrainState, dict[str, Any]]:
     wanted, problem = flatten(abstract), None
     try:
-        about = read_about(path)
+        about = describe(path)
+        if not any(name.startswith(_AVERAGE_STATS) for name in about["arrays"]):
+            wanted = flatten(abstract._replace(average_stats={}))
         _check_fit(path, about["arrays"], wanted)
         try:
             arrays = _load(path, wanted)
@@ -113,7 +92,14 @@ def _restore_one(path: storage.Path, abstract: TrainState) -> tuple[TrainState, 
     if problem := next(filter(None, hosts.gather(problem)), None):  # Each host reads its own shards.
         raise Damaged(problem)
     _verify(path, about["arrays"], jax.device_get(_survey(arrays)[0]))
-    return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in wanted]), about
+    # An average that was stored without statistics starts from a copy of the live ones.
+    leaves = [
+        arrays[name]
+        if name in wanted
+        else jnp.copy(arrays[name.replace(_AVERAGE_STATS, "objective/batch_stats/")])
+        for name in flatten(abstract)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(abstract), leaves), about
 
 
 def _check_fit(path: storage.Path, listed: Mapping[str, Any], wanted: Tree) -> None:
@@ -139,7 +125,7 @@ def _load(path: storage.Path, wanted: Tree) -> Tree:
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore report bad files with many types, even `Exception`.
-        raise Damaged(f"{path} is damaged: {str(error).strip().splitlines()[0][:300]}") from error
+        raise unreadable(path, (str(error).strip() or repr(error)).splitlines()[0][:300]) from error
 
 
 def _checksum(array: Any) -> Any:
@@ -156,13 +142,16 @@ def _survey(arrays: Tree) -> tuple[Tree, jax.Array]:
 def _verify(path: storage.Path, listed: Mapping[str, Any], checksums: Tree) -> None:
     for name, checksum in checksums.items():
         if int(checksum) != listed[name]["checksum"]:
-            raise Damaged(f"{path} is damaged: {name} does not match its checksum.")
+            raise unreadable(path, f"{name} does not match its checksum")
 
 
 def _set_aside(workdir: storage.Path, problems: Mapping[int, str]) -> None:
     for step, problem in problems.items():
         target = workdir / "damaged" / f"{step}-{time.time_ns()}"
         storage.move_folder(workdir / FOLDER / str(step), target)
+        for name in ("summary.json", "evaluation.json"):  # A finished run is about to make them again.
+            if (workdir / name).exists() and target.is_dir():
+                (workdir / name).copy(target / name, overwrite=True)
         log.warning(f"{problem} It is now at {target}, and the run goes on from the checkpoint before.")
 
 
@@ -216,6 +205,7 @@ class Saver:
             "step": step,
             **self._about,
             "progress": progress,
+            "is_best": step == best_step,
             "arrays": listed,
         }
         self._keep.best = best_step
@@ -230,8 +220,8 @@ class Saver:
     def check(self, wait: bool = False) -> None:
         """Raises if the save under way has failed."""
         if self._writing and (wait or self._writing.done()):
-            writing, self._writing = self._writing, None
-            if error := writing.exception():
+            error, self._writing = self._writing.exception(), None  # After a Ctrl-C here, `close` waits.
+            if error:
                 raise self._failure(error) from error
 
     def _failure(self, error: BaseException) -> RunFailed:

@@ -1,34 +1,94 @@
 """What watches over a running loop: stop signals, and a watchdog for hangs."""
 
+import contextlib
 import faulthandler
+import logging
+import os
 import signal
+import socket
 import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+
+log = logging.getLogger(__name__)
+_STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
 class StopSignals:
-    """Turns SIGTERM and Ctrl-C into a request that the loop honours between steps."""
+    """Turns SIGTERM and Ctrl-C into a request that the loop honours between steps, and says so at once."""
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self._previous: dict[int, Any] = {}
+        self._holding = self._insisted = False
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
-            self._previous = {n: signal.signal(n, self._receive) for n in (signal.SIGTERM, signal.SIGINT)}
+            self._stack.enter_context(_acknowledging())
+            for number in _STOPS:
+                previous = signal.signal(number, self._receive)
+                self._stack.callback(signal.signal, number, previous or signal.SIG_DFL)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._stack.close()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Puts off a second Ctrl-C until the end of work that must not be cut short."""
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
+        if self._insisted:
+            self._insisted = False
+            raise KeyboardInterrupt
 
     def _receive(self, number: int, _: object) -> None:
         # A second Ctrl-C means now. Schedulers repeat SIGTERM, and that must not cut the save short.
         if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
+            if not self._holding or self._insisted:
+                raise KeyboardInterrupt
+            self._insisted = True
         self.received = number
+
+
+@contextlib.contextmanager
+def _acknowledging() -> Iterator[None]:
+    """A handler has to wait for the main thread, which may be compiling. The wake-up socket does not."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+
+    def listen() -> None:
+        heard: list[int] = []
+        while byte := reader.recv(1):
+            if previous != -1:  # An event loop, as in a notebook, is waiting for it too.
+                with contextlib.suppress(OSError):
+                    os.write(previous, byte)
+            if byte[0] not in _STOPS:
+                continue
+            if not heard:
+                log.warning(
+                    "Stopping: the run saves as soon as the work under way is done."
+                    + (" Ctrl-C again quits without saving." if byte[0] == signal.SIGINT else "")
+                )
+            elif heard[-1] == byte[0] == signal.SIGINT:
+                log.warning("Quitting. A save that has begun is finished first.")
+            heard.append(byte[0])
+
+    thread = threading.Thread(target=listen, name="signal listener", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        writer.shutdown(socket.SHUT_WR)
+        thread.join()
+        writer.close()
+        reader.close()
 
 
 class Watchdog:

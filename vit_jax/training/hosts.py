@@ -185,21 +185,28 @@ class Vote:
     """The largest number that any host has cast, delivered to all of them at the same call.
 
     The answer is read two calls late, when it has long been computed, so asking never idles a device.
+    While any host finds its steps slow, it is read at once: two steps would be a long wait.
     """
 
     def __init__(self, mesh: Mesh) -> None:
         self._ballots = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._count = jax.jit(
-            lambda ballots: ballots.max(), out_shardings=NamedSharding(mesh, PartitionSpec())
+            lambda ballots: ballots.max(0), out_shardings=NamedSharding(mesh, PartitionSpec())
         )
         self._pending: collections.deque[jax.Array] = collections.deque()
+        self._delay = 2
 
-    def cast(self, value: int) -> int:
+    def cast(self, value: int, slow: bool = False) -> int:
         if jax.process_count() == 1:
             return value
-        own = np.full(len(self._ballots.addressable_devices), value, np.int32)
+        own = np.full((len(self._ballots.addressable_devices), 2), (value, slow), np.int32)
         self._pending.append(self._count(jax.make_array_from_process_local_data(self._ballots, own)))
-        return int(self._pending.popleft()) if len(self._pending) > 2 else 0
+        verdict = 0
+        while len(self._pending) > self._delay:
+            largest, any_slow = np.asarray(self._pending.popleft()).tolist()
+            # The delay comes out of the vote too, so all hosts change it at the same call.
+            verdict, self._delay = max(verdict, largest), 0 if any_slow else 2
+        return verdict
 
     def forget(self) -> None:
         """Drops the votes that are under way, once they have been acted on."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import storage, uploads
+from vit_jax.errors import UserError
 
 
 def read_rows(path: storage.Path) -> list[dict[str, Any]]:
@@ -14,18 +15,34 @@ def read_rows(path: storage.Path) -> list[dict[str, Any]]:
     if not path.exists():
         return []
     rows = []
-    for line in path.read_bytes().split(b"\n")[:-1]:
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
         try:
-            rows.append(json.loads(line))
+            row = json.loads(line)
         except ValueError:
             continue  # A power cut can leave a block of zeros.
+        if not is_row(row):
+            raise UserError(
+                f"Line {number} of {path} is not a row of metrics: a JSON object with a whole number as its"
+                " 'step', and numbers as its scores. Remove that line."
+            )
+        rows.append(row)
     return rows
+
+
+def is_row(row: Any) -> bool:
+    """Metrics are the keys with a slash, such as "train/loss"."""
+    return (
+        isinstance(row, dict)
+        and isinstance(row.get("step"), int)
+        and all(isinstance(value, int | float) for key, value in row.items() if "/" in key)
+    )
 
 
 class Journal:
     def __init__(self, path: storage.Path, from_step: int) -> None:
         """Drops the rows from `from_step` on, since the run is about to make them again."""
-        kept = "".join(json.dumps(row) + "\n" for row in read_rows(path) if row["step"] < from_step)
+        earlier = read_rows(path) if from_step else []
+        kept = "".join(json.dumps(row) + "\n" for row in earlier if row["step"] < from_step)
         self._path, self._copy = path, None
         if storage.is_remote(path):
             self._staging = tempfile.TemporaryDirectory()

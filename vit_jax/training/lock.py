@@ -40,7 +40,7 @@ def _lock_file(workdir: storage.Path, stack: contextlib.ExitStack) -> bool:
     """The kernel's lock, which ends with the process. False where the file system has none."""
     with storage.writing(workdir, "--workdir"):
         workdir.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context(open(workdir / ".lock", "a+"))  # noqa: SIM115
+        file = stack.enter_context(open(workdir / ".lock", "a+", errors="replace"))  # noqa: SIM115
     try:
         import fcntl
 
@@ -63,9 +63,12 @@ def _heartbeat(workdir: storage.Path) -> Iterator[None]:
 
     def read() -> dict[str, str] | None:
         try:
-            return json.loads(path.read_bytes())
+            held = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError):
             return None
+        if not (isinstance(held, dict) and {"holder", "token"} <= held.keys()):
+            raise UserError(f"{path} is not a lock of vit-jax's. Remove it, or choose another --workdir.")
+        return held
 
     def beat() -> None:
         storage.write_json(path, {"holder": _this_process(), "token": token, "time": time.time()})

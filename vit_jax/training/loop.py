@@ -18,6 +18,7 @@ from vit_jax import storage
 from vit_jax.errors import Diverged, Interrupted, unknown
 from vit_jax.training import checkpoints, hosts
 from vit_jax.training.guards import StopSignals, Watchdog
+from vit_jax.training.pacing import Pacer
 from vit_jax.training.progress import Hook, LoopSpec, Progress
 from vit_jax.training.reporting import Reporter
 from vit_jax.training.stability import StabilityWatch
@@ -26,6 +27,7 @@ from vit_jax.training.step import Learner
 
 log = logging.getLogger(__name__)
 _GO_ON, _SAVE, _STOP = range(3)
+_LONG_SILENCE_SECONDS = 10
 
 
 @dataclasses.dataclass
@@ -45,7 +47,8 @@ class Loop:
         self._saved_step, self._saved_at = self._step, time.monotonic()
         self._started_at = time.monotonic() - progress.seconds
         self._unfetched: list[Any] = []
-        self._vote = hosts.Vote(self.learner.mesh)
+        self._vote, self._pacer = hosts.Vote(self.learner.mesh), Pacer()
+        self._log_every = self.spec.log_interval(self._total)
         with contextlib.ExitStack() as stack:
             self._signals = stack.enter_context(StopSignals())
             self._watchdog = stack.enter_context(Watchdog(self.spec.hang_minutes))
@@ -70,41 +73,56 @@ class Loop:
 
     def _train(self, batches: Iterator[Any]) -> dict[str, Any]:
         self._stability = StabilityWatch(max(self.warmup_steps, self._total // 10), self._progress.warnings)
-        profile, step_function = self._profiler(), None
         self._restart_clock()
         result = self._finish_step() if self._step else None
-        while result is None:
-            if step_function is None:  # A resumed TFRecord source first reads through its epoch so far.
-                self._watchdog.allow_longer()
-            asked_at = time.perf_counter()
+        if result is None:
+            self._watchdog.allow_longer()  # A resumed TFRecord source first reads through its epoch so far.
             batch = next(batches)
-            self._input_wait += time.perf_counter() - asked_at
-            if step_function is None:
-                step_function = self._compile(batch)
+            profile, step_function = self._profiler(), self._compile(batch)
+        while result is None:
             with jax.profiler.StepTraceAnnotation("train", step_num=self._step):
                 self._state, metrics = step_function(self._state, batch)
             self._step += 1
             self._unfetched.append(metrics)
+            if self._step < self._total:  # Before any wait, so that it is copied while the step runs.
+                asked_at = time.perf_counter()
+                batch = next(batches)
+                self._input_wait += time.perf_counter() - asked_at
+            self._keep_pace(metrics["loss"])
             if profile:
                 profile(self._step)
-            if self._reporter:
-                self._reporter.advance(self._step)
             result = self._finish_step()
         self._saver.check(wait=True)
-        if any(hosts.gather(self._signals.received)):  # Too late for a vote, but a sweep must not go on.
-            self._stop()
+        self._stop_if_asked()  # Too late for a vote, but a sweep must not go on.
         return result
 
     def _compile(self, batch: Any) -> Any:
         self._watchdog.beat()
+        self._stop_if_asked()
         started = time.perf_counter()
         log.info("Compiling the step...")
         compiled = self.learner.step.lower(self._state, batch).compile()
         # One host may have had the step cached, and on CPUs a first collective waits only 30 s for the rest.
-        hosts.gather(None)
-        log.info(f"Compiled in {time.perf_counter() - started:.0f} s.")
+        self._stop_if_asked()
+        log.info(f"Compiled in {time.perf_counter() - started:.0f} s. Timing the first step...")
         self._restart_clock()
         return compiled
+
+    def _keep_pace(self, result: jax.Array) -> None:
+        is_first = self._pacer.step_seconds is None
+        self._pacer.add(result)
+        if not self._reporter:
+            return
+        seconds = self._pacer.step_seconds or 0.0
+        if is_first:
+            self._reporter.forecast(self._step, seconds)
+        self._reporter.advance(self._step)
+        if (
+            not is_first
+            and seconds * self._log_every > _LONG_SILENCE_SECONDS
+            and self._step % self._log_every
+        ):
+            self._reporter.show_pace(self._step, seconds)
 
     def _finish_step(self) -> dict[str, Any] | None:
         """Saves, evaluates and logs as due. Returns the result if the run is over."""
@@ -117,7 +135,7 @@ class Loop:
         if due(spec.checkpoint_every):
             self._save()
         hooks = [hook for hook in self.hooks if due(hook.every)]
-        if not hooks and not due(spec.log_every):
+        if not hooks and not due(self._log_every):
             return None
 
         self._fetch()
@@ -165,20 +183,28 @@ class Loop:
         overdue = (
             minutes and time.monotonic() - self._saved_at > 60 * minutes and self._saved_step != self._step
         )
-        verdict = self._vote.cast(_STOP if self._signals.received else _SAVE if overdue else _GO_ON)
+        verdict = self._vote.cast(
+            _STOP if self._signals.received else _SAVE if overdue else _GO_ON, self._pacer.is_slow
+        )
         if verdict == _STOP:
             self._stop()
         if verdict == _SAVE:
             self._save()
             self._vote.forget()
 
+    def _stop_if_asked(self) -> None:
+        """Unlike a vote, this waits for every host."""
+        if any(hosts.gather(self._signals.received)):
+            self._stop()
+
     def _stop(self) -> NoReturn:
         self._save()
         self._saver.check(wait=True)
-        raise Interrupted(f"Stopped and saved at step {self._step}. Rerun the same command to go on.")
+        where = f"and saved at step {self._step}" if self._step else "before the first step"
+        raise Interrupted(f"Stopped {where}. Rerun the same command to go on.")
 
     def _fetch(self) -> None:
-        """Waits for the devices. Only logging and saving do this."""
+        """Waits until the devices are idle. Only logging and saving do this."""
         for metrics in self._unfetched:
             self._progress.window.append(
                 {name: float(value) for name, value in jax.device_get(metrics).items()}
@@ -197,11 +223,14 @@ class Loop:
             "seconds": time.monotonic() - self._started_at
         }
         best = self._progress.best
-        self._saver.save(self._step, self._state, progress, best["step"] if best else None)
+        with self._signals.held():
+            self._saver.save(self._step, self._state, progress, best["step"] if best else None)
         self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._pacer.restart()
 
     def _restart_clock(self) -> None:
         self._clock_step, self._clock, self._input_wait = self._step, time.perf_counter(), 0.0
+        self._pacer.restart()
 
     def _speed(self) -> dict[str, float]:
         """Since the last row, with saves counted and evaluation and compilation left out."""

@@ -37,6 +37,10 @@ class OptimizerSpec:
             check_range(f"optimizer.{name}", getattr(self, name) or 0, 0)
         for name in ("momentum", "beta2", "polyak"):
             check_range(f"optimizer.{name}", getattr(self, name) or 0, 0, 1 - 1e-7)
+        if self.name in ("adamw", "lamb") and not self.epsilon:
+            raise UserError("optimizer.epsilon=0 divides by zero wherever a gradient is 0; set it above 0.")
+        if self.name == "lars" and not self.trust:
+            raise UserError("optimizer.trust=0 stops LARS from training any matrix; set it above 0.")
 
     def peak_rate(self, batch_size: int) -> float:
         return self.learning_rate * (batch_size / self.reference_batch if self.reference_batch else 1)

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from vit_jax.errors import Diverged, UserError, check_range
+from vit_jax.errors import Diverged, UserError, check_choice, check_range
 
 if TYPE_CHECKING:  # Reports read this module, and need no JAX.
     from vit_jax.training.state import TrainState
+
+_FEWEST_ROWS = 10
+_SCHEDULED = ("learning_rate", "teacher_momentum")  # A row has their latest value, and not a mean.
 
 
 class Evaluator(Protocol):
@@ -23,6 +26,7 @@ class Evaluator(Protocol):
 class Hook(NamedTuple):
     evaluator: Evaluator
     every: int | None  # It also runs at the last step.
+    metrics: tuple[str, ...] | None = None  # The "validation/" numbers that it gives, if known beforehand.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +48,15 @@ class LoopSpec:
         for name, value in dataclasses.asdict(self).items():
             if isinstance(value, int | float):
                 check_range(name, value, 1 if name in ("log_every", "keep_checkpoints") else 0)
-        if not self.select_by.startswith("validation/"):
+        check_range("hang_minutes", self.hang_minutes or 0, 0, 10**7)  # The system's timers overflow.
+        if self.select_by.startswith(("eval/", "test/")):
             raise UserError(
                 f"select_by={self.select_by} would let test data choose the model; use a validation/ metric."
+            )
+        if not self.select_by.startswith("validation/"):
+            raise UserError(
+                f"select_by={self.select_by} is not a validation/ metric."
+                f" Did you mean 'validation/{self.select_by.rpartition('/')[2] or 'accuracy'}'?"
             )
         if self.selects and not self.eval_every:
             raise UserError("keep_best and early_stopping compare evaluations; set eval_every too.")
@@ -54,6 +64,24 @@ class LoopSpec:
     @property
     def selects(self) -> bool:
         return self.keep_best or bool(self.early_stopping)
+
+    def log_interval(self, total_steps: int) -> int:
+        """`log_every`, or a divisor of it if a long interval would leave a short run without a curve."""
+        longest = max(1, total_steps // _FEWEST_ROWS)
+        if self.log_every <= max(longest, _FEWEST_ROWS):
+            return self.log_every
+        return next(steps for steps in range(longest, 0, -1) if self.log_every % steps == 0)
+
+    def check_select_by(self, hooks: Sequence[Hook]) -> None:
+        if not self.selects or any(hook.metrics is None for hook in hooks):
+            return
+        if not (names := [name for hook in hooks for name in hook.metrics or ()]):
+            raise UserError(
+                f"keep_best and early_stopping compare select_by={self.select_by}, but this run scores"
+                " nothing on validation data. Give it an evaluator, such as evaluators.knn=True with"
+                " select_by=validation/knn, or turn them off."
+            )
+        check_choice("metric in select_by:", self.select_by, names)
 
 
 def is_better(metric: str, value: float, than: float) -> bool:
@@ -85,16 +113,16 @@ class Progress:
     def summarise(self) -> dict[str, float]:
         row = {}
         for name, latest in self.window[-1].items():
-            values = [metrics[name] for metrics in self.window]
+            values = [metrics[name] for metrics in self.window if name in metrics]
             if name.startswith("gradient_max/"):
                 row[name] = max(values)
             else:
-                row[f"train/{name}"] = latest if name == "learning_rate" else statistics.fmean(values)
+                row[f"train/{name}"] = latest if name.startswith(_SCHEDULED) else statistics.fmean(values)
         return row
 
     def select(self, row: Mapping[str, Any], metric: str) -> bool:
         """Records an evaluation, and says whether it is the best so far."""
-        if self.best is None or is_better(metric, row[metric], self.best[metric]):
+        if not self.best or metric not in self.best or is_better(metric, row[metric], self.best[metric]):
             self.best = {key: value for key, value in row.items() if not key.startswith("speed/")}
             self.evaluations_since_best = 0
             return True

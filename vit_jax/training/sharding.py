@@ -120,7 +120,7 @@ def state_shardings(mesh: Mesh, state: TrainState, shard_optimizer: bool) -> Tra
     return jax.tree_util.tree_map_with_path(choose, state)
 
 
-def place(array: Any, sharding: NamedSharding) -> jax.Array:
+def place(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """Shards an array that every host has whole."""
     array = np.asarray(array)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])

@@ -16,11 +16,13 @@ class TrainState(NamedTuple):
     objective: Tree  # No gradient: BatchNorm statistics, a teacher.
     average: Tree  # Polyak's average of `params`, or empty.
     queue: Tree  # Recent training "features" and "labels", [slots, batch, ...], or empty.
+    average_stats: Tree = {}  # BatchNorm statistics of `average`, or empty.  # noqa: RUF012
 
     @property
     def variables(self) -> Tree:
         """What to evaluate."""
-        return {"params": self.average or self.params, "batch_stats": self.objective["batch_stats"]}
+        statistics = self.average_stats or self.objective["batch_stats"]
+        return {"params": self.average or self.params, "batch_stats": statistics}
 
 
 def path_name(path: Any) -> str:

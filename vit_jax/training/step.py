@@ -10,8 +10,8 @@ import optax
 from jax.sharding import Mesh
 
 from vit_jax.errors import UserError
-from vit_jax.objectives import Objective, Outcome, microbatches
-from vit_jax.training import hardware, optimizers, sharding
+from vit_jax.objectives import Objective, Outcome, frozen_norms, microbatches
+from vit_jax.training import averaging, hardware, optimizers, sharding
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
 
 _INIT_STREAM = 2**32 - 1  # No step has this number.
@@ -41,8 +41,20 @@ class Learner:
         self.frozen = optimizers.matching((*optimizer.freeze, *objective.frozen), names, "optimizer.freeze")
         if len(self.frozen) == len(names):
             raise UserError("optimizer.freeze leaves no parameter to train; narrow it.")
+        norms = frozen_norms.layers(self.abstract_variables, self.frozen)
+        self._loss = functools.partial(frozen_norms.loss, objective, norms)
+        self._statistics_move = objective.uses_batch_statistics and not all(norms.values())
         decayed = optimizers.matching(optimizer.decay_on, names, "optimizer.decay_on")
         self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed)
+
+    @property
+    def rate_factors(self) -> dict[str, float]:
+        """Each logged learning rate, as a multiple of the schedule's."""
+        # The other optimizers normalise the gradient, which undoes a factor on it.
+        factors = self.objective.gradient_factors if self._spec.name == "sgd" else {}
+        if len(factors) == 1:
+            return {"learning_rate": next(iter(factors.values()))}
+        return {"learning_rate": 1.0} | {f"learning_rate/{head}": each for head, each in factors.items()}
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -92,6 +104,7 @@ class Learner:
             objective=self.objective.init_state(variables),
             average=params if self._spec.polyak else {},
             queue={},
+            average_stats=variables.get("batch_stats", {}) if self._spec.polyak else {},
         )
         if not self._queue_slots:
             return state
@@ -108,6 +121,9 @@ class Learner:
     def _features(self, state: TrainState, batch: Tree) -> jax.Array | None:
         examples = self.objective.prepare(batch, jax.random.key(0))
         return self.objective.loss(state.params, state.objective, examples, state.step)[1].features
+
+    def _examples(self, state: TrainState, batch: Tree) -> Tree:
+        return self.objective.prepare(batch, jax.random.fold_in(jax.random.key(state.seed), state.step))
 
     def _trainable(self, params: Tree) -> Tree:
         return {name: value for name, value in flatten(params).items() if name not in self.frozen}
@@ -129,12 +145,12 @@ class Learner:
     def gradients(self, state: TrainState, batch: Tree) -> tuple[jax.Array, Outcome, Tree]:
         """The whole batch's loss, outcome and gradient; frozen parameters have none."""
         objective, count = self.objective, self.objective.task.microbatches
-        examples = objective.prepare(batch, jax.random.fold_in(jax.random.key(state.seed), state.step))
+        examples = self._examples(state, batch)
         everything, trainable = flatten(state.params), self._trainable(state.params)
 
         @functools.partial(jax.value_and_grad, has_aux=True)
         def differentiate(trainable: Tree, part: Tree) -> tuple[jax.Array, Outcome]:
-            return objective.loss(unflatten(everything | trainable), state.objective, part, state.step)
+            return self._loss(unflatten(everything | trainable), state.objective, part, state.step)
 
         if count == 1 or not objective.separable:
             (loss, outcome), gradients = differentiate(trainable, examples)
@@ -161,9 +177,10 @@ class Learner:
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, trainable)
         params = unflatten(flatten(state.params) | dict(optax.apply_updates(trainable, updates)))
         params, objective = self.objective.after_update(params, outcome.state, state.step + 1)
+        rate = jnp.asarray(self.schedule(state.step), jnp.float32)
         metrics = {
             "loss": loss,
-            "learning_rate": jnp.asarray(self.schedule(state.step), jnp.float32),
+            **{name: rate * factor for name, factor in self.rate_factors.items()},
             "gradient_norm": optax.tree.norm(gradients),
             **outcome.metrics,
             **(_layer_maxima(gradients) if self._watch_gradients else {}),
@@ -174,17 +191,29 @@ class Learner:
             labels = batch["label"] if batch["label"].ndim == 1 else jnp.full(self.batch_size, -1, jnp.int32)
             latest = {"features": outcome.features, "labels": labels}
             queue = {name: queue[name].at[state.step % self._queue_slots].set(latest[name]) for name in queue}
-        average = self._average(state, params)
-        return TrainState(state.step + 1, state.seed, params, optimizer, objective, average, queue), metrics
+        updated = state._replace(
+            step=state.step + 1, params=params, optimizer=optimizer, objective=objective, queue=queue
+        )
+        return self._averaged(state, updated, batch), metrics
 
-    def _average(self, state: TrainState, params: Tree) -> Any:
+    def _averaged(self, before: TrainState, state: TrainState, batch: Tree) -> TrainState:
+        """`state` with its average, and the average's statistics, brought up to date."""
         if not self._spec.polyak:
-            return {}
-        # Debiased, as Adam's moments are: at 0.9999 the untrained start would otherwise keep 14% of the
-        # weight after a 20,000-step fine-tuning.
-        forget = 1 - self._spec.polyak
-        share = forget / -jnp.expm1((state.step + 1) * jnp.log1p(-forget))
-        return optax.incremental_update(params, state.average, share)
+            return state
+        share = averaging.share_of_step(self._spec.polyak, before.step)
+        average: Any = optax.incremental_update(state.params, state.average, share)
+        if not self._statistics_move:
+            return state._replace(average=average)
+
+        def measure(statistics: Tree) -> Tree:
+            held = {**before.objective, "batch_stats": statistics}
+            return self._loss(average, held, self._examples(before, batch), before.step)[1].state[
+                "batch_stats"
+            ]
+
+        due = averaging.statistics_are_due(share, before.step, self.objective.task.total_steps)
+        statistics = jax.lax.cond(due, measure, lambda unchanged: unchanged, state.average_stats)
+        return state._replace(average=average, average_stats=statistics)
 
 
 def _layer_maxima(gradients: Tree) -> dict[str, jax.Array]:
