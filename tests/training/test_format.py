@@ -1,4 +1,4 @@
-"""What users have stored must open in every later release. Never regenerate this fixture."""
+"""What users have stored must open in every later release. Never regenerate these fixtures."""
 
 import json
 import shutil
@@ -9,7 +9,9 @@ import pytest
 
 import vit_jax
 from tests.runs import rows
+from vit_jax import storage
 from vit_jax.errors import UserError
+from vit_jax.training import checkpoints
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/workdir-v1"
 EXPECTED = json.loads((FIXTURE.parent / "workdir-v1.json").read_text())
@@ -24,6 +26,35 @@ def test_version_1_resumes_as_it_did_when_it_was_written(tmp_path):
     workdir = shutil.copytree(FIXTURE, tmp_path / "run")
     vit_jax.train(vit_jax.load_config(workdir / "config.json"), workdir)
     assert [row["train/loss"] for row in rows(workdir)] == pytest.approx(EXPECTED["losses"], rel=1e-5)
+
+
+def test_an_average_without_statistics_of_its_own_opens_and_resumes(tmp_path, caplog):
+    fixture = FIXTURE.with_name("workdir-v1-polyak")
+    expected = json.loads(fixture.with_suffix(".json").read_text())
+    pixels = np.linspace(-1, 1, 64).reshape(1, 8, 8, 1)
+    np.testing.assert_allclose(vit_jax.load(fixture).logits(pixels)[0], expected["logits"], atol=1e-6)
+    assert "without BatchNorm statistics of its own" in caplog.text
+
+    workdir = shutil.copytree(fixture, tmp_path / "run")
+    vit_jax.train(vit_jax.load_config(workdir / "config.json"), workdir)
+    assert [row["train/loss"] for row in rows(workdir)] == pytest.approx(expected["losses"], rel=1e-5)
+    caplog.clear()
+    loaded = vit_jax.load(workdir).weights.batch_stats["backbone"]["root_norm"]["mean"]
+    stored = checkpoints.read_arrays(storage.Path(workdir / "checkpoints/6"), ["objective", "average_stats"])
+    assert (loaded == stored["average_stats"]["backbone"]["root_norm"]["mean"]).all()
+    assert (loaded != stored["objective"]["batch_stats"]["backbone"]["root_norm"]["mean"]).any()
+    assert "BatchNorm" not in caplog.text
+
+
+def test_a_run_that_stopped_at_a_misspelt_select_by_takes_the_correction(tmp_path):
+    workdir = shutil.copytree(FIXTURE.with_name("workdir-v1-misspelt"), tmp_path / "run")
+    stored = workdir / "config.json"
+    with pytest.raises(UserError, match="Did you mean 'validation/accuracy'"):
+        vit_jax.train(vit_jax.load_config(stored), workdir)
+    summary = vit_jax.train(vit_jax.load_config(stored, {"select_by": "validation/accuracy"}), workdir)
+    assert summary["step"] == 6 and summary["best"]["step"] in (3, 6)
+    with pytest.raises(UserError, match="select_by: was"):  # It has chosen by now.
+        vit_jax.train(vit_jax.load_config(stored, {"select_by": "validation/loss"}), workdir)
 
 
 def test_a_newer_format_is_refused(tmp_path):

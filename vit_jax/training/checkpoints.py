@@ -14,7 +14,7 @@ import orbax.checkpoint.experimental.v1 as ocp
 
 from vit_jax import storage
 from vit_jax.errors import Diverged, RunFailed
-from vit_jax.training import hosts
+from vit_jax.training import checkpoint_noise, hosts
 from vit_jax.training.checkpoint_folders import FOLDER, Damaged, saved_steps, unreadable
 from vit_jax.training.checkpoint_folders import is_checkpoint as is_checkpoint
 from vit_jax.training.checkpoint_metadata import FORMAT_VERSION, read_about
@@ -114,6 +114,7 @@ def _check_fit(path: storage.Path, listed: Mapping[str, Any], wanted: Tree) -> N
 
 
 def _load(path: storage.Path, wanted: Tree) -> Tree:
+    checkpoint_noise.silence()
     context = ocp.Context()
     context.pytree.loading.partial_load = True
     # With no barrier between hosts, one that fails cannot strand the others.
@@ -155,11 +156,6 @@ def _set_aside(workdir: storage.Path, problems: Mapping[int, str]) -> None:
         log.warning(f"{problem} It is now at {target}, and the run goes on from the checkpoint before.")
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a traceback for a full disk, which `Saver` explains in a line."""
-    return not (record.exc_info and storage.is_disk_full(record.exc_info[1]))
-
-
 class _Keep:
     """Orbax's preservation policy: the last few, and the best."""
 
@@ -176,7 +172,7 @@ class Saver:
     """Writes in the background. An old checkpoint is deleted only after a newer one is complete."""
 
     def __init__(self, workdir: storage.Path, keep: int, about: Mapping[str, Any]) -> None:
-        logging.getLogger("absl").addFilter(_is_news)
+        checkpoint_noise.silence()
         self._folder, self._about, self._keep = workdir / FOLDER, about, _Keep(keep)
         self._checkpointer = ocp.training.Checkpointer(
             self._folder,
