@@ -106,3 +106,8 @@ def test_only_a_full_disk_under_the_events_ends_a_run(call, cause, tmp_path, mon
     else:
         use()
         assert caplog.text.count(cause) == 1
+
+
+def test_a_trace_that_the_end_of_the_run_cuts_short_is_written(tmp_path):
+    vit_jax.train(tiny(profile_at=0), tmp_path)
+    assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))

@@ -19,6 +19,7 @@ from vit_jax.errors import Diverged, Interrupted, unknown
 from vit_jax.training import checkpoints, hosts
 from vit_jax.training.guards import StopSignals, Watchdog
 from vit_jax.training.pacing import Pacer
+from vit_jax.training.profiling import profiling
 from vit_jax.training.progress import Hook, LoopSpec, Progress
 from vit_jax.training.reporting import Reporter
 from vit_jax.training.stability import StabilityWatch
@@ -58,6 +59,8 @@ class Loop:
                 stack.callback(self._reporter.close)
             self._saver = checkpoints.Saver(self.workdir, self.spec.keep_checkpoints, self.about)
             stack.callback(self._saver.close)
+            profile_at = self.spec.profile_at if hosts.is_lead() else None
+            self._profile = stack.enter_context(profiling(self.workdir, profile_at))
             try:
                 return self._train(batches)
             except Diverged as error:
@@ -78,7 +81,7 @@ class Loop:
         if result is None:
             self._watchdog.allow_longer()  # A resumed TFRecord source first reads through its epoch so far.
             batch = next(batches)
-            profile, step_function = self._profiler(), self._compile(batch)
+            step_function = self._compile(batch)
         while result is None:
             with jax.profiler.StepTraceAnnotation("train", step_num=self._step):
                 self._state, metrics = step_function(self._state, batch)
@@ -89,8 +92,7 @@ class Loop:
                 batch = next(batches)
                 self._input_wait += time.perf_counter() - asked_at
             self._keep_pace(metrics["loss"])
-            if profile:
-                profile(self._step)
+            self._profile(self._step)
             result = self._finish_step()
         self._saver.check(wait=True)
         self._stop_if_asked()  # Too late for a vote, but a sweep must not go on.
@@ -242,17 +244,3 @@ class Loop:
         if self.utilisation_per_image:
             speed["speed/utilisation"] = images * self.utilisation_per_image
         return speed
-
-    def _profiler(self) -> Any:
-        if self.spec.profile_at is None or not hosts.is_lead():
-            return None
-        from clu import periodic_actions
-
-        first = max(self.spec.profile_at, 2)  # CLU spends its first call on starting up.
-        return periodic_actions.Profile(
-            logdir=str(self.workdir),
-            first_profile=first,
-            num_profile_steps=5,
-            profile_duration_ms=None,
-            every_secs=None,
-        )
