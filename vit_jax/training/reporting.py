@@ -45,7 +45,7 @@ class Reporter:
         """After the first step that this process has run, which took `seconds`."""
         if left := self._total_steps - step:
             log.info(
-                f"Step {step:,} took {seconds:.3g} s. At that pace the {left:,} left take"
+                f"step {step}/{self._total_steps} took {seconds:.3g} s. At that pace the {left:,} left take"
                 f" {tqdm.format_interval(left * seconds)}; the first step is often the slowest."
             )
 
