@@ -7,6 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 import vit_jax
 
 TINY = {
@@ -31,6 +34,16 @@ def tiny(overrides=None, **top_level):
 def tiny_flags(overrides=None, **top_level):
     values = {**TINY, **(overrides or {}), **top_level}
     return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in values.items())]
+
+
+def tagged_photos(folder):
+    """A table in which some images have two labels. Plain BMP files have the same size everywhere."""
+    tags, random = ["cat", "dog", "cat;dog", "owl"], np.random.RandomState(0)
+    folder.mkdir()
+    for number in range(24):
+        Image.fromarray(random.randint(0, 256, (8, 8), np.uint8)).save(folder / f"{number}.bmp")
+    (folder / "tags.csv").write_text("path,tags\n" + "".join(f"{n}.bmp,{tags[n % 4]}\n" for n in range(24)))
+    return str(folder / "tags.csv")
 
 
 def free_port():

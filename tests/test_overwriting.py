@@ -34,7 +34,7 @@ def plot():
     return file.getvalue()
 
 
-def stand_in_trainer(config, workdir):
+def stand_in_trainer(config, workdir, overwrite=False):
     summary = {"validation/accuracy": 0.5} | {f"eval/{n}": 1 for n in ("accuracy", "top5", "loss", "count")}
     storage.write_json(workdir / "summary.json", summary)
     return summary

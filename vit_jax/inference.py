@@ -1,5 +1,6 @@
 """`vit_jax.load`: any weights, ready to predict and to embed. It does not need TensorFlow."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -11,13 +12,12 @@ import numpy as np
 from PIL import Image
 
 from vit_jax import storage, weights
-from vit_jax.data import device, images
+from vit_jax.data import depth, device, images
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.models import Classifier, ModelSpec
-from vit_jax.training import checkpoint_folders, journal
+from vit_jax.training import checkpoint_folders, checkpoint_metadata, journal
 from vit_jax.training.checkpoint_folders import Damaged
-from vit_jax.training.checkpoint_metadata import read_run
 from vit_jax.training.progress import Progress
 from vit_jax.weights.bundle import Weights
 
@@ -25,22 +25,36 @@ log = logging.getLogger(__name__)
 _BATCH_SIZE = 32
 
 
-def load(location: storage.PathLike, *, num_heads: int | None = None) -> "Model":
+def load(
+    location: storage.PathLike,
+    *,
+    num_heads: int | None = None,
+    image_size: tuple[int, int] | None = None,
+    pixel_range: tuple[float, ...] | None = None,
+) -> "Model":
     """Opens a workdir, one of its checkpoints, `hf:OWNER/NAME`, a Hugging Face folder or a weights file.
 
     A workdir gives its last sound checkpoint, and "WORKDIR@best" the one that scored best on validation data.
+    `image_size` gives the grid of a weights file that does not state its own. `pixel_range` is black and
+    white in images of more than 8 bits, in the place of the range that the weights were trained with.
     """
-    return Model(read_weights(location, num_heads=num_heads))
+    loaded = read_weights(location, num_heads, image_size)
+    if pixel_range:
+        preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=tuple(pixel_range))
+        loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
+    return Model(loaded)
 
 
-def read_weights(location: storage.PathLike, num_heads: int | None = None) -> Weights:
+def read_weights(
+    location: storage.PathLike, num_heads: int | None = None, image_size: tuple[int, int] | None = None
+) -> Weights:
     name = str(location)
     if not name.startswith("hf:"):
         path = storage.as_path(name.removesuffix("@best"))
         signs = (checkpoint_folders.FOLDER, "metrics.jsonl", checkpoint_folders.METADATA_FILE)
         if checkpoint_folders.workdir_of(path) or (path.is_dir() and any((path / s).exists() for s in signs)):
             return _read_own(path, best=name.endswith("@best"))
-    return weights.read(name, num_heads=num_heads)
+    return weights.read(name, num_heads=num_heads, image_size=image_size)
 
 
 def _read_own(path: storage.Path, best: bool) -> Weights:
@@ -55,13 +69,14 @@ def _read_own(path: storage.Path, best: bool) -> Weights:
 
 
 def _read_best(newest: storage.Path) -> Weights:
-    return _read_checkpoint(newest.parent / str(_best_step(newest.parent.parent, read_run(newest))))
+    about = checkpoint_metadata.read_run(newest)
+    return _read_checkpoint(newest.parent / str(_best_step(newest.parent.parent, about)))
 
 
 def _read_checkpoint(path: storage.Path) -> Weights:
     from vit_jax.training import checkpoints  # Orbax is slow to import.
 
-    about = read_run(path)
+    about = checkpoint_metadata.read_weights(path)
     stored = {name.partition("/")[0] for name in about["arrays"]}
     group = "average" if "average" in stored else "params"
     statistics = "average_stats" if "average_stats" in stored else "objective/batch_stats"
@@ -71,8 +86,12 @@ def _read_checkpoint(path: storage.Path) -> Weights:
         raise checkpoint_folders.unreadable(path, "it lists no backbone")
     params = {names[name]: tree for name, tree in arrays[group].items()}
     spec = ModelSpec.from_dict(about["model"])
-    is_probe = about["config"]["objective"]["name"] == "linear_probe"  # Its backbone never moves.
-    if group == "average" and spec.has_batch_norm and "average_stats" not in stored and not is_probe:
+    lacks_statistics = group == "average" and spec.has_batch_norm and "average_stats" not in stored
+    # A probe's backbone never moves.
+    if (
+        lacks_statistics
+        and checkpoint_metadata.read_run(path)["config"]["objective"]["name"] != "linear_probe"
+    ):
         log.warning(
             f"{path} holds Polyak's average without BatchNorm statistics of its own, so it gets the live"
             " weights' and may score lower than it should. To measure them, rerun the run's train command; if"
@@ -165,7 +184,7 @@ class Model:
         labels, results = self.labels, []
         for pixels, count in self._batches(pictures):
             logits = self._run(self._logits, pixels)[:count]
-            scores = np.asarray(jax.nn.sigmoid(logits) if self.weights.sigmoid else jax.nn.softmax(logits))
+            scores = np.asarray(self.weights.scores(logits))
             for row, best in zip(scores, (_highest(each, top) for each in logits), strict=True):
                 results.append([{"index": i, "label": labels[i], "probability": float(row[i])} for i in best])
         return results
@@ -199,6 +218,8 @@ class Model:
         size, preprocessing = min(_BATCH_SIZE, len(items)), self.weights.preprocessing
         for start in range(0, len(items), size):
             batch = [images.prepare(item, preprocessing) for item in items[start : start + size]]
+            if not start:
+                depth.warn_if_blank(batch, preprocessing.pixel_range)
             yield (
                 device.normalise(np.stack(batch + batch[-1:] * (size - len(batch))), preprocessing),
                 len(batch),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import runs
-from vit_jax import UserError, cli, configs, experiment, storage
+from vit_jax import UserError, cli, configs, experiment, outputs, storage, workdirs
 from vit_jax.configs.sweep_format import grid, sweep
 from vit_jax.data.images import UnreadableImage
 from vit_jax.errors import Diverged, Interrupted, RunFailed
@@ -27,9 +27,10 @@ def trained(monkeypatch):
     """Stands in for the trainer: validation accuracy rises with the rate, and test accuracy falls."""
     calls = []
 
-    def train(config, workdir):
+    def train(config, workdir, overwrite=False):
         rate, seed = config[RATE], config.seed
         calls.append((rate, seed))
+        outputs.remove(workdirs.check(workdir, overwrite=True) if overwrite else [])
         if rate + seed > 1.5:
             raise Diverged("The loss is nan at step 2.")
         summary = {"validation/accuracy": rate + seed / 10, "eval/accuracy": 0.95 - rate}

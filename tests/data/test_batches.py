@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.data.samples import distance, evaluate, open_source, photo, take_batches, write_photos
 from vit_jax import data
-from vit_jax.data import Augmentation, Preprocessing, images, order
+from vit_jax.data import Augmentation, Preprocessing, images, order, train_input
 from vit_jax.errors import UserError
 
 RANDOM_ACCESS = ["folder", "npz", "array_record", "tfrecord"]
@@ -218,3 +218,9 @@ assert [device.device_type for device in sys.modules["tensorflow"].config.get_vi
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_pipeline_has_no_tuner_whose_sleep_would_delay_closing(locations):
+    split = open_source(locations("folder")).splits["train"]
+    feed = train_input._Feed(split, [data.Augmentation()], SMALL, 4, 0, range(4), in_blocks=False)
+    assert feed._dataset(0).options().autotune.enabled is False

@@ -139,3 +139,17 @@ def test_dedup_aligns_a_few_pairs_however_large_the_test_set():
     index = similarity.Index(thumbnails[:200])
     assert not index.search(thumbnails[200:])
     assert index.compared <= 3 * 50
+
+
+def test_dedup_replaces_only_its_own_list(run, tmp_path):
+    root = write_photos(tmp_path / "set", ["a.jpg", "b.jpg"])
+    (table := root / "labels.csv").write_text(rows := "path,label\na.jpg,cat\nb.jpg,dog\n")
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    command = ("dedup", table, "--against", write_photos(tmp_path / "other", ["a.jpg"]), "--out")
+    for out in (table, notes):
+        assert "--overwrite" in run(*command, out, status=2)
+    assert "Cannot write" in run(*command, notes / "list.txt", status=2)
+    assert (table.read_text(), notes.read_text()) == (rows, "mine")
+    run(*command, notes, "--overwrite")
+    run(*command, notes)
+    assert notes.read_text().startswith("a.jpg\t")

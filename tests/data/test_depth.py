@@ -14,6 +14,7 @@ from tests.data.test_folders import png
 from vit_jax import cli
 from vit_jax.data import Preprocessing, SourceSpec, images, prepare
 from vit_jax.errors import UserError
+from vit_jax.models import model_spec
 
 NATIVE = Preprocessing(size=(8, 8))
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
@@ -148,7 +149,8 @@ def test_a_tiff_that_pillow_cannot_read_is_not_called_damaged(dtype, bands, word
 
 
 def test_settings_that_are_seldom_meant():
-    assert Preprocessing((224, 224), mean=(0.485, 0.456, 0.406)).cautions(16) == []
-    (mean,) = Preprocessing(mean=(123.7, 116.3, 103.5)).cautions(16)
-    (edge,) = Preprocessing((224, 250)).cautions(16)
+    assert Preprocessing((224, 224), mean=(0.485, 0.456, 0.406)).cautions() == []
+    (mean,) = Preprocessing(mean=(123.7, 116.3, 103.5)).cautions()
+    (edge,) = Preprocessing((224, 250)).cautions(model_spec("B/16").unseen_edge((224, 250)))
+    assert model_spec("R50+B/16").unseen_edge((224, 250)) == (0, 0)  # Convolutions pad.
     assert "divide them by 255" in mean and "0 row(s) and 10 column(s)" in edge

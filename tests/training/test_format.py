@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.runs import rows
+from tests.runs import rows, tagged_photos, tiny
 from vit_jax import storage
 from vit_jax.errors import UserError
 from vit_jax.training import checkpoints
@@ -55,6 +55,16 @@ def test_a_run_that_stopped_at_a_misspelt_select_by_takes_the_correction(tmp_pat
     assert summary["step"] == 6 and summary["best"]["step"] in (3, 6)
     with pytest.raises(UserError, match="select_by: was"):  # It has chosen by now.
         vit_jax.train(vit_jax.load_config(stored, {"select_by": "validation/loss"}), workdir)
+
+
+def test_a_multi_label_run_keeps_the_softmax_that_it_began_with(tmp_path, caplog):
+    fixture = FIXTURE.with_name("workdir-v1-multi-label")
+    expected = json.loads(fixture.with_suffix(".json").read_text())
+    workdir = shutil.copytree(fixture, tmp_path / "run")
+    settings = {"data.source": tagged_photos(tmp_path / "photos"), "data.channels": 1, "checkpoint_every": 3}
+    vit_jax.train(tiny(settings), workdir)  # The command that began it, which names no loss.
+    assert [row["train/loss"] for row in rows(workdir)] == pytest.approx(expected["losses"], rel=1e-5)
+    assert not vit_jax.load(workdir).weights.sigmoid and "objective.loss is softmax" in caplog.text
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -148,7 +148,7 @@ def test_every_part_of_the_metadata_is_checked(wrong, finished, tmp_path):
 )
 def test_a_summary_of_the_wrong_shape_is_named(summary, workdir):
     (workdir / "summary.json").write_text(summary)
-    with pytest.raises(UserError, match=r"summary\.json.*remove it"):
+    with pytest.raises(UserError, match=r"summary\.json.*(remove it|--overwrite)"):
         vit_jax.train(tiny(), workdir)
     assert inference.read_weights(workdir).origin == str(workdir / "checkpoints/6")
 

@@ -6,6 +6,8 @@ import torch
 import transformers
 from timm.models import VisionTransformer
 
+import vit_jax
+from tests.runs import tiny
 from tests.weights.examples import assert_agrees, random_weights, randomise_torch, vit
 from vit_jax import UserError, weights
 
@@ -26,6 +28,15 @@ def test_a_table_that_is_not_square_needs_its_size(tmp_path):
         assert "damaged" not in str(raised.value)
     with pytest.raises(UserError, match="13 rows, which do not fit 8x32"):
         weights.read(f"{path}#8x32", num_heads=2)
+
+
+def test_fine_tuning_gives_the_table_the_runs_size(tmp_path):
+    model = save(path := tmp_path / "wide.pth", (8, 24))
+    shape = {f"model.{key}": None for key in ("name", "width", "depth", "mlp_dim", "patch_size")}
+    settings = {**shape, "model.num_heads": 2, "optimizer.learning_rate": 0.0}
+    vit_jax.train(tiny(settings, init_from=str(path), image_size="8x24", total_steps=1), tmp_path / "run")
+    table = vit_jax.load(tmp_path / "run").weights.params["backbone"]["position"]
+    np.testing.assert_array_equal(table["grid"], model.pos_embed.detach()[0, 1:].reshape(2, 6, 16))
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def _reduce(
     output, state = model.module.apply(
         variables, device.normalise(pixels[None], preprocessing), mutable=[MAPS]
     )
-    scores = jax.nn.sigmoid(output[0]) if model.weights.sigmoid else jax.nn.softmax(output[0])
+    scores = model.weights.scores(output[0])
     grid = spec.grid(preprocessing.size)
     if spec.is_transformer:
         layers = _transformer_layers(spec, grid, state[MAPS]["backbone"])

@@ -25,7 +25,6 @@ _DECLARATIONS = {
     "label_separator": "what is between the labels in one cell: any text, space, newline or none",
     "unlabelled": "for labels such as nan and -1: refuse (the default), skip, or keep them as classes",
     "layout": "plain takes the names of folders and columns literally",
-    "pixel_range": "black and white in images of more than 8 bits, such as 0,4095 (default: measured)",
 }
 
 
@@ -44,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             const=True,
             help="an image may have several labels, or none",
         )
+        flags.add_pixel_range(action)
         flags.add_json(action)
         return action
 
@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         {"check": _check, "prepare": _prepare, "dedup": _dedup, "download": _download}[args.action](args)
     except UserError as error:  # The library names the config's key, which is a flag of its own here.
-        keys = "|".join([*_DECLARATIONS, "skip_unreadable", "multi_label"])
+        keys = "|".join([*_DECLARATIONS, "skip_unreadable", "multi_label", "pixel_range"])
         raise UserError(
             re.sub(rf"(?<![\w/.])(?:--config\.)?data\.({keys})\b(=True)?", r"--\1", str(error))
         ) from None
@@ -119,10 +119,6 @@ def _spec(args: argparse.Namespace, **changes: Any) -> Any:
         for field in dataclasses.fields(SourceSpec)
         if field.name in args
     }
-    if "pixel_range" in given:
-        from vit_jax.configs import values
-
-        given["pixel_range"] = values.convert("data.pixel_range", given["pixel_range"])
     return SourceSpec(**{**given, **changes})
 
 

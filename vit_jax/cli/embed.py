@@ -7,6 +7,7 @@ from vit_jax.cli import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(parser)
+    flags.add_pixel_range(parser)
     parser.add_argument(
         "--out",
         required=True,
@@ -31,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
 
     paths = [str(path) for path in data.find_images(args.paths)]
     out = feature_files.check(args.out, [*exporting.input_files(args.weights), *paths], args.overwrite)
-    features = inference.load(args.weights, num_heads=args.num_heads).features(paths, args.layer)
+    model = inference.load(args.weights, num_heads=args.num_heads, pixel_range=args.pixel_range)
+    features = model.features(paths, args.layer)
     feature_files.write(out, paths, features)
     count, width = features.shape
     document = {"out": str(out), "count": count, "width": width, "layer": args.layer}

@@ -41,9 +41,25 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--weights", required=True, help="a workdir, hf:OWNER/NAME, a Hugging Face folder or a weights file"
+        "--weights",
+        required=True,
+        help="a workdir, hf:OWNER/NAME, a Hugging Face folder or a weights file; FILE#KEY chooses among "
+        "several models, and FILE#HEIGHTxWIDTH states the size that it was trained at",
     )
     parser.add_argument("--num_heads", type=int, help="attention heads, for a file that does not say")
+
+
+def add_pixel_range(parser: argparse.ArgumentParser) -> None:
+    def black_and_white(text: str) -> tuple[float, float]:
+        black, white = map(float, text.split(","))
+        return black, white
+
+    parser.add_argument(
+        "--pixel_range",
+        type=black_and_white,
+        metavar="BLACK,WHITE",
+        help="the scale of images with more than 8 bits, such as 0,4095",
+    )
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:

@@ -11,19 +11,22 @@ from vit_jax.cli import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser)
     parser.add_argument("--workdir", help="a folder or gs:// path for the run; the default is runs/NAME")
+    flags.add_overwrite(parser)
     flags.add_hosts(parser)
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from vit_jax import configs, experiment
+    from vit_jax import configs, experiment, workdirs
     from vit_jax.training import hosts
 
     config = configs.load_config(args.config, args.overrides)
     workdir = args.workdir or f"runs/{pathlib.Path(args.config.partition(':')[0]).stem}"
     hosts.start(args.coordinator, args.num_processes, args.process_id, args.platform)
     with hosts.exiting_at_once_on_failure():
-        summary = experiment.train(config, workdir)
+        # The config's own file is an input that `train` does not know of.
+        hosts.on_lead(lambda: bool(workdirs.check(workdir, inputs=[args.config], overwrite=args.overwrite)))
+        summary = experiment.train(config, workdir, overwrite=args.overwrite)
     if hosts.is_lead():
         flags.print_result(args, summary, _closing_words(summary, workdir, config.objective.name))
 

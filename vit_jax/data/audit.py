@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.data.depth import PixelRange
 from vit_jax.data.splits import Source, Split
 from vit_jax.errors import UserError
 
+_WHOLE_RANGES = ((0, 1), (0, 255), (0, 65535))
 _LABELS: weakref.WeakKeyDictionary[Split, np.ndarray] = weakref.WeakKeyDictionary()
 
 
@@ -54,6 +56,13 @@ def cautions(source: Source) -> Iterator[str]:
     # Cat beside cat is usually a slip, but A and a are two letters.
     if twins := [", ".join(names) for names in spellings.values() if len(names) > 1]:
         yield f"{source.name} has classes that are spelt nearly alike: {'; '.join(twins[:5])}."
+    measured = not any(split.store.range_is_settled for split in source.splits.values())
+    if measured and (found := source.pixel_range) and tuple(found) not in _WHOLE_RANGES:
+        yield (
+            f"The pixels of {source.name} run from about {found[0]:g} to {found[1]:g}, which is not the "
+            "usual range of their type. That was measured, and can change with the files. To settle black "
+            f"and white, set data.pixel_range={found[0]:g},{found[1]:g} or your instrument's range."
+        )
     if (trained := class_counts(source, "train")) is None:
         return
     held = [counts for role in ("validation", "test") if (counts := class_counts(source, role)) is not None]
@@ -77,11 +86,12 @@ def cautions(source: Source) -> Iterator[str]:
 
 
 def _names(source: Source, classes: list[int], most: int) -> str:
-    return ", ".join(repr(source.class_names[n]) for n in classes[:most]) + ", ..." * (len(classes) > most)
+    more = f" and {len(classes) - most:,} more" if len(classes) > most else ""
+    return ", ".join(repr(source.class_names[n]) for n in classes[:most]) + more
 
 
-def understood(source: Source) -> list[str]:
-    """Lines for the start-up summary and `data check`."""
+def understood(source: Source, used_range: PixelRange | None = None) -> list[str]:
+    """Lines for the start-up summary and `data check`. `used_range` may come from a run's weights."""
     lines = list(source.notes)
     if source.held_out:
         lines.append("The validation split is held out of the training images, since the source has none.")
@@ -95,13 +105,17 @@ def understood(source: Source) -> list[str]:
             f"In {role}, the largest class is {largest} with {counts.max():,} images, and the smallest is "
             f"{smallest} with {counts.min():,}."
         )
-    if pixel_range := source.pixel_range:
+    if pixel_range := used_range or source.pixel_range:
         lines.append(
             f"In pixels of more than 8 bits, {pixel_range[0]:g} is black and {pixel_range[1]:g} white."
         )
     return lines
 
 
-def record(source: Source) -> dict[str, Any]:
+def record(source: Source, used_range: PixelRange | None = None) -> dict[str, Any]:
     """For summary.json and `data check --json`."""
-    return {"understood": understood(source), "cautions": list(source.cautions), "overlap": overlaps(source)}
+    return {
+        "understood": understood(source, used_range),
+        "cautions": list(source.cautions),
+        "overlap": overlaps(source),
+    }

@@ -100,8 +100,8 @@ def blank_warning(blank: int, total: int, pixel_range: PixelRange | None) -> str
     scale = f", with {pixel_range[0]:g} as black and {pixel_range[1]:g} as white" if pixel_range else ""
     return (
         f"{blank:,} of {total:,} images that were looked at are nearly blank{scale}. If they have more than "
-        "8 bits, give the values of black and white as data.pixel_range, such as 0,4095. Images of 8 bits "
-        "must use the scale from 0 to 255."
+        "8 bits, give the values of black and white as data.pixel_range, such as 0,4095 (the flag "
+        "is --pixel_range). Images of 8 bits must use the scale from 0 to 255."
     )
 
 

@@ -12,7 +12,7 @@ INTERPOLATIONS = ("bilinear", "bicubic", "area")
 
 def _check_pixel_range(values: tuple[float, ...] | None) -> None:
     if values and not (len(values) == 2 and -math.inf < values[0] < values[1] < math.inf):
-        raise UserError(f"data.pixel_range is the values of black and white, as in 0,4095, not {values}.")
+        raise UserError(f"pixel_range is the values of black and white, as in 0,4095, not {values}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,20 +95,19 @@ class Preprocessing:
             raise UserError(f"The pixels' std must be above 0, but is {self.std}.")
         _check_pixel_range(self.pixel_range)
 
-    def cautions(self, stride: int = 1) -> list[str]:
-        """Settings that run, but are seldom meant. `stride` is the side of a patch, in pixels."""
+    def cautions(self, unseen: tuple[int, int] = (0, 0)) -> list[str]:
+        """Settings that run, but are seldom meant. `unseen` is the model's `unseen_edge`."""
         found = []
         if max(map(abs, (*self.mean, *self.std))) > 2:
             found.append(
                 f"preprocess.mean={self.mean} and std={self.std} apply to pixels from 0 to 1. If they are on"
                 " the scale from 0 to 255, divide them by 255."
             )
-        rows, columns = (side % stride for side in self.size)
-        if rows or columns:
+        if any(unseen):
             found.append(
-                f"Patches of {stride} pixels do not cover {self.size[0]}x{self.size[1]} images: the last"
-                f" {rows} row(s) and {columns} column(s) are never seen. Make image_size a multiple of"
-                f" {stride}."
+                f"Whole patches do not cover {self.size[0]}x{self.size[1]} images, so the last {unseen[0]}"
+                f" row(s) and {unseen[1]} column(s) are never seen. Make image_size a multiple of the patch"
+                " size."
             )
         return found
 

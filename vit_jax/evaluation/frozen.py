@@ -33,6 +33,9 @@ class Frozen:
         check_range("batch_size", self._batch_size, 1)
         self.model = Classifier(loaded.spec, loaded.num_classes, Execution(dtype=dtype, mesh=self.mesh))
         self.weights, self.preprocessing = loaded, dataclasses.replace(loaded.preprocessing, **changes)
+        if changes:
+            for caution in self.preprocessing.cautions(loaded.spec.unseen_edge(self.preprocessing.size)):
+                log.warning(caution)
 
     @functools.cached_property
     def variables(self) -> Any:

@@ -70,7 +70,7 @@ def resolve_execution(
 
 
 def assemble(recipe: Recipe, subject: Subject, execution: Execution) -> Assembly:
-    mesh = execution.mesh
+    recipe, mesh = recipe.with_default_loss(subject.multi_label), execution.mesh
     assert mesh is not None
     total_steps, per_epoch = recipe.steps(subject.num_examples)
     warmup_steps = schedules.warmup_length(recipe.schedule, total_steps, per_epoch)
@@ -116,7 +116,11 @@ def stand_in_step(config: Any, device: Any) -> Assembly:
 
 def _model(recipe: Recipe) -> ModelSpec:
     heads = recipe.model_changes.get("num_heads")
-    pretrained = None if recipe.model_name else inference.read_weights(recipe.init_from or "", heads)
+    pretrained = (
+        None
+        if recipe.model_name
+        else inference.read_weights(recipe.init_from or "", heads, recipe.image_size)
+    )
     return recipe.model(pretrained.spec if pretrained else None)
 
 

@@ -8,6 +8,7 @@ import jax
 
 import vit_jax
 from vit_jax import data
+from vit_jax.data import audit
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.models import counting
 from vit_jax.objectives.siamese import Siamese
@@ -70,14 +71,18 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         "model": f"{recipe.model_name or recipe.init_from} ({shape}) at {height}x{width},"
         f" {counting.count_params(params):,} parameters" + (f", {frozen:,} frozen" if frozen else ""),
         "data": f"{source.name}: {splits}; "
-        + (f"{source.num_classes:,} classes" if source.labelled else "no labels"),
+        + (f"{source.num_classes:,} classes" if source.labelled else "no labels")
+        + "".join(
+            f"\n{'data':<8}{line}" for line in audit.understood(source, subject.preprocessing.pixel_range)
+        ),
         "devices": f"{learner.mesh.size} x {machine(assembly)['device']} on {jax.process_count()} host(s);"
         f" mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
         f" {execution.dtype}, {execution.attention} attention",
         "steps": f"{assembly.total_steps:,} of {recipe.batch_size:,} images"
         + (f" in {microbatches} microbatches" if microbatches > 1 else "")
         + f" ({assembly.total_steps * recipe.batch_size / source.splits['train'].count:.3g} epochs),"
-        f" {recipe.objective.name}",
+        f" {recipe.objective.name}"
+        + (f" with a {recipe.objective.loss} loss" if learner.objective.needs_labels else ""),
         "rate": f"{recipe.optimizer.name} at {_peak_rates(assembly)},"
         f" {assembly.warmup_steps:,} warm-up steps, then {recipe.schedule.decay}",
     }
@@ -92,18 +97,36 @@ def opening(assembly: Assembly, source: data.Source) -> str:
     return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
 
 
+def cautions(assembly: Assembly) -> list[str]:
+    """Settings that run, but are seldom meant."""
+    subject, objective = assembly.subject, assembly.learner.objective
+    found = subject.preprocessing.cautions(subject.model.unseen_edge(subject.preprocessing.size))
+    if subject.multi_label and objective.needs_labels and objective.spec.loss == "softmax":
+        found.append(
+            "The data has several labels per image, but objective.loss is softmax, so an image's labels share"
+            " one probability. The sigmoid loss scores each by itself."
+        )
+    return found
+
+
 def _peak_rates(assembly: Assembly) -> str:
     peak = assembly.recipe.optimizer.peak_rate(assembly.recipe.batch_size)
     only, *probes = (f"{peak * factor:.3g}" for factor in assembly.learner.rate_factors.values())
     return f"{', '.join(probes)} (a probe each)" if probes else only
 
 
-def summary(assembly: Assembly, row: dict[str, Any], progress: Progress) -> dict[str, Any]:
+def summary(
+    assembly: Assembly, row: dict[str, Any], progress: Progress, source: data.Source | None = None
+) -> dict[str, Any]:
     images = row["step"] * assembly.recipe.batch_size
     return {
         **row,
         "best": progress.best,
         "warnings": progress.warnings,
+        "data": source
+        and audit.record(
+            source.noting(cautions=cautions(assembly)), assembly.subject.preprocessing.pixel_range
+        ),
         "model": assembly.recipe.model_name,
         "params": counting.count_params(assembly.learner.abstract_variables["params"]),
         "train_examples": assembly.subject.num_examples,

@@ -12,6 +12,7 @@ from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec, model_spec
 from vit_jax.objectives import ObjectiveSpec, objective_class
+from vit_jax.objectives.spec import Unchosen
 from vit_jax.training import sharding
 from vit_jax.training.optimizers import OptimizerSpec
 from vit_jax.training.progress import LoopSpec
@@ -68,6 +69,18 @@ class Recipe:
                     f" With --config.model.name=None and no model.{field}, the weights decide."
                 )
         return spec
+
+    def with_default_loss(self, multi_label: bool, earlier: str | None = None) -> "Recipe":
+        """Settles `objective.loss` if the config does not. `earlier` is the loss that the run began with."""
+        if not isinstance(self.objective.loss, Unchosen):
+            return self
+        needs_sigmoid = multi_label and objective_class(self.objective.name).needs_labels
+        loss = earlier or ("sigmoid" if needs_sigmoid else "softmax")
+        return dataclasses.replace(
+            self,
+            objective=dataclasses.replace(self.objective, loss=loss),
+            values={**self.values, "objective": {**self.values["objective"], "loss": loss}},
+        )
 
     def preprocessing(self, channels: int, pretrained: Preprocessing | None = None) -> Preprocessing:
         base = pretrained or Preprocessing()

@@ -15,8 +15,9 @@ from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
-# The source is compared by its fingerprint, so that it may move.
-OPERATIONAL = (*provenance.NEUTRAL, "data.source")
+# The source is compared by its fingerprint, so it may move, and keys may settle how it is read.
+_READING = ("source", "image_key", "image_dir", "split_key", "label_separator", "unlabelled", "layout")
+OPERATIONAL = (*provenance.NEUTRAL, *(f"data.{key}" for key in _READING))
 
 
 def flat(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import re
 from typing import Any
 
 import jax
 
-from vit_jax import data, inference, logs, storage, weights
+from vit_jax import data, inference, logs, outputs, storage, weights, workdirs
+from vit_jax.data import sources
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import RunFailed, UserError
 from vit_jax.experiment import description, evaluators, resume
@@ -35,10 +37,11 @@ from vit_jax.training.state import TrainState
 log = logging.getLogger(__name__)
 
 
-def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
+def train(config: Any, workdir: storage.PathLike, *, overwrite: bool = False) -> dict[str, Any]:
     """Runs `config` (a ConfigDict or a config's name) to its end, and returns what summary.json holds.
 
-    A workdir with checkpoints is resumed, and a finished one is left as it is.
+    A workdir with checkpoints is resumed, and a finished one is left as it is. Files in the way that no
+    run of ours wrote are replaced only with `overwrite`.
     """
     logs.show()
     recipe, folder = read_recipe(config), storage.as_path(workdir)
@@ -50,10 +53,11 @@ def train(config: Any, workdir: storage.PathLike) -> dict[str, Any]:
     recipe.microbatches(sharding.batch_shards(mesh))
     try:
         with contextlib.ExitStack() as stack:
-            hosts.on_lead(lambda: _check_unused(folder))
+            in_the_way: list[storage.Path] = []
+            hosts.on_lead(lambda: in_the_way.extend(workdirs.check(folder, overwrite=overwrite)))
             hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
             hosts.check_shared(folder)
-            return _run(recipe, folder, mesh)
+            return _run(recipe, folder, mesh, in_the_way)
     except Exception as error:  # Libraries that write, such as the profiler, have types of their own.
         if isinstance(error, RunFailed) or not storage.is_disk_full(error):
             raise
@@ -65,28 +69,27 @@ def has_same_data(config: Any, workdir: storage.Path) -> bool:
     if not (stored := checkpoints.newest_about(workdir)):
         return True
     inherited = stored["inherited"] and Preprocessing.from_dict(stored["inherited"]["preprocessing"])
-    source = _open_source(read_recipe(config), inherited, verify=False)
+    source = _open_source(read_recipe(config), inherited, stored)
     return source.fingerprint == stored["data"]["fingerprint"]
 
 
-def _check_unused(folder: storage.Path) -> None:
-    """A new run would overwrite another's results, or a model's config.json."""
-    signs = ("summary.json", "sweep.json", "model.safetensors", "pytorch_model.bin")
-    found = next((name for name in signs if (folder / name).exists()), None)
-    if found and not checkpoints.saved_steps(folder):
-        raise UserError(f"{folder} has a {found}, but no checkpoint to resume. Choose another --workdir.")
-
-
-def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict[str, Any]:
+def _run(
+    recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh, in_the_way: list[storage.Path]
+) -> dict[str, Any]:
     stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
     heads = recipe.model_changes.get("num_heads")  # Some files do not say.
-    pretrained = inference.read_weights(recipe.init_from, heads) if recipe.init_from and not stored else None
+    pretrained = (
+        inference.read_weights(recipe.init_from, heads, recipe.image_size)
+        if recipe.init_from and not stored
+        else None
+    )
     inherited = stored["inherited"] if stored else _inheritance(pretrained) if pretrained else None
     base_model = ModelSpec.from_dict(inherited["model"]) if inherited else None
     base_preprocessing = Preprocessing.from_dict(inherited["preprocessing"]) if inherited else None
 
-    source = _open_source(recipe, base_preprocessing, verify=not stored)
+    source = _open_source(recipe, base_preprocessing, stored)
+    recipe = _with_chosen_loss(recipe, source, stored)
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
     finished = stored and hosts.on_lead(lambda: _finished(workdir, stored["step"]))
     if finished and not changed:
@@ -97,7 +100,10 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
         log.warning(f"{workdir} has finished, but its last checkpoint cannot be read. Trying to recover it.")
 
     model, split = recipe.model(base_model), source.splits["train"]
-    preprocessing = recipe.preprocessing(source.channels, base_preprocessing)
+    preprocessing = dataclasses.replace(
+        recipe.preprocessing(source.channels, base_preprocessing),
+        pixel_range=_pixel_range(source, base_preprocessing, stored),
+    )
     subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count)
     execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
     assembly = assemble(recipe, subject, execution)
@@ -109,7 +115,10 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     hosts.check_same(about["machine"] | settings | {"init_from's step": _step_of(pretrained)})
     hooks = evaluators.create_hooks(assembly, source)
     log.info(description.opening(assembly, source))
+    for caution in description.cautions(assembly):
+        log.warning(caution)
 
+    hosts.on_lead(lambda: outputs.remove(in_the_way))
     learner = assembly.learner
     with out_of_memory.explained(learner):
         if restored := checkpoints.restore(workdir, learner.abstract_state, checkpoint_metadata.read_run):
@@ -141,7 +150,7 @@ def _run(recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh) -> dict
     )
     with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
         result = loop.run(state, progress, batches)
-    summary = description.summary(assembly, result["row"], progress)
+    summary = description.summary(assembly, result["row"], progress, source)
     return hosts.on_lead(lambda: _finish(workdir, summary, result["details"]))
 
 
@@ -155,16 +164,19 @@ def _inheritance(pretrained: weights.Weights) -> dict[str, Any]:
     return {"model": pretrained.spec.to_dict(), "preprocessing": dataclasses.asdict(pretrained.preprocessing)}
 
 
-def _open_source(recipe: Recipe, inherited: Preprocessing | None, verify: bool) -> data.Source:
+def _open_source(
+    recipe: Recipe, inherited: Preprocessing | None, stored: dict[str, Any] | None
+) -> data.Source:
     spec = recipe.data
     if inherited and spec.channels is None:
         spec = dataclasses.replace(spec, channels=inherited.channels)
-    source = data.open_source(
+    reopen = stored and functools.partial(sources.reopen_source, fingerprint=stored["data"]["fingerprint"])
+    source = (reopen or data.open_source)(
         spec,
         image_size=recipe.image_size,
         need_validation=recipe.need_validation,
         need_labels=objective_class(recipe.objective.name).needs_labels,
-        verify=verify,
+        verify=not stored,
     )
     if "train" not in source.splits:
         raise UserError(
@@ -172,6 +184,23 @@ def _open_source(recipe: Recipe, inherited: Preprocessing | None, verify: bool) 
             " to what is left, such as train[:90%]."
         )
     return source
+
+
+def _with_chosen_loss(recipe: Recipe, source: data.Source, stored: dict[str, Any] | None) -> Recipe:
+    """Where the config does not choose, a run keeps the loss that it began with."""
+    before = stored and stored["config"]["objective"].get("loss")
+    return recipe.with_default_loss(source.multi_label, before or None)
+
+
+def _pixel_range(
+    source: data.Source, inherited: Preprocessing | None, stored: dict[str, Any] | None
+) -> tuple[float, ...] | None:
+    """The user's, or else the one that this run or its weights had, or else the data's own."""
+    if source.splits["train"].store.range_is_settled:
+        return source.pixel_range
+    if stored:
+        return Preprocessing.from_dict(stored["preprocessing"]).pixel_range
+    return (inherited and inherited.pixel_range) or source.pixel_range
 
 
 def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh) -> Recipe:
@@ -196,17 +225,13 @@ def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weig
     recipe, learner = assembly.recipe, assembly.learner
     if pretrained is None:
         return learner.init(recipe.seed)
-    names = source.class_names
-    if recipe.keep_head and pretrained.labels and names and tuple(names) != tuple(pretrained.labels):
-        log.warning(
-            f"The data's classes are taken to be {pretrained.origin}'s, in order, but their names differ."
-        )
     variables, report = weights.adapt(
         pretrained,
         learner.abstract_variables,
         assembly.subject.model,
         recipe.image_size,
         keep_head=recipe.keep_head,
+        class_names=source.class_names,
     )
     log.info(str(report))
     return learner.init(recipe.seed, variables)

@@ -97,9 +97,15 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
                 if not run["data.data_dir"] and not data_dir:
                     unprepared.add(value.removeprefix("tfds:"))
             elif not (value in _BUILT_IN_SOURCES if key in _SOURCE_KEYS else _is_on_the_hub(key, value)):
-                _check_path(key, value, job, shipped)
+                _check_path(key, _without_choices(value) if key == "init_from" else value, job, shipped)
     if unprepared:
         raise _not_prepared(sorted(unprepared), job)
+
+
+def _without_choices(location: str) -> str:
+    from vit_jax.weights import locations
+
+    return location if storage.is_remote(location) else locations.parse(location).path
 
 
 def _is_on_the_hub(key: str, value: str) -> bool:

@@ -117,6 +117,14 @@ class ModelSpec:
         rows, columns = (-(-side // (self.stride // patch)) // patch for side in image_size)
         return rows, columns
 
+    def unseen_edge(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        """The rows and columns of pixels that lie beyond the last whole patch."""
+        rows, columns = (
+            max(side - cells * self.stride, 0)
+            for side, cells in zip(image_size, self.grid(image_size), strict=True)
+        )
+        return rows, columns
+
     def replace(self, **changes: Any) -> "ModelSpec":
         for name in changes:
             check_choice("model option", name, (field.name for field in dataclasses.fields(self)))

@@ -6,12 +6,16 @@ from typing import Any
 from vit_jax.errors import UserError, check_choice, check_range
 
 
+class Unchosen(str):
+    """A default that the data may decide. It equals the same word chosen by the user, who overrules it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class ObjectiveSpec:
     name: str = "supervised"
 
     # supervised
-    loss: str = "softmax"
+    loss: str = Unchosen("softmax")  # Left as it is, it becomes "sigmoid" on multi-label data.
     label_smoothing: float = 0.0
 
     # linear_probe, which takes those two as well: a probe for each of these multiples of the learning rate.

@@ -13,7 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax import configs, experiment, inference, outputs, storage, workdirs
+from vit_jax import configs, experiment, inference, outputs, storage
 from vit_jax.configs import provenance
 from vit_jax.training import checkpoints, hosts
 from vit_jax.weights.bundle import Weights
@@ -32,7 +32,7 @@ def run_of(location: str) -> storage.Path | None:
     return path if any((path / sign).exists() for sign in (checkpoints.FOLDER, "metrics.jsonl")) else None
 
 
-def read(location: str, num_heads: int | None = None) -> Weights:
+def read(location: str, num_heads: int | None = None, image_size: tuple[int, int] | None = None) -> Weights:
     """The same weights on every host, though a run may save between one host's look and another's."""
     loaded = []
 
@@ -41,7 +41,7 @@ def read(location: str, num_heads: int | None = None) -> Weights:
         return loaded[0].origin
 
     origin = hosts.on_lead(choose) if hosts.on_lead(lambda: bool(run_of(location))) else location
-    return loaded[0] if loaded else inference.read_weights(origin, num_heads)
+    return loaded[0] if loaded else inference.read_weights(origin, num_heads, image_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ class InitialWeights:
             start = stored["config"]["init_from"] if stored else None
             config = configs.load_config(config, {"init_from": start or copy})
         if overwrite:
-            hosts.on_lead(lambda: outputs.remove(workdirs.check(workdir, overwrite=True) + _results(workdir)))
+            return experiment.train(config, workdir, overwrite=True)
         return experiment.train(config, workdir)
 
     def _record(self, location: str) -> storage.Path:
@@ -95,11 +95,6 @@ class InitialWeights:
         storage.write_if_absent(self._record(location), json.dumps(record, indent=2) + "\n")
         if (noted := self._noted(location)) and noted["copy"] != name:
             outputs.remove([self.study / FOLDER / name])
-
-
-def _results(workdir: storage.Path) -> list[storage.Path]:
-    """With no checkpoint behind it, a summary would keep the run from starting."""
-    return [] if checkpoints.saved_steps(workdir) else [workdir / "summary.json"]
 
 
 def _save(weights: Weights, workdir: storage.Path) -> None:

@@ -59,7 +59,10 @@ def evaluate(
         workdir = options.get("workdir")
         hosts.on_lead(lambda: _check_workdir(workdir, protocol, str(weights), bool(options.get("overwrite"))))
         loaded = _weights_to_resume(workdir, protocol, str(weights), command)
-    loaded = loaded or initial_weights.read(str(weights), num_heads)
+    size = converted.get("image_size")
+    loaded = loaded or initial_weights.read(
+        str(weights), num_heads, size if isinstance(size, tuple) else None
+    )
     hosts.check_same({"preprocessing": dataclasses.asdict(loaded.preprocessing)})
     request = Request(str(weights), loaded, str(source or ""), converted, num_heads, command)
     return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}

@@ -19,10 +19,9 @@ _EACH = "*"
 # A shape is a type, [each item's shape], {key: shape}, or (shape, None) where null will do.
 _ANY_CHECKPOINT = {"step": int, "arrays": {_EACH: {"shape": [int], "dtype": str, "checksum": int}}}
 _ARCHITECTURE = {"model": dict, "preprocessing": dict}
+_WEIGHTS = {**_ARCHITECTURE, "labels": ([object], None), "sigmoid": bool}
 _RUN = {
-    **_ARCHITECTURE,
-    "labels": ([object], None),
-    "sigmoid": bool,
+    **_WEIGHTS,
     "inherited": (_ARCHITECTURE, None),
     "config": {
         "keep_best": bool,
@@ -65,6 +64,22 @@ def read_about(path: storage.Path) -> dict[str, Any]:
     )
 
 
+def read_weights(path: storage.Path) -> dict[str, Any]:
+    """The metadata of a checkpoint that describes a model, as a run's does and a study's copy does too."""
+    about = read_about(path)
+    try:
+        _check(about, _WEIGHTS, "")
+        _build(about)
+    except (ValueError, TypeError) as error:
+        raise _not_ours(path, error) from None
+    return about
+
+
+def _build(architecture: dict[str, Any]) -> None:
+    ModelSpec.from_dict(architecture["model"])
+    Preprocessing.from_dict(architecture["preprocessing"])
+
+
 def read_run(path: storage.Path) -> dict[str, Any]:
     """The metadata of a checkpoint that `train` wrote, which also describes the model and the run."""
     about = read_about(path)
@@ -72,8 +87,7 @@ def read_run(path: storage.Path) -> dict[str, Any]:
         _check(about, _RUN, "")
         Progress(**about["progress"])
         for architecture in filter(None, (about, about["inherited"])):
-            ModelSpec.from_dict(architecture["model"])
-            Preprocessing.from_dict(architecture["preprocessing"])
+            _build(architecture)
     except (ValueError, TypeError) as error:
         raise _not_ours(path, error) from None
     return about

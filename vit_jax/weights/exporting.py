@@ -6,7 +6,7 @@ import zlib
 
 from vit_jax import outputs, storage
 from vit_jax.errors import UserError, check_choice
-from vit_jax.weights import folders, google_bit, google_vit, hf, notes, timm
+from vit_jax.weights import folders, google_bit, google_vit, hf, locations, notes, timm
 from vit_jax.weights.bundle import Weights
 
 FORMATS = ("hf", "timm", "npz", "onnx")
@@ -65,7 +65,7 @@ def input_files(location: storage.PathLike) -> list[storage.Path]:
     """The files that reading weights from `location` may open, apart from a checkpoint's."""
     if not location or str(location).startswith("hf:"):
         return []
-    path = storage.as_path(str(location).removesuffix("@best"))
+    path = storage.as_path(locations.parse(str(location).removesuffix("@best")).path)
     folder = path.parent if path.name in folders.TENSOR_FILES else path
     return [path, *(folder / name for name in (_CONFIG, _PROCESSOR, *folders.TENSOR_FILES))]
 
