@@ -218,6 +218,15 @@ def test_splits_that_need_a_choice(tmp_path, caplog):
     assert sizes("fold", "0123", split_key="fold", validation_split="2") == {"train": 9, "validation": 3}
 
 
+@pytest.mark.parametrize(("slip", "trained"), [("train.", 9), ("train2", 8)])
+def test_a_slip_in_a_splits_name_loses_no_row_in_silence(slip, trained, tmp_path, caplog):
+    names = [slip, *["train"] * 8, *["test"] * 3]
+    table = lines("path,label,split", lambda i: f"{i}.png,{ANIMALS[i % 3]},{names[i]}")
+    source = open_source(write(tmp_path, {"t.csv": table, **pictures("{i}.png")}) / "t.csv")
+    assert source.splits["train"].count == trained
+    assert (f"{slip!r} that is not used" in caplog.text) == (trained == 8)
+
+
 def test_splits_in_the_paths(tmp_path):
     paths = [f"data/{'train' if i < 9 else 'test'}/p{i}.jpg" for i in range(COUNT)]
     write(tmp_path, dict.fromkeys(paths))

@@ -51,7 +51,7 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
     """Turns a source's own splits into the train, validation and test splits that `spec` asks for."""
     tests_on_holdout = spec.test_split == HOLDOUT
     splits = _assign_roles(source, _without_holdout(spec))
-    unused = _unused_note(source, spec, splits.values())
+    source = _noting_unused(source, spec, splits.values())
     if spec.multi_label is False and source.multi_label:
         raise UserError(f"{source.name} has images with several labels, but data.multi_label is False.")
     multi_label = source.multi_label or bool(spec.multi_label)
@@ -92,18 +92,24 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
         multi_label=multi_label,
         held_out=held_out,
     )
-    source = source.noting(unused, audit.cautions(source))
+    source = source.noting(cautions=audit.cautions(source))
     for caution in source.cautions:
         logger.warning(caution)
     return source
 
 
-def _unused_note(source: Source, spec: SourceSpec, used: Collection[Split]) -> list[str]:
+def _noting_unused(source: Source, spec: SourceSpec, used: Collection[Split]) -> Source:
     stores, named = {split.store for split in used}, roles.named(spec)
     idle = [
         n for n, split in source.splits.items() if split.store not in stores and n.casefold() not in named
     ]
-    return [f"Splits that are not used: {', '.join(idle)}."] if idle else []
+    cautions = [
+        f"{source.name} has a split {name!r} that is not used. If it belongs to the {role} split, correct its"
+        f" name or add it to data.{role}_split with a +."
+        for name in idle
+        if (role := roles.role_of(name)) and role not in roles.requested(spec)
+    ]
+    return source.noting([f"Splits that are not used: {', '.join(idle)}."] if idle else [], cautions)
 
 
 def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import string
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -199,7 +200,7 @@ def splits(spec: SourceSpec, table: Table, columns: Columns) -> list[str] | None
     if columns.split is None:
         return None
     cells, named = table.values(columns.split), roles.named(spec)
-    names = {cell: roles.EXACT.get(cell.casefold(), cell) for cell in set(cells)}
+    names = {cell: roles.EXACT.get(cell.casefold().strip(string.punctuation), cell) for cell in set(cells)}
     strange = [cell for cell in names if not roles.role_of(cell) and cell.casefold() not in named]
     trains = spec.train_split or "train" in map(roles.role_of, names)
     if strange and named and not trains:  # Folds: those that are not named are trained on.
