@@ -102,8 +102,10 @@ def understood(source: Source, used_range: PixelRange | None = None) -> list[str
     if (counts := class_counts(source, role)) is not None:
         largest, smallest = (_names(source, [int(n)], 1) for n in (counts.argmax(), counts.argmin()))
         lines.append(
-            f"In {role}, the largest class is {largest} with {counts.max():,} images, and the smallest is "
-            f"{smallest} with {counts.min():,}."
+            f"In {role}, every class has {counts.max():,} images."
+            if largest == smallest
+            else f"In {role}, the largest class is {largest} with {counts.max():,} images, and the smallest "
+            f"is {smallest} with {counts.min():,}."
         )
     if pixel_range := used_range or source.pixel_range:
         lines.append(
