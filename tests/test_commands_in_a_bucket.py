@@ -16,10 +16,10 @@ from tests.test_overwriting import CASES, RUN, stand_in_trainer
 from tests.trees import assert_close
 from vit_jax import cli, experiment, inference, storage
 
-def train(config, workdir):
+def train(config, workdir, **options):
     assert config.init_from.startswith("gs://")
     assert_close(inference.read_weights(config.init_from).params, inference.read_weights(RUN).params, 0)
-    return stand_in_trainer(config, workdir)
+    return stand_in_trainer(config, workdir, **options)
 
 experiment.train = train
 for number, (command, name, mine) in enumerate(CASES[:-1]):  # Docker reads no bucket.
