@@ -23,7 +23,7 @@ from typing import Any
 
 from tests import bucket
 from vit_jax import data
-from vit_jax.data import prepare
+from vit_jax.data.tools import prepare
 
 OPEN_FILES = 1024  # The usual limit.
 

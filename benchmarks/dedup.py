@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from vit_jax import data
-from vit_jax.data import eval_input, similarity
+from vit_jax.data.pipeline import eval_input
+from vit_jax.data.tools import similarity
 
 
 def resized(image, random):

@@ -22,7 +22,8 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.training import checkpoints, journal
+from vit_jax.runtime import journal
+from vit_jax.runtime.saving import checkpoints
 from vit_jax.training.state import flatten
 
 STEPS = 120

@@ -13,7 +13,7 @@ import scipy.optimize
 import vit_jax
 from benchmarks.tpu import MODELS
 from vit_jax.experiment.plan import plan_training
-from vit_jax.training.planning import rough
+from vit_jax.planning import rough
 
 FITTED_ON_V6E = ("S/16", "H/14")
 

@@ -18,7 +18,8 @@ from vit_jax import data, experiment, storage
 from vit_jax.data.specs import SourceSpec
 from vit_jax.evaluation import fewshot, forward, knn
 from vit_jax.models import Classifier
-from vit_jax.training import journal, sharding
+from vit_jax.runtime import journal
+from vit_jax.training import sharding
 
 METHODS = ("moco_v3", "simclr", "byol", "swav", "masked_patch")
 

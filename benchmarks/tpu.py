@@ -11,9 +11,9 @@ import vit_jax
 from benchmarks import flax_baseline
 from vit_jax.experiment.plan import plan_training
 from vit_jax.models import model_spec
-from vit_jax.training.planning.estimate import estimate
-from vit_jax.training.planning.memory import Memory
-from vit_jax.training.planning.slices import find_slice
+from vit_jax.planning.estimate import estimate
+from vit_jax.planning.memory import Memory
+from vit_jax.planning.slices import find_slice
 
 TARGET_CYCLES = 1.45e6
 REFERENCE_SLICE, REFERENCE_BATCH = "v5e-4", 256

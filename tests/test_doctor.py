@@ -206,7 +206,7 @@ def test_the_rest_that_a_recipe_expects_of_its_data(five_classes, tmp_path, over
 def test_every_source_of_a_sweep_is_compared(five_classes, tmp_path):
     trials = [{"data.source": source} for source in ("digits", five_classes["data.source"])]
     (tmp_path / "mine.py").write_text(
-        "from vit_jax.configs.sweep_format import sweep\n"
+        "from vit_jax.settings.sweep_format import sweep\n"
         f"def get_config(): return sweep('quickstart', {trials}, seeds=(0, 1))"
     )
     (finding,) = examine_data(f"{tmp_path}/mine.py", **{"data.num_classes": "10", "data.channels": "None"})

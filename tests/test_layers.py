@@ -9,9 +9,20 @@ import vit_jax
 
 PACKAGE = Path(vit_jax.__file__).parent
 LAYERS = [
-    *("main", "__main__", "cli", "doctor", "launch", "studies", "experiment", "configs", "evaluation"),
-    *("analysis", "inference", "training", "objectives", "weights", "data", "models"),
-    *("logs", "workdirs", "outputs", "uploads", "storage", "environment", "errors"),
+    *("main", "__main__", "cli", "doctor", "launch", "studies", "experiment", "configs", "settings"),
+    *(
+        "evaluation",
+        "analysis",
+        "inference",
+        "planning",
+        "training",
+        "runtime",
+        "objectives",
+        "weights",
+        "data",
+        "models",
+    ),
+    *("logs", "workdirs", "outputs", "uploads", "storage", "trees", "environment", "moved", "errors"),
 ]
 
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vit_jax import environment
+from vit_jax import environment, moved
 from vit_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = ["UserError", "create_model", "load", "load_config", "train"]
 _HOMES = {"create_model": "models", "load": "inference", "load_config": "configs", "train": "experiment"}
 
 environment.set_defaults()
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

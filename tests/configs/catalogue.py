@@ -3,7 +3,7 @@
 import functools
 
 from vit_jax import configs
-from vit_jax.configs import sweep_format
+from vit_jax.settings import sweep_format
 
 VARIANTS = [text for name in configs.names() for text in dict.fromkeys([name, *configs.variants(name)])]
 load = functools.cache(configs.load_config)

@@ -8,8 +8,8 @@ import pytest
 from tests import runs
 from tests.evaluation.support import refusal
 from vit_jax import UserError, experiment, load_config
-from vit_jax.configs import schema
-from vit_jax.configs.sweep_format import expand, log_uniform, sweep, uniform
+from vit_jax.settings import schema
+from vit_jax.settings.sweep_format import expand, log_uniform, sweep, uniform
 
 LIMITS = ("optimizer.clip_norm", "checkpoint_minutes", "augment.antialias_above")
 NUMERIC = [

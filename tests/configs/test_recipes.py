@@ -9,10 +9,10 @@ import pytest
 from tests.configs import catalogue
 from tests.configs.catalogue import load
 from vit_jax import UserError, cli, configs
-from vit_jax.configs import provenance, schema, sweep_format
 from vit_jax.experiment import resume
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import model_spec
+from vit_jax.settings import provenance, schema, sweep_format
 
 OURS = {"benchmark", "families", "family_member", "fashion_mnist", "finetune"}
 

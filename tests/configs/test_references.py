@@ -7,8 +7,8 @@ import pytest
 from ml_collections import ConfigDict, FieldReference
 
 from vit_jax import UserError, cli, configs, experiment, load_config
-from vit_jax.configs.sweep_format import expand, grid, sweep
 from vit_jax.experiment.recipe import read_recipe
+from vit_jax.settings.sweep_format import expand, grid, sweep
 
 WARMUP = "schedule.warmup_steps"
 FILE = """

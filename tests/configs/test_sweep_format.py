@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from vit_jax import UserError, configs
-from vit_jax.configs.sweep_format import draws, expand, grid, log_uniform, sweep, uniform, zipped
+from vit_jax.settings.sweep_format import draws, expand, grid, log_uniform, sweep, uniform, zipped
 
 RATE = "optimizer.learning_rate"
 

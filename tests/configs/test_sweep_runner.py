@@ -9,9 +9,9 @@ import pytest
 
 from tests import runs
 from vit_jax import UserError, cli, configs, experiment, outputs, storage, workdirs
-from vit_jax.configs.sweep_format import grid, sweep
 from vit_jax.data.images import UnreadableImage
 from vit_jax.errors import Diverged, Interrupted, RunFailed
+from vit_jax.settings.sweep_format import grid, sweep
 from vit_jax.studies import sweep as runner
 from vit_jax.studies import sweep_ledger, sweep_table
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.data.samples import encoded, photo, write_photos, write_tfds
-from vit_jax.data import records
 from vit_jax.data.libraries import tensorflow_datasets
+from vit_jax.data.sources.tfds import records
 
 
 @pytest.fixture(autouse=True)

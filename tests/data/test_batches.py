@@ -8,7 +8,8 @@ from PIL import Image
 
 from tests.data.samples import distance, evaluate, open_source, photo, take_batches, write_photos
 from vit_jax import data
-from vit_jax.data import Augmentation, Preprocessing, images, order, train_input
+from vit_jax.data import Augmentation, Preprocessing, images, order
+from vit_jax.data.pipeline import train_input
 from vit_jax.errors import UserError
 
 RANDOM_ACCESS = ["folder", "npz", "array_record", "tfrecord"]
@@ -160,7 +161,7 @@ def test_training_without_a_crop_sees_what_evaluation_and_prediction_see(preproc
     ],
 )
 def test_a_crop_made_while_decoding_is_pillows(view, side, tolerance, tmp_path):
-    from vit_jax.data import crops
+    from vit_jax.data.augment import crops
 
     (tmp_path / "a").mkdir()
     photo(0, 96, 80).save(tmp_path / "a/0.jpg", quality=95)

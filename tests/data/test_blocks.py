@@ -13,8 +13,11 @@ from tests import bucket
 from tests.data.samples import open_source, take_batches
 from tests.runs import rows, tiny
 from vit_jax import UserError, data
-from vit_jax.data import array_records, order, prepare, train_input
-from vit_jax.data.blocks import BLOCK, BlockOrder
+from vit_jax.data import order
+from vit_jax.data.pipeline import train_input
+from vit_jax.data.pipeline.blocks import BLOCK, BlockOrder
+from vit_jax.data.sources.tfds import array_records
+from vit_jax.data.tools import prepare
 
 
 def random_orders(number):

@@ -7,8 +7,9 @@ from PIL import Image
 
 from tests.data.samples import distance, evaluate, open_source, photo, take_batches, write_photos
 from vit_jax import cli
-from vit_jax.data import Preprocessing, similarity
+from vit_jax.data import Preprocessing
 from vit_jax.data.libraries import tensorflow_datasets
+from vit_jax.data.tools import similarity
 
 NATIVE = Preprocessing(size=(40, 48))
 

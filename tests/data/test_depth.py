@@ -12,7 +12,8 @@ from PIL import Image
 from tests.data.samples import distance, encoded, evaluate, open_source, take_batches
 from tests.data.test_folders import png
 from vit_jax import cli
-from vit_jax.data import Preprocessing, SourceSpec, images, prepare
+from vit_jax.data import Preprocessing, SourceSpec, images
+from vit_jax.data.tools import prepare
 from vit_jax.errors import UserError
 from vit_jax.models import model_spec
 

@@ -9,7 +9,8 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from scipy import ndimage
 
 from tests.data.samples import distance, photo
-from vit_jax.data import Augmentation, Preprocessing, device, mixing
+from vit_jax.data import Augmentation, Preprocessing
+from vit_jax.data.augment import mixing, on_device
 
 UNIT = Preprocessing(mean=(0.0,), std=(1.0,))
 ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
@@ -22,7 +23,9 @@ def floats(image):
 
 def augmented(image, count, preprocessing=UNIT, **options):
     pixels = np.repeat(np.atleast_3d(image)[None], count, axis=0)
-    run = functools.partial(device.augment, augmentation=Augmentation(**options), preprocessing=preprocessing)
+    run = functools.partial(
+        on_device.augment, augmentation=Augmentation(**options), preprocessing=preprocessing
+    )
     return np.asarray(jax.jit(run)(jax.random.split(jax.random.key(0), count), pixels))
 
 
@@ -37,14 +40,14 @@ def pillow_hue(image, shift):
 def test_normalise_and_an_empty_augmentation_follow_the_formula():
     preprocessing = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     expected = (floats(photo(0)) - preprocessing.mean) / preprocessing.std
-    np.testing.assert_allclose(device.normalise(np.asarray(photo(0)), preprocessing), expected, atol=1e-5)
+    np.testing.assert_allclose(on_device.normalise(np.asarray(photo(0)), preprocessing), expected, atol=1e-5)
     np.testing.assert_allclose(augmented(photo(0), 1, preprocessing)[0], expected, atol=1e-5)
 
 
 @MODES
 def test_jitter_is_pillows_in_every_order(mode):
     image, amounts = photo(1).convert(mode), np.array([1.4, 0.6, 1.3, -0.08], np.float32)
-    jitter = jax.jit(device.jitter)
+    jitter = jax.jit(on_device.jitter)
     for sequence in itertools.permutations(range(4)):
         expected = image
         for op in sequence:
@@ -60,7 +63,7 @@ def test_hue_is_exact(shift):
     pixels = np.random.RandomState(0).randint(0, 4, (60, 1, 3)).astype(np.float32) / 3
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in pixels[:, 0]]
     expected = [colorsys.hsv_to_rgb((h + shift) % 1, s, v) for h, s, v in hsv]
-    np.testing.assert_allclose(jax.jit(device.shift_hue)(pixels, shift)[:, 0], expected, atol=1e-5)
+    np.testing.assert_allclose(jax.jit(on_device.shift_hue)(pixels, shift)[:, 0], expected, atol=1e-5)
 
 
 @MODES
@@ -112,7 +115,7 @@ def test_erasing_fills_one_rectangle_with_standard_noise():
 
 def test_an_image_depends_on_its_own_key_alone():
     everything = {"flip": True, "jitter": 0.8, "greyscale": 0.2, "blur": 0.5, "solarise": 0.2, "erase": 0.5}
-    run = jax.jit(lambda keys, x: device.augment(keys, x, Augmentation(**everything), UNIT))
+    run = jax.jit(lambda keys, x: on_device.augment(keys, x, Augmentation(**everything), UNIT))
     keys, pixels = jax.random.split(jax.random.key(0), 6), np.stack([photo(i, 8, 8) for i in range(6)])
     np.testing.assert_allclose(run(keys, pixels)[::-1], run(keys[::-1], pixels[::-1]), atol=1e-6)
 

@@ -11,7 +11,8 @@ from PIL import Image
 
 from tests.data.samples import distance, encoded, evaluate, open_source, photo, take_batches, write_photos
 from vit_jax import data
-from vit_jax.data import Augmentation, Preprocessing, images, scan
+from vit_jax.data import Augmentation, Preprocessing, images
+from vit_jax.data.sources import scan
 from vit_jax.errors import UserError
 
 NATIVE = Preprocessing(size=(40, 48))

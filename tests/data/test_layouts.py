@@ -9,7 +9,9 @@ import pytest
 
 from tests.data.samples import open_source
 from tests.data.test_tables import ANIMALS, SINGLE, contents, expected, lines, pictures, write
-from vit_jax.data import SourceSpec, audit, prepare, sources
+from vit_jax.data import SourceSpec, sources
+from vit_jax.data.sources import audit
+from vit_jax.data.tools import prepare
 from vit_jax.errors import UserError
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.data.samples import open_source
-from vit_jax.data import order, records
+from vit_jax.data import order
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets
+from vit_jax.data.sources.tfds import records
 
 
 def foreign(folder, labels, shards):

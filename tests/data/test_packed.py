@@ -19,10 +19,10 @@ from tests.data import packs
 from tests.data.packs import WNIDS, class_label, jpeg, parquet, records, tar, write
 from tests.data.samples import distance, encoded, open_source, photo, take_batches, write_tfds
 from vit_jax import cli
-from vit_jax.data import records as tfds_records
-from vit_jax.data import shard_writer
 from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.data.packed import index, spooled
+from vit_jax.data.sources.packed import index, spooled
+from vit_jax.data.sources.tfds import records as tfds_records
+from vit_jax.data.sources.tfds import shard_writer
 from vit_jax.errors import UserError
 
 SPLITS = packs.imagenet()

@@ -54,7 +54,7 @@ def pillow(image, style, level, sign):
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize(("level", "sign"), [(0.31, 1), (0.93, -1)])
 def test_each_operation_is_pillows(style, mode, level, sign):
-    from vit_jax.data.randaugment import operations, tf
+    from vit_jax.data.augment.randaugment import operations, tf
 
     image = photo(0, WIDTH, HEIGHT).convert(mode).point(lambda value: 20 + 0.7 * value)
     named = operations(
@@ -77,7 +77,7 @@ def test_each_operation_is_pillows(style, mode, level, sign):
 
 
 def test_a_flat_image_survives_the_operations_that_stretch():
-    from vit_jax.data import pixel_ops
+    from vit_jax.data.augment import pixel_ops
 
     flat = pixel_ops.tf.fill([8, 8, 3], np.uint8(77))
     for operation in (pixel_ops.autocontrast, pixel_ops.equalise):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.data.samples import evaluate, open_source, photo, take_batches, write_photos, write_tfds
-from vit_jax.data import Augmentation, Preprocessing, SourceSpec, derived, images, records
+from vit_jax.data import Augmentation, Preprocessing, SourceSpec, images
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets
+from vit_jax.data.sources.tfds import derived, records
 from vit_jax.errors import RunFailed, UserError
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 5, 7, 3), np.uint8)
@@ -226,7 +227,7 @@ def test_a_derived_label_and_its_image_transform(scenes, monkeypatch):
 def test_fashion_mnist_is_built_from_idx_files(tmp_path, monkeypatch):
     from tensorflow_datasets.image_classification import mnist
 
-    from vit_jax.data import fashion_mnist
+    from vit_jax.data.sources.tfds import fashion_mnist
 
     assert fashion_mnist.main([str(tmp_path), f"--data_dir={tmp_path}/tfds"]) == 2
     pixels = np.stack([photo(seed, 28, 28).convert("L") for seed in range(4)])

@@ -11,8 +11,8 @@ from tests import runs
 from tests.evaluation.support import random_weights
 from tests.trees import assert_close, randomised
 from vit_jax import UserError, configs, experiment, inference, storage
-from vit_jax.configs.sweep_format import grid, sweep
 from vit_jax.errors import Interrupted
+from vit_jax.settings.sweep_format import grid, sweep
 from vit_jax.studies import initial_weights, protocols, vtab
 from vit_jax.studies import sweep as runner
 from vit_jax.weights.layout import variable_shapes

@@ -9,10 +9,10 @@ import vit_jax
 from tests.data.samples import write_tfds
 from tests.evaluation.support import refusal, run_eval
 from vit_jax import configs, data
-from vit_jax.data import derived
 from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.data.tfds_source import Schema
-from vit_jax.data.vtab import GROUPS, TASKS
+from vit_jax.data.sources.tfds import derived
+from vit_jax.data.sources.tfds.tfds_source import Schema
+from vit_jax.data.sources.tfds.vtab import GROUPS, TASKS
 from vit_jax.studies import vtab
 
 # The major versions that VTAB names. docs/evaluation.md lists the builders that have moved on.

@@ -1,7 +1,8 @@
 import pytest
 
 from vit_jax.errors import UserError
-from vit_jax.launch import accelerators, request
+from vit_jax.launch import request
+from vit_jax.launch.cloud import accelerators
 
 
 @pytest.mark.parametrize(

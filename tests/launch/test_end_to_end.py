@@ -16,7 +16,8 @@ import vit_jax
 from tests import bucket, runs
 from tests.launch.cloud import STAND_INS, ZONE
 from vit_jax import cli
-from vit_jax.launch import bundle, lifecycle, record
+from vit_jax.launch import bundle, lifecycle
+from vit_jax.launch.supervision import record
 
 pytestmark = pytest.mark.slow
 

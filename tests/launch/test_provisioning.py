@@ -5,8 +5,9 @@ import pytest
 from tests.launch.cloud import ZONE, ZONES, ApiError
 from vit_jax import cli
 from vit_jax.errors import Interrupted, UserError
-from vit_jax.launch import lifecycle, provisioning, record, watch
-from vit_jax.launch.gcloud import CloudError, Gcloud
+from vit_jax.launch import lifecycle
+from vit_jax.launch.cloud.gcloud import CloudError, Gcloud
+from vit_jax.launch.supervision import provisioning, record, watch
 
 pytestmark = pytest.mark.usefixtures("gcloud")
 

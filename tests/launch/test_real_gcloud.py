@@ -10,10 +10,11 @@ import pytest
 from tests import bucket
 from tests.launch.cloud import PROJECT, REGION, ZONES, ApiError
 from tests.launch.test_provisioning import NO_QUOTA, ROUTINE
-from vit_jax.launch import dry_run, guard, supervisor
-from vit_jax.launch.gcloud import CloudError, Gcloud
-from vit_jax.launch.plane import Phase
-from vit_jax.launch.record import Record
+from vit_jax.launch import dry_run
+from vit_jax.launch.cloud.gcloud import CloudError, Gcloud
+from vit_jax.launch.cloud.plane import Phase
+from vit_jax.launch.supervision import guard, supervisor
+from vit_jax.launch.supervision.record import Record
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,9 @@ import pytest
 from tests.launch.cloud import PROJECT, ApiError, kill_tasks
 from vit_jax import cli
 from vit_jax.errors import Interrupted, RunFailed, UserError
-from vit_jax.launch import lifecycle, record, supervisor, watch
-from vit_jax.launch.gcloud import Gcloud
+from vit_jax.launch import lifecycle
+from vit_jax.launch.cloud.gcloud import Gcloud
+from vit_jax.launch.supervision import record, supervisor, watch
 
 pytestmark = pytest.mark.usefixtures("gcloud")
 

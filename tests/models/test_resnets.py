@@ -7,9 +7,10 @@ import pytest
 from jax.sharding import Mesh
 
 from tests.trees import assert_close, randomised
-from vit_jax.models import Execution, ModelSpec, create_backbone, create_model, model_spec, residual
-from vit_jax.models.axial_resnet import AxisAttention
+from vit_jax.models import Execution, ModelSpec, create_backbone, create_model, model_spec
 from vit_jax.models.execution import MESH_AXES
+from vit_jax.models.resnets import residual
+from vit_jax.models.resnets.axial_resnet import AxisAttention
 
 KEY = jax.random.key(0)
 # At 224 px with 1,000 classes: Google's own counts for the hybrids, and torchvision's for ResNet50.

@@ -16,7 +16,8 @@ from vit_jax import cli
 from vit_jax.cli.benchmark import describe
 from vit_jax.experiment import benchmark
 from vit_jax.models import counting, kernels, model_spec
-from vit_jax.training import hardware, kernel_choice, timing
+from vit_jax.runtime import hardware
+from vit_jax.training import kernel_choice, timing
 
 SHAPE = {"depth": 2, "width": 16, "mlp_dim": 16, "num_heads": 2}
 SMALL = ["--config.image_size=32", "--seconds=0.01", *(f"--config.model.{k}={v}" for k, v in SHAPE.items())]

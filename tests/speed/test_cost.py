@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from vit_jax.training.planning import cost, hlo
-from vit_jax.training.planning.kernel_schedules import Schedule
-from vit_jax.training.planning.slices import find_slice
+from vit_jax.planning import cost, hlo
+from vit_jax.planning.kernel_schedules import Schedule
+from vit_jax.planning.slices import find_slice
 
 V5E = find_slice("v5e-4")
 BYTES_A_CYCLE = 820 / 1.5

@@ -11,8 +11,9 @@ import vit_jax
 from tests.runs import tiny
 from vit_jax.errors import RunFailed, UserError
 from vit_jax.models import Execution, kernels, model_spec
-from vit_jax.training import hardware, kernel_choice, loop
-from vit_jax.training.planning import memory
+from vit_jax.planning import memory
+from vit_jax.runtime import hardware
+from vit_jax.training import kernel_choice, loop
 
 
 def device(kind, capability=None):

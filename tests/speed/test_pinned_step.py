@@ -14,7 +14,7 @@ import pytest
 
 from tests.speed import lowering
 from vit_jax import experiment, load_config
-from vit_jax.training.planning.kernel_schedules import mosaic_text
+from vit_jax.planning.kernel_schedules import mosaic_text
 
 PINNED = json.loads((Path(__file__).parents[1] / "fixtures/b16-tpu-step.json").read_text())
 LARGE = 700_000  # Elements. Matmuls count whatever their size.

@@ -10,7 +10,7 @@ from benchmarks import rough_plan
 from vit_jax import cli
 from vit_jax.cli.plan import describe
 from vit_jax.experiment import plan as planner
-from vit_jax.training.planning import slices, work
+from vit_jax.planning import slices, work
 
 ROWS = rough_plan.compiler_rows()
 QUICK = {("B/16", "v6e-4"), ("S/16", "v5e-4")}

@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 
 from vit_jax.errors import UserError
-from vit_jax.training.hardware import GIB
-from vit_jax.training.planning import search
-from vit_jax.training.planning.cost import Charge, Cost
-from vit_jax.training.planning.estimate import Estimate
-from vit_jax.training.planning.memory import Memory
-from vit_jax.training.planning.search import Layout
-from vit_jax.training.planning.slices import find_slice
+from vit_jax.planning import search
+from vit_jax.planning.cost import Charge, Cost
+from vit_jax.planning.estimate import Estimate
+from vit_jax.planning.memory import Memory
+from vit_jax.planning.search import Layout
+from vit_jax.planning.slices import find_slice
+from vit_jax.runtime.hardware import GIB
 
 V5E = find_slice("v5e-8")
 BATCH = 1024

@@ -14,10 +14,10 @@ from vit_jax import UserError, cli, load_config
 from vit_jax.cli.plan import describe
 from vit_jax.experiment.plan import plan_training
 from vit_jax.models import Execution, kernels
+from vit_jax.planning.estimate import estimate
+from vit_jax.planning.memory import Memory
+from vit_jax.planning.slices import find_slice
 from vit_jax.training import sharding
-from vit_jax.training.planning.estimate import estimate
-from vit_jax.training.planning.memory import Memory
-from vit_jax.training.planning.slices import find_slice
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs jax[tpu]")
 slow = pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 
 from tests import bucket
 from tests.runs import free_port
-from vit_jax.training import slurm
+from vit_jax.runtime import slurm
 
 EIGHT = "0,1,2,3,4,5,6,7"
 

@@ -11,7 +11,7 @@ import vit_jax
 from tests.runs import rows, tagged_photos, tiny
 from vit_jax import storage
 from vit_jax.errors import UserError
-from vit_jax.training import checkpoints
+from vit_jax.runtime.saving import checkpoints
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/workdir-v1"
 EXPECTED = json.loads((FIXTURE.parent / "workdir-v1.json").read_text())

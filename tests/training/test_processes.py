@@ -17,7 +17,8 @@ from tests.trees import assert_close
 from tests.weights.examples import random_weights, vit
 from vit_jax import storage, weights
 from vit_jax.errors import UserError
-from vit_jax.training import checkpoints, hosts
+from vit_jax.runtime import hosts
+from vit_jax.runtime.saving import checkpoints
 
 LONG = {"total_steps": 1_000_000, "log_every": 20, "augment.flip": True}
 MOCO = {
@@ -193,7 +194,7 @@ def test_a_really_full_disk_harms_nothing(tmp_path):
 
 def test_the_watchdog_prints_stacks_and_exits():
     program = (
-        "import time; from vit_jax.training.guards import Watchdog\n"
+        "import time; from vit_jax.runtime.guards import Watchdog\n"
         "def stuck_step(): time.sleep(600)\n"
         "with Watchdog(minutes=0.01): stuck_step()"
     )

@@ -11,7 +11,8 @@ from tests.training.test_runs import everything, flip_bits, largest_file, steps,
 from tests.trees import assert_close
 from vit_jax import inference, storage
 from vit_jax.errors import UserError
-from vit_jax.training import checkpoint_folders, checkpoint_metadata, checkpoints, journal, lock
+from vit_jax.runtime import journal, lock
+from vit_jax.runtime.saving import checkpoint_folders, checkpoint_metadata, checkpoints
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,9 @@ import vit_jax
 from tests.runs import rows, tiny
 from vit_jax import storage
 from vit_jax.errors import RunFailed
-from vit_jax.training import events, reporting
-from vit_jax.training.progress import LoopSpec, Progress
+from vit_jax.runtime import reporting
+from vit_jax.runtime.reporting import events
+from vit_jax.training.loop_spec import LoopSpec, Progress
 
 PROBE = {"objective.name": "linear_probe", "optimizer.name": "sgd", "optimizer.weight_decay": 0}
 PROBE |= {"optimizer.clip_norm": None, "optimizer.learning_rate": 0.1, "optimizer.reference_batch": 4}

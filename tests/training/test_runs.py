@@ -17,7 +17,8 @@ from tests.trees import assert_close
 from vit_jax import storage
 from vit_jax.errors import Diverged, Interrupted, RunFailed, UserError
 from vit_jax.evaluation import forward
-from vit_jax.training import checkpoints, lock, reporting
+from vit_jax.runtime import lock, reporting
+from vit_jax.runtime.saving import checkpoints
 
 AUGMENTED = {
     "augment.crop": "inception",
@@ -214,7 +215,7 @@ def test_a_non_finite_loss_stops_the_run_and_is_never_saved(tmp_path):
 
 def test_selection_uses_validation_data_and_survives_a_stop(tmp_path, monkeypatch):
     from vit_jax.experiment import evaluators
-    from vit_jax.training.progress import Hook
+    from vit_jax.training.loop_spec import Hook
 
     validation = [0.1, 0.5, 0.4, 0.3, 0.2, 0.9]
 

@@ -10,12 +10,12 @@ import vit_jax
 from tests.runs import rows, tiny
 from tests.training.test_runs import stop_after
 from vit_jax import data, experiment
-from vit_jax.configs import schema
 from vit_jax.errors import UserError
 from vit_jax.experiment import evaluators
 from vit_jax.experiment.recipe import read_recipe
+from vit_jax.settings import schema
 from vit_jax.training import step
-from vit_jax.training.progress import LoopSpec, Progress
+from vit_jax.training.loop_spec import LoopSpec, Progress
 
 LOOP = {field.name for field in dataclasses.fields(LoopSpec)}
 NUMERIC = [

@@ -14,7 +14,9 @@ import vit_jax
 from tests.runs import tiny
 from tests.training.test_runs import steps
 from vit_jax.errors import Interrupted
-from vit_jax.training import checkpoints, guards, hosts, loop, pacing, reporting, sharding
+from vit_jax.runtime import guards, hosts, pacing, reporting
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.training import loop, sharding
 
 
 class Device:

@@ -15,7 +15,7 @@ from tests import bucket
 with bucket.serve(sys.argv[1]) as server:
     os.environ.update(server.env)
     from vit_jax import storage, uploads
-    from vit_jax.training.journal import Journal, read_rows
+    from vit_jax.runtime.journal import Journal, read_rows
 
     path, found, step = storage.as_path("gs://bucket/run/metrics.jsonl"), {}, 0
     journal, compose = Journal(path, 0), bucket.Handler.compose

@@ -24,7 +24,7 @@ from tests.trees import assert_close
 from tests.weights.examples import assert_agrees, random_weights, randomise_torch, vit
 from vit_jax import UserError, weights
 from vit_jax.data.specs import Preprocessing
-from vit_jax.weights import containers, torch_pickle
+from vit_jax.weights.files import containers, torch_pickle
 
 TIMM = dict(img_size=12, patch_size=4, embed_dim=16, depth=1, num_heads=2, mlp_ratio=1.5, num_classes=3)
 HF = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=24, patch_size=4)

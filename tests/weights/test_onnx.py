@@ -12,8 +12,8 @@ from tests.trees import assert_close
 from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
 from vit_jax import UserError, weights
 from vit_jax.data.specs import Preprocessing
-from vit_jax.weights import onnx as onnx_format
-from vit_jax.weights import onnx_graph
+from vit_jax.weights.formats import onnx as onnx_format
+from vit_jax.weights.formats import onnx_graph
 
 SPECS = {
     "vit": vit(gelu="erf", pre_logits=8),

@@ -13,10 +13,11 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 import vit_jax
 from tests.weights.examples import assert_agrees, random_weights, randomise_torch, vit
 from vit_jax import weights
-from vit_jax.data import device, images
+from vit_jax.data import images
+from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Preprocessing
-from vit_jax.weights import hf_processor
-from vit_jax.weights.folders import Settings
+from vit_jax.weights.files.folders import Settings
+from vit_jax.weights.formats import hf_processor
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)).resize((120, 80))
 CROP = {"do_center_crop": True, "crop_size": 32}
@@ -46,7 +47,7 @@ def test_processors_give_our_pixels(kind, values, tmp_path, caplog):
     (tmp_path / "preprocessor_config.json").write_text(text)
     theirs = AutoImageProcessor.from_pretrained(tmp_path)(PHOTO, return_tensors="pt").pixel_values[0]
     preprocessing = read_processor(kind, values)
-    ours = device.normalise(images.prepare(PHOTO, preprocessing)[None], preprocessing)[0]
+    ours = on_device.normalise(images.prepare(PHOTO, preprocessing)[None], preprocessing)[0]
     np.testing.assert_allclose(ours, theirs.permute(1, 2, 0), atol=2.01 / 255 / min(preprocessing.std))
     assert "may differ" not in caplog.text
 
@@ -91,7 +92,7 @@ def test_scores_are_the_pipelines_and_survive_export(count, problem, tmp_path):
     expected, model = pipeline_scores(tmp_path / "theirs"), vit_jax.load(tmp_path / "theirs")
     read = model.weights
     logits = model.logits(
-        device.normalise(images.prepare(PHOTO, read.preprocessing)[None], read.preprocessing)
+        on_device.normalise(images.prepare(PHOTO, read.preprocessing)[None], read.preprocessing)
     )
     np.testing.assert_allclose(read.scores(logits)[0], expected, atol=0.01)
     for format in weights.FORMATS if count == 1 else ("hf",):

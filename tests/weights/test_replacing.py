@@ -12,7 +12,7 @@ from tests.trees import assert_close
 from tests.weights.examples import random_weights, vit
 from vit_jax import UserError, weights
 from vit_jax.data.specs import Preprocessing
-from vit_jax.weights import onnx as onnx_format
+from vit_jax.weights.formats import onnx as onnx_format
 
 OLD = random_weights(vit(depth=1))
 NEW = dataclasses.replace(

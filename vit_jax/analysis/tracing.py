@@ -14,7 +14,8 @@ from tqdm import tqdm
 from vit_jax import inference
 from vit_jax.analysis import attention
 from vit_jax.analysis.attention import Layer
-from vit_jax.data import device, images
+from vit_jax.data import images
+from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec
 from vit_jax.models.attention import MAPS
@@ -95,7 +96,7 @@ def _reduce(
     spec, preprocessing = model.weights.spec, model.weights.preprocessing
     output: Any
     output, state = model.module.apply(
-        variables, device.normalise(pixels[None], preprocessing), mutable=[MAPS]
+        variables, on_device.normalise(pixels[None], preprocessing), mutable=[MAPS]
     )
     scores = model.weights.scores(output[0])
     grid = spec.grid(preprocessing.size)

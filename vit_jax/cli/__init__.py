@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 
 import vit_jax
-from vit_jax import errors, logs
-from vit_jax.cli import flags, streams
+from vit_jax import errors, logs, moved
+from vit_jax.cli.support import flags, streams
 
 COMMANDS = {
     "train": "Train or fine-tune a model. Rerun the same command to resume.",
@@ -30,6 +30,7 @@ COMMANDS = {
     "list": "List the models or the configs.",
     "doctor": "Check the installation, devices and paths.",
 }
+moved.keep_attributes(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vit_jax.cli import flags
+from vit_jax.cli.support import flags
 
 GIB = 2**30
 _COLUMNS = ("Attention", "Images/s", "Range", "Step, ms", "Of peak", "Memory, GiB", "Compile, s", "Distance")
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from vit_jax import configs
     from vit_jax.experiment import benchmark
-    from vit_jax.training import hosts
+    from vit_jax.runtime import hosts
 
     name = args.config or "benchmark"
     overrides = args.overrides | ({"data.source": args.data} if args.data else {})

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any
 
-from vit_jax.cli import flags
+from vit_jax.cli.support import flags
 from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ def _spec(args: argparse.Namespace, **changes: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from vit_jax.data import check
+    from vit_jax.data.tools import check
 
     report = check.check_source(_spec(args))
     flags.print_result(args, report, check.describe(report))
@@ -132,7 +132,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from vit_jax.data import prepare
+    from vit_jax.data.tools import prepare
 
     options = {key: getattr(args, key) for key in ("name", "shards", "max_side", "scratch")}
     done = prepare.prepare_spec(_spec(args), args.out, **options)
@@ -160,7 +160,7 @@ def _warn_unless_imagenet(done: Any) -> None:
 
 
 def _download(args: argparse.Namespace) -> None:
-    from vit_jax.data import tfds_builders
+    from vit_jax.data.sources.tfds import tfds_builders
 
     name = args.name.removeprefix("tfds:")
     folder = tfds_builders.download(
@@ -173,7 +173,7 @@ def _download(args: argparse.Namespace) -> None:
 
 def _dedup(args: argparse.Namespace) -> None:
     from vit_jax import data, outputs, storage
-    from vit_jax.data import dedup, similarity
+    from vit_jax.data.tools import dedup, similarity
 
     if args.out:
         inputs = [args.source, *args.against]

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from vit_jax.cli import flags
+from vit_jax.cli.support import flags
 
 _PROTOCOLS = ("classify", "fewshot", "knn", "linear", "finetune", "vtab", "real", "objectnet")
 _WORST_CLASSES = 10
@@ -63,8 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from vit_jax.runtime import hosts
     from vit_jax.studies import protocols
-    from vit_jax.training import hosts
 
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     hosts.start(args.coordinator, args.num_processes, args.process_id, args.platform)

@@ -6,7 +6,7 @@ import logging
 import sys
 from typing import Any
 
-from vit_jax.cli import flags, streams
+from vit_jax.cli.support import flags, streams
 from vit_jax.errors import UserError, check_choice
 from vit_jax.launch import request as requests
 
@@ -86,8 +86,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vit_jax.launch import lifecycle, record, watch
-    from vit_jax.launch.gcloud import Gcloud
+    from vit_jax.launch import lifecycle
+    from vit_jax.launch.cloud.gcloud import Gcloud
+    from vit_jax.launch.supervision import record, watch
 
     check_choice("action", args.action, _ACTIONS)
     _refuse_idle_flags(args)
@@ -113,7 +114,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _start(args: argparse.Namespace) -> None:
     from vit_jax.launch import bundle, dry_run, emitted, forecast, lifecycle, manifests, preflight
-    from vit_jax.launch.gcloud import Gcloud
+    from vit_jax.launch.cloud.gcloud import Gcloud
 
     if args.benchmark:
         args.config = args.config or "benchmark"

@@ -5,7 +5,7 @@ import pathlib
 import re
 import shlex
 
-from vit_jax.cli import flags
+from vit_jax.cli.support import flags
 from vit_jax.errors import UserError
 
 
@@ -26,8 +26,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--shard is I/N, as in --shard=0/4 for the first of four, not {args.shard!r}.")
 
     from vit_jax import configs
+    from vit_jax.runtime import hosts
     from vit_jax.studies import sweep, sweep_table
-    from vit_jax.training import hosts
 
     config = configs.load_config(args.config, args.overrides)
     if args.dry_run:

@@ -5,7 +5,7 @@ import pathlib
 import shlex
 from typing import Any
 
-from vit_jax.cli import flags
+from vit_jax.cli.support import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from vit_jax import configs, experiment, workdirs
-    from vit_jax.training import hosts
+    from vit_jax.runtime import hosts
 
     config = configs.load_config(args.config, args.overrides)
     workdir = args.workdir or f"runs/{pathlib.Path(args.config.partition(':')[0]).stem}"

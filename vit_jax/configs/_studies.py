@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from vit_jax.configs import provenance, sweep_format
-from vit_jax.configs.sweep_format import Settings
+from vit_jax.settings import provenance, sweep_format
+from vit_jax.settings.sweep_format import Settings
 
 # The ViT paper compares pre-trained models by this wherever fine-tuning each would cost too much.
 FIVE_SHOT = "validation/fewshot_5"

@@ -3,9 +3,9 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets
-from vit_jax.configs.loading import set_value
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.schema import defaults
+from vit_jax.settings.loading import set_value
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.schema import defaults
 
 _RATE = 1e-3
 _DECAY_A_STEP = 1e-4  # big_vision's `wd`, which unlike AdamW's is not multiplied by the learning rate.

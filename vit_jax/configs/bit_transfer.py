@@ -3,10 +3,10 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, transfer
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.schema import defaults
 from vit_jax.errors import check_range
 from vit_jax.models import model_spec
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.schema import defaults
 
 # By the fewest examples that a row is for: steps, warm-up steps and mixup.
 SCHEDULES = ((500_000, 20_000, 500, 0.1), (20_000, 10_000, 500, 0.1), (0, 500, 100, 0.0))

@@ -3,8 +3,8 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.schema import defaults
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.schema import defaults
 
 VARIANTS = tuple(f"model={model}" for model in ("Ti/16", "S/16", "B/16"))
 

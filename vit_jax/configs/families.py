@@ -3,8 +3,8 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import family_member
-from vit_jax.configs.sweep_format import grid, sweep
 from vit_jax.models.spec import CHOICES, LEARNED_POSITIONS
+from vit_jax.settings.sweep_format import grid, sweep
 
 POSITIONS = grid({"model.position": CHOICES["position"]}) + grid(
     {"model.position": LEARNED_POSITIONS, "model.position_at": ("each_layer", "each_layer_shared")}

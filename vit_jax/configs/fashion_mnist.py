@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from vit_jax.configs.schema import defaults
+from vit_jax.settings.schema import defaults
 
 
 def get_config() -> ConfigDict:

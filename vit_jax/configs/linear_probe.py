@@ -3,10 +3,10 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, transfer
-from vit_jax.configs.loading import set_value
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.schema import defaults
 from vit_jax.models import model_spec
+from vit_jax.settings.loading import set_value
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.schema import defaults
 
 # Wide, since the best rate goes with the features' scale: MoCo's own differ 30-fold between its models.
 RATE_FACTORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)

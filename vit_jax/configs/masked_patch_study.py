@@ -3,8 +3,8 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, _studies, masked_patch
-from vit_jax.configs.sweep_format import grid
 from vit_jax.errors import check_choice
+from vit_jax.settings.sweep_format import grid
 
 STUDY = _studies.Study(
     "Masked patch prediction's three targets, with 15% and 50% of the patches corrupted.",

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from vit_jax.configs import deit, moco_v3
-from vit_jax.configs.provenance import describe
 from vit_jax.errors import UserError
 from vit_jax.models import model_spec
+from vit_jax.settings.provenance import describe
 
 
 class Row(NamedTuple):

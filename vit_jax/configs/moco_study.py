@@ -8,9 +8,9 @@ from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, _studies, moco_v3
 from vit_jax.configs._studies import Study
-from vit_jax.configs.sweep_format import grid, zipped
 from vit_jax.errors import check_choice
 from vit_jax.models import model_spec
+from vit_jax.settings.sweep_format import grid, zipped
 
 _RATE = "optimizer.learning_rate"
 _RATES = {_RATE: (0.5e-4, 1e-4, 1.5e-4)}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, moco_finetune
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.schema import defaults
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.schema import defaults
 
 
 class Row(NamedTuple):

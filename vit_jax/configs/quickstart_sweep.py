@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from vit_jax.configs.sweep_format import grid, sweep
+from vit_jax.settings.sweep_format import grid, sweep
 
 
 def get_config() -> ConfigDict:

@@ -4,8 +4,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.configs.schema import defaults
 from vit_jax.errors import check_choice
+from vit_jax.settings.schema import defaults
 
 _HEADS = dict(hidden_dim=256, output_dim=64)
 _OBJECTIVES: dict[str, dict[str, Any]] = {

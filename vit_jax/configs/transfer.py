@@ -5,9 +5,9 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.schema import defaults
 from vit_jax.models import model_spec
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.schema import defaults
 
 
 class Row(NamedTuple):

@@ -3,8 +3,8 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import transfer
-from vit_jax.configs.provenance import describe
 from vit_jax.errors import check_choice
+from vit_jax.settings.provenance import describe
 
 IMAGE_SIZES = {"L/16": 512, "H/14": 518}
 VARIANTS = tuple(f"model={model}" for model in IMAGE_SIZES)

@@ -3,9 +3,9 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, transfer
-from vit_jax.configs.provenance import describe
-from vit_jax.configs.sweep_format import grid, sweep
 from vit_jax.errors import check_choice
+from vit_jax.settings.provenance import describe
+from vit_jax.settings.sweep_format import grid, sweep
 
 # Top-1 at 384 px from ImageNet-21k (Tables 2 and 5). Table 2's ImageNet column used larger images.
 PUBLISHED = {

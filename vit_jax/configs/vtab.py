@@ -3,9 +3,9 @@
 from ml_collections import ConfigDict
 
 from vit_jax.configs import transfer
-from vit_jax.configs.provenance import describe
-from vit_jax.data.vtab import TASKS, TRAIN_SPLIT
+from vit_jax.data.sources.tfds.vtab import TASKS, TRAIN_SPLIT
 from vit_jax.errors import check_choice
+from vit_jax.settings.provenance import describe
 
 VARIANTS = ("task=cifar100", "task=clevr_count", "development=True")
 

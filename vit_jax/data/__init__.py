@@ -1,12 +1,15 @@
 """Sources of images, and the batches made from them. Importing this does not import TensorFlow."""
 
-from vit_jax.data import device, images, mixing
-from vit_jax.data.eval_input import eval_batches
+from vit_jax import moved
+from vit_jax.data import images
+from vit_jax.data.augment import mixing
+from vit_jax.data.augment import on_device as device
 from vit_jax.data.listing import find_images
+from vit_jax.data.pipeline.eval_input import eval_batches
+from vit_jax.data.pipeline.train_input import choose_shuffle, train_batches
 from vit_jax.data.sources import open_source
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.data.splits import Source, Split
-from vit_jax.data.train_input import choose_shuffle, train_batches
 
 __all__ = [
     "Augmentation",
@@ -23,3 +26,5 @@ __all__ = [
     "open_source",
     "train_batches",
 ]
+
+moved.keep_attributes(__name__)

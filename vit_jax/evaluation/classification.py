@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from vit_jax import data
-from vit_jax.data import eval_input, images
+from vit_jax.data import images
+from vit_jax.data.pipeline import eval_input
 from vit_jax.evaluation.forward import Rows
 from vit_jax.models import Classifier
 from vit_jax.objectives.supervised import cross_entropy, dense_targets

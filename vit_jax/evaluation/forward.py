@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from vit_jax import data
-from vit_jax.data import device
+from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import Classifier
 from vit_jax.training import feeding, sharding
@@ -32,7 +32,7 @@ class Forward:
         batch_size: int,
     ) -> None:
         def run(variables: Any, batch: Any) -> dict[str, Any]:
-            outputs = function(variables, device.normalise(batch["image"], preprocessing), batch["label"])
+            outputs = function(variables, on_device.normalise(batch["image"], preprocessing), batch["label"])
             return {**outputs, **{name: batch[name] for name in ("label", "index", "mask")}}
 
         self._run = jax.jit(run, out_shardings=sharding.replicated(mesh))

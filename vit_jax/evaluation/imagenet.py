@@ -9,7 +9,7 @@ import numpy as np
 
 from vit_jax import data, storage, weights
 from vit_jax.data import images, listing
-from vit_jax.data.files import FileStore
+from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import classes, classification

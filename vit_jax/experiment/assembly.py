@@ -13,7 +13,8 @@ from vit_jax.errors import UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Task, objective_class
-from vit_jax.training import hardware, kernel_choice, schedules, sharding
+from vit_jax.runtime import hardware
+from vit_jax.training import kernel_choice, schedules, sharding
 from vit_jax.training.state import flatten
 from vit_jax.training.step import Learner
 

@@ -15,8 +15,9 @@ from vit_jax.experiment import description, resume
 from vit_jax.experiment.assembly import Assembly, abstract_step, assemble, with_a_length
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.objectives import objective_class
-from vit_jax.training import compilation, feeding, hardware, hosts, kernel_choice, out_of_memory, timing
-from vit_jax.training.planning import memory
+from vit_jax.planning import memory, out_of_memory
+from vit_jax.runtime import compilation, hardware, hosts
+from vit_jax.training import feeding, kernel_choice, timing
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import jax
 
 import vit_jax
 from vit_jax import data
-from vit_jax.data import audit
+from vit_jax.data.sources import audit
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.models import counting
 from vit_jax.objectives.siamese import Siamese
-from vit_jax.training.progress import Progress
+from vit_jax.runtime.progress import Progress
 from vit_jax.training.state import flatten
 
 

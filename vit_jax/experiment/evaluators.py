@@ -13,8 +13,8 @@ from vit_jax.evaluation.monitor import Monitor
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.models import Classifier, create_backbone
 from vit_jax.objectives.linear_probe import LinearProbe
-from vit_jax.training import hosts
-from vit_jax.training.progress import Evaluator, Hook
+from vit_jax.runtime import hosts
+from vit_jax.training.loop_spec import Evaluator, Hook
 from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)

@@ -12,15 +12,16 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax import configs
-from vit_jax.data import device
+from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError, check_choice
 from vit_jax.experiment.assembly import Assembly, abstract_step, stand_in_step, with_a_length
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import Classifier
-from vit_jax.training import hardware, sharding
-from vit_jax.training.planning import memory, rough, search
-from vit_jax.training.planning.estimate import Estimate, estimate
-from vit_jax.training.planning.slices import Slice, find_slice, has_compiler
+from vit_jax.planning import memory, rough, search
+from vit_jax.planning.estimate import Estimate, estimate
+from vit_jax.planning.slices import Slice, find_slice, has_compiler
+from vit_jax.runtime import hardware
+from vit_jax.training import sharding
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int, basis:
 
     shapes = jax.eval_shape(model.init, jax.random.key(0), jax.ShapeDtypeStruct(shape, jnp.float32))
     variables = jax.tree_util.tree_map_with_path(placed, shapes)
-    forward = jax.jit(lambda variables, x: model.apply(variables, device.normalise(x, preprocessing)))
+    forward = jax.jit(lambda variables, x: model.apply(variables, on_device.normalise(x, preprocessing)))
     if basis == "rough":
         dtype = assembly.execution.dtype
         return rough.estimate_forward(forward, variables, images, subject.model, dtype, mesh, target)

@@ -7,15 +7,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import configs
-from vit_jax.configs.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec, model_spec
 from vit_jax.objectives import ObjectiveSpec, objective_class
 from vit_jax.objectives.spec import Unchosen
+from vit_jax.settings.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
 from vit_jax.training import sharding
+from vit_jax.training.loop_spec import LoopSpec
 from vit_jax.training.optimizers import OptimizerSpec
-from vit_jax.training.progress import LoopSpec
 from vit_jax.training.schedules import ScheduleSpec
 
 # What a name says about an architecture that its weights must agree with.

@@ -8,9 +8,10 @@ import numpy as np
 from flax import traverse_util
 
 from vit_jax import configs, storage
-from vit_jax.configs import provenance
 from vit_jax.experiment.recipe import Recipe
-from vit_jax.training import hosts, sharding
+from vit_jax.runtime import hosts
+from vit_jax.settings import provenance
+from vit_jax.training import sharding
 from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)

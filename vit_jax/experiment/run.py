@@ -18,20 +18,12 @@ from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_exe
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import ModelSpec
 from vit_jax.objectives import objective_class
-from vit_jax.training import (
-    checkpoint_metadata,
-    checkpoints,
-    compilation,
-    feeding,
-    hardware,
-    hosts,
-    journal,
-    lock,
-    out_of_memory,
-    sharding,
-)
+from vit_jax.planning import out_of_memory
+from vit_jax.runtime import compilation, hardware, hosts, journal, lock
+from vit_jax.runtime.progress import Progress
+from vit_jax.runtime.saving import checkpoint_metadata, checkpoints
+from vit_jax.training import feeding, sharding
 from vit_jax.training.loop import Loop
-from vit_jax.training.progress import Progress
 from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Sequence
 
 from vit_jax import storage
-from vit_jax.launch import guard
-from vit_jax.launch import record as records
 from vit_jax.launch.bundle import Bundle
-from vit_jax.launch.gcloud import Command, Gcloud
-from vit_jax.launch.record import Record
+from vit_jax.launch.cloud.gcloud import Command, Gcloud
 from vit_jax.launch.request import Request
-from vit_jax.launch.supervisor import shard_arguments
-from vit_jax.launch.workers import Workers
+from vit_jax.launch.supervision import guard
+from vit_jax.launch.supervision import record as records
+from vit_jax.launch.supervision.record import Record
+from vit_jax.launch.supervision.supervisor import shard_arguments
+from vit_jax.launch.supervision.workers import Workers
 
 TOKEN = "xxxxxxxx"
 

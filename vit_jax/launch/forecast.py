@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from vit_jax import configs
-from vit_jax.configs import provenance
 from vit_jax.errors import UserError
 from vit_jax.experiment import plan
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.launch.request import Request
 from vit_jax.models import counting
+from vit_jax.settings import provenance
 
 MOST_PLANS = 6  # Each takes seconds. A sweep's other shapes are scaled from these.
 # Trials that agree on these keys have steps that cost about the same.

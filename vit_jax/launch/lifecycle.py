@@ -12,12 +12,12 @@ from pathlib import Path
 
 from vit_jax import storage
 from vit_jax.errors import Interrupted, RunFailed, UserError
-from vit_jax.launch import record as records
 from vit_jax.launch.bundle import Bundle
-from vit_jax.launch.gcloud import Gcloud
-from vit_jax.launch.record import Outcome, Progress, Record
+from vit_jax.launch.cloud.gcloud import Gcloud
 from vit_jax.launch.request import Request
-from vit_jax.launch.supervisor import Supervisor
+from vit_jax.launch.supervision import record as records
+from vit_jax.launch.supervision.record import Outcome, Progress, Record
+from vit_jax.launch.supervision.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

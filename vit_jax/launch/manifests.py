@@ -12,7 +12,7 @@ from vit_jax.errors import UserError
 from vit_jax.launch import emitted
 from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.request import Request
-from vit_jax.launch.supervisor import SAVE_SECONDS, shard_arguments
+from vit_jax.launch.supervision.supervisor import SAVE_SECONDS, shard_arguments
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import argparse
 
 from vit_jax import storage
-from vit_jax.training import journal
+from vit_jax.runtime import journal
 
 
 def steps_taken(workdir: storage.Path, shard: str = "0/1") -> int:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from vit_jax.errors import UserError, check_choice, check_range
-from vit_jax.launch import accelerators
+from vit_jax.launch.cloud import accelerators
 from vit_jax.launch.stored import rebuild
 
 APIS = ("tpu", "compute")

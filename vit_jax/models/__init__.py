@@ -1,11 +1,12 @@
 """Backbones, and the classifier that goes on top of any of them."""
 
+from vit_jax import moved
 from vit_jax.models import compatibility
 from vit_jax.models.backbone import Backbone, Features
 from vit_jax.models.classifier import Classifier, create_model
 from vit_jax.models.execution import Execution
+from vit_jax.models.families import create_backbone
 from vit_jax.models.names import MODEL_NAMES, model_spec
-from vit_jax.models.registry import create_backbone
 from vit_jax.models.spec import ModelSpec
 
 __all__ = [
@@ -21,3 +22,5 @@ __all__ = [
 ]
 
 compatibility.restore_what_old_flax_needs()
+
+moved.keep_attributes(__name__)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax.models.execution import Execution
+from vit_jax.models.families import create_backbone
 from vit_jax.models.names import model_spec
-from vit_jax.models.registry import create_backbone
 from vit_jax.models.spec import ModelSpec
 
 

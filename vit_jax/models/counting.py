@@ -64,7 +64,7 @@ def measure(
 
 def measure_all(specs: Sequence[ModelSpec]) -> list[Size]:
     """`measure` at its defaults, remembered on disk for as long as the models' code stays the same."""
-    code = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")))
     path = environment.cache_dir("sizes") / f"{hashlib.sha256(code + repr(specs).encode()).hexdigest()}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return [Size(**size) for size in json.loads(path.read_bytes())]

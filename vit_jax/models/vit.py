@@ -28,7 +28,7 @@ class ViT(Backbone):
         spec, execution = self.spec, self.execution
         keys = layers.training_keys(spec, train, keys)
         if spec.hybrid:
-            from vit_jax.models.hybrid import ResNetStem
+            from vit_jax.models.resnets.hybrid import ResNetStem
 
             images = ResNetStem(spec, execution, name="stem")(images)
         x = layers.PatchEmbedding(spec, execution, name="patch_embedding")(images)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.data import device
+from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError
 from vit_jax.models import create_backbone
 from vit_jax.models.layers import cut_patches
@@ -94,7 +94,7 @@ class MaskedPatch(Objective):
             return jnp.where(examples["masked"][..., None], params["mask_token"].astype(shown.dtype), shown)
 
         task = self.task
-        images = device.augment(
+        images = on_device.augment(
             examples["view_keys"], examples["pixels"], task.augmentation, task.preprocessing
         )
         stats, targets, scored = state["batch_stats"], self._targets(images), examples["scored"]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.data import device
+from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Augmentation
 from vit_jax.errors import UserError
 from vit_jax.models import create_backbone
@@ -154,7 +154,7 @@ class Siamese(Objective):
         views = []
         for view, pixels, keys in zip(self.views, examples["views"], examples["keys"], strict=True):
             view_keys, *model_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(keys)
-            views.append((device.augment(view_keys, pixels, view, self.task.preprocessing), *model_keys))
+            views.append((on_device.augment(view_keys, pixels, view, self.task.preprocessing), *model_keys))
         # One pass over both views sums the gradient across devices once. BatchNorm must see each alone.
         together = not self.uses_batch_statistics
         online: list[jax.Array] = []

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.data import device, mixing
+from vit_jax.data.augment import mixing, on_device
 from vit_jax.models import Classifier
 from vit_jax.objectives.base import Objective, Outcome, Tree, example_keys
 
@@ -52,7 +52,7 @@ class Supervised(Objective):
         task = self.task
 
         def augment(rows: Tree) -> mixing.Labelled:
-            images = device.augment(rows["keys"], rows["pixels"], task.augmentation, task.preprocessing)
+            images = on_device.augment(rows["keys"], rows["pixels"], task.augmentation, task.preprocessing)
             return images, dense_targets(rows["labels"], task.num_classes)
 
         own = augment(examples["own"])

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from vit_jax import inference, outputs, storage, workdirs
-from vit_jax.configs import provenance
 from vit_jax.errors import UserError
+from vit_jax.runtime import journal
+from vit_jax.settings import provenance
 from vit_jax.studies import initial_weights, sweep_table
-from vit_jax.training import journal
 from vit_jax.training.state import flatten
 from vit_jax.weights.bundle import Weights
 

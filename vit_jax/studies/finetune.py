@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from vit_jax import data, storage
-from vit_jax.configs import _datasets, provenance, sweep_format, transfer
-from vit_jax.data import eval_input, images
+from vit_jax.configs import _datasets, transfer
+from vit_jax.data import images
+from vit_jax.data.pipeline import eval_input
 from vit_jax.errors import UserError, check_choice
 from vit_jax.models import model_spec
+from vit_jax.runtime import hosts
+from vit_jax.settings import provenance, sweep_format
 from vit_jax.studies import claims, development, sweep
 from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.request import Request
-from vit_jax.training import hosts
 
 log = logging.getLogger(__name__)
 _RATE = "optimizer.learning_rate"

@@ -14,8 +14,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import configs, experiment, inference, outputs, storage
-from vit_jax.configs import provenance
-from vit_jax.training import checkpoints, hosts
+from vit_jax.runtime import hosts
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.settings import provenance
 from vit_jax.weights.bundle import Weights
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from vit_jax import storage
-from vit_jax.configs import provenance
 from vit_jax.errors import UserError
+from vit_jax.runtime import hosts
+from vit_jax.settings import provenance
 from vit_jax.studies import claims, development
 from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.request import Request
-from vit_jax.training import hosts
 
 _FEWEST_STEPS_AN_EPOCH = 8
 

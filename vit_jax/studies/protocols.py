@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vit_jax import data, inference, logs, outputs, storage
-from vit_jax.configs import provenance, values
 from vit_jax.data.sources import HOLDOUT
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError, check_choice
 from vit_jax.evaluation import fewshot, imagenet, knn
 from vit_jax.evaluation.frozen import Frozen
+from vit_jax.runtime import compilation, hosts
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.settings import provenance, values
 from vit_jax.studies import claims, finetune, initial_weights, linear, vtab
 from vit_jax.studies.request import Request
-from vit_jax.training import checkpoints, compilation, hosts
 from vit_jax.weights import Weights, exporting
 
 log = logging.getLogger(__name__)

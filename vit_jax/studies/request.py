@@ -10,11 +10,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import configs, outputs, storage, workdirs
-from vit_jax.configs import _datasets, provenance, transfer
+from vit_jax.configs import _datasets, transfer
 from vit_jax.errors import UserError
+from vit_jax.runtime import hosts
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.settings import provenance
 from vit_jax.studies import claims
 from vit_jax.studies.initial_weights import InitialWeights, run_of
-from vit_jax.training import checkpoints, hosts
 from vit_jax.weights.bundle import Weights
 
 log = logging.getLogger(__name__)

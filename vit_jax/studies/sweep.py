@@ -9,14 +9,14 @@ from typing import Any
 import jax
 
 from vit_jax import configs, experiment, logs, outputs, storage, workdirs
-from vit_jax.configs import provenance, sweep_format
-from vit_jax.configs.sweep_format import Trial
 from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.runtime import hosts
+from vit_jax.settings import provenance, sweep_format
+from vit_jax.settings.sweep_format import Trial
 from vit_jax.studies import sweep_table
 from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.sweep_ledger import DIVERGED, Ledger
-from vit_jax.training import hosts
 
 log = logging.getLogger(__name__)
 

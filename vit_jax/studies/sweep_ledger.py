@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vit_jax import outputs, storage, workdirs
-from vit_jax.configs.sweep_format import Trial
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.settings.sweep_format import Trial
 from vit_jax.studies import sweep_table
-from vit_jax.training import checkpoints
 
 DIVERGED = "diverged.json"
 # The table's cost grows with the sweep, so a large sweep of quick trials cannot write it after each.

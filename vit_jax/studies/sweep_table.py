@@ -9,7 +9,7 @@ from typing import Any
 
 from vit_jax import outputs, storage
 from vit_jax.analysis import spreadsheet
-from vit_jax.training.progress import has_test_scores, is_better
+from vit_jax.runtime.progress import has_test_scores, is_better
 
 Entry = Mapping[str, Any]  # One of sweep.json's "trials".
 _SCORES = ("mean", "std", "test_mean", "test_std")

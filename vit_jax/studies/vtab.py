@@ -9,14 +9,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import configs, outputs, storage, workdirs
-from vit_jax.configs import provenance
-from vit_jax.data.vtab import GROUPS, TASKS
+from vit_jax.data.sources.tfds.vtab import GROUPS, TASKS
 from vit_jax.errors import UserError, check_choice
 from vit_jax.experiment.recipe import read_recipe
+from vit_jax.runtime import hosts
+from vit_jax.settings import provenance
 from vit_jax.studies import claims, development
 from vit_jax.studies.initial_weights import InitialWeights
 from vit_jax.studies.request import Request
-from vit_jax.training import hosts
 
 log = logging.getLogger(__name__)
 

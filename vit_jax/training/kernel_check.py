@@ -12,9 +12,9 @@ import numpy as np
 
 from vit_jax.models import kernels
 from vit_jax.models.attention import attend
-from vit_jax.models.axial_resnet import Lines, all_lines, attend_along
 from vit_jax.models.execution import Execution
 from vit_jax.models.kernels.tiling import LANES
+from vit_jax.models.resnets.axial_resnet import Lines, all_lines, attend_along
 from vit_jax.models.spec import ModelSpec
 
 

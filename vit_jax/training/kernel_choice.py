@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from vit_jax.errors import UserError, check_choice
 from vit_jax.models.execution import ATTENTION_PATHS, MESH_AXES, Execution
 from vit_jax.models.spec import ModelSpec
-from vit_jax.training import hardware, hosts
+from vit_jax.runtime import hardware, hosts
 from vit_jax.training.kernel_check import Case, cases_of, kernel_error
 
 log = logging.getLogger(__name__)

@@ -16,12 +16,14 @@ import jax
 
 from vit_jax import storage
 from vit_jax.errors import Diverged, Interrupted, unknown
-from vit_jax.training import checkpoints, hosts
-from vit_jax.training.guards import StopSignals, Watchdog
-from vit_jax.training.pacing import Pacer
-from vit_jax.training.profiling import profiling
-from vit_jax.training.progress import Hook, LoopSpec, Progress
-from vit_jax.training.reporting import Reporter
+from vit_jax.runtime import hosts
+from vit_jax.runtime.guards import StopSignals, Watchdog
+from vit_jax.runtime.pacing import Pacer
+from vit_jax.runtime.profiling import profiling
+from vit_jax.runtime.progress import Progress
+from vit_jax.runtime.reporting import Reporter
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.training.loop_spec import Hook, LoopSpec
 from vit_jax.training.stability import StabilityWatch
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner

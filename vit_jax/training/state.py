@@ -1,11 +1,12 @@
-"""Everything that a run carries from step to step, and the names of its arrays."""
+"""Everything that a run carries from step to step."""
 
 from typing import Any, NamedTuple
 
 import jax
-from flax import traverse_util
 
-Tree = dict[str, Any]
+from vit_jax.trees import Tree, flatten, path_name, unflatten
+
+__all__ = ["TrainState", "Tree", "flatten", "path_name", "unflatten"]
 
 
 class TrainState(NamedTuple):
@@ -23,16 +24,3 @@ class TrainState(NamedTuple):
         """What to evaluate."""
         statistics = self.average_stats or self.objective["batch_stats"]
         return {"params": self.average or self.params, "batch_stats": statistics}
-
-
-def path_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def flatten(tree: Any) -> Tree:
-    """Any pytree as {"a/b/c": leaf}."""
-    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def unflatten(flat: Tree) -> Tree:
-    return traverse_util.unflatten_dict(flat, sep="/")

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 
 from vit_jax.errors import UserError
 from vit_jax.objectives import Objective, Outcome, frozen_norms, microbatches
-from vit_jax.training import averaging, hardware, optimizers, sharding
+from vit_jax.runtime import hardware
+from vit_jax.training import averaging, optimizers, sharding
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
 
 _INIT_STREAM = 2**32 - 1  # No step has this number.

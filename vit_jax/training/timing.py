@@ -14,7 +14,9 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.errors import Diverged
-from vit_jax.training import checkpoints, feeding, hosts
+from vit_jax.runtime import hosts
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.training import feeding
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner
 

@@ -1,5 +1,6 @@
 """Weights in and out of other libraries' formats, and fitting them to a model to be trained."""
 
+from vit_jax import moved
 from vit_jax.weights.adaptation import Report, adapt
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.exporting import FORMATS, export
@@ -7,3 +8,5 @@ from vit_jax.weights.heads import has_head, require_head
 from vit_jax.weights.importing import read
 
 __all__ = ["FORMATS", "Report", "Weights", "adapt", "export", "has_head", "read", "require_head"]
+
+moved.keep_attributes(__name__)

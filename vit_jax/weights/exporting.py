@@ -6,8 +6,10 @@ import zlib
 
 from vit_jax import outputs, storage
 from vit_jax.errors import UserError, check_choice
-from vit_jax.weights import folders, google_bit, google_vit, hf, locations, notes, timm
+from vit_jax.weights import locations, notes
 from vit_jax.weights.bundle import Weights
+from vit_jax.weights.files import folders
+from vit_jax.weights.formats import google_bit, google_vit, hf, timm
 
 FORMATS = ("hf", "timm", "npz", "onnx")
 _FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write}
@@ -31,7 +33,7 @@ def export(weights: Weights, format: str, out: storage.PathLike, *, overwrite: b
         outputs.write_together(target.parent, {target.name: content})
         return target
     else:
-        made = importlib.import_module("vit_jax.weights.onnx").write(weights, target.name)
+        made = importlib.import_module("vit_jax.weights.formats.onnx").write(weights, target.name)
         folder, files = target.parent, dict(sorted(made.items()))
         extra, is_ours = f"{target.name}.data", _is_onnx_data
         if extra in files:  # Only the weights' size tells.

@@ -5,21 +5,13 @@ import logging
 
 from vit_jax import storage
 from vit_jax.errors import UserError
-from vit_jax.weights import (
-    containers,
-    folders,
-    google_bit,
-    google_vit,
-    hf,
-    locations,
-    moco,
-    timm,
-    torchvision_vit,
-)
+from vit_jax.weights import locations
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.folders import Folder, Settings
+from vit_jax.weights.files import containers, folders
+from vit_jax.weights.files.folders import Folder, Settings
+from vit_jax.weights.files.tensors import Tensors
+from vit_jax.weights.formats import google_bit, google_vit, hf, moco, timm, torchvision_vit
 from vit_jax.weights.position_tables import FIXED, Size
-from vit_jax.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +67,7 @@ def _read(location: str, key: str, num_heads: int | None, size: Size | None) -> 
     if path.name in folders.TENSOR_FILES and (path.parent / "config.json").exists():
         return _read_folder(folders.stored(path.parent), (path.name,), key, num_heads, size)
     if path.suffix.lower() == ".onnx":
-        from vit_jax.weights import onnx
+        from vit_jax.weights.formats import onnx
 
         if key:
             raise UserError(f"{location} holds one model; leave #{key} out.")

@@ -14,7 +14,7 @@ from vit_jax.errors import UserError
 from vit_jax.models import Classifier, ModelSpec
 from vit_jax.weights import position_tables
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.tensors import Shape, Tensors
+from vit_jax.weights.files.tensors import Shape, Tensors
 
 TORCH_LEAVES = {
     "kernel": ".weight",

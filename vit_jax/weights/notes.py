@@ -8,7 +8,7 @@ from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.folders import Settings
+from vit_jax.weights.files.folders import Settings
 
 KEY = "vit_jax_export"
 VERSION = 1

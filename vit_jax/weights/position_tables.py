@@ -9,7 +9,7 @@ import numpy as np
 from vit_jax.models.positions import PositionTable, sincos_table
 from vit_jax.models.spec import ModelSpec
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.tensors import Tensors
+from vit_jax.weights.files.tensors import Tensors
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from vit_jax.analysis.reports.page import (
     share,
 )
 from vit_jax.analysis.style import COLOURS
-from vit_jax.training.journal import read_rows
-from vit_jax.training.progress import has_test_scores
+from vit_jax.runtime.journal import read_rows
+from vit_jax.runtime.progress import has_test_scores
 
 Rows = Sequence[Mapping[str, Any]]
 

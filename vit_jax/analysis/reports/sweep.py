@@ -9,7 +9,7 @@ from vit_jax import storage
 from vit_jax.analysis.reports import charts, run
 from vit_jax.analysis.reports.page import Cell, Chart, Page, Section, Table, as_text, cell, is_number
 from vit_jax.analysis.style import COLOURS, MUTED
-from vit_jax.training.journal import read_rows
+from vit_jax.runtime.journal import read_rows
 
 
 class Entry(NamedTuple):

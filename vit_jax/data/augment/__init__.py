@@ -1,0 +1,1 @@
+"""Augmentation. Hosts decode and crop, and devices do the rest."""

@@ -1,0 +1,228 @@
+"""The host's share of augmentation, inside tf.data: decoding, cropping and resizing, uint8 to uint8."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data import images
+from vit_jax.data.libraries import tensorflow
+from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.data.splits import Encoding
+
+tf = tensorflow()
+Tensor = Any
+
+_KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic", "area": "box"}  # Pillow's filters.
+_JPEG = {"dct_method": "INTEGER_ACCURATE"}  # As Pillow's. The default is a level or so away.
+_SCALES = (1, 2, 4, 8)
+
+
+def make_views(
+    example: dict[str, Tensor],
+    picture: Callable[[bytes], images.Picture],
+    views: Sequence[Augmentation],
+    preprocessing: Preprocessing,
+    seeds: Tensor,
+) -> tuple[Tensor, ...]:
+    """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot."""
+    size, channels = preprocessing.size, preprocessing.channels
+    whole = functools.partial(decode, example, picture, channels)
+    view_seeds = tf.unstack(seeds)
+    # Several views share one decoding of the whole image, which is cheaper than a crop for each.
+    fused = "content" in example and all(
+        view.crop == "inception" and (len(views) == 1 or view.fast_decode) for view in views
+    )
+    pixels = None if fused else whole(size if all(view.fast_decode for view in views) else None)
+    made = []
+    for view, seed in zip(views, view_seeds, strict=True):
+        if fused:
+            crop = tf.cond(
+                tf.equal(example["encoding"], int(Encoding.JPEG)),
+                functools.partial(_decode_crop, example["content"], view, preprocessing, seed),
+                lambda view=view, seed=seed: _inception_crop(whole(None), view, size, seed),
+            )
+            image = resize(crop, size, view.interpolation, view.antialias_above)
+        else:
+            image = _crop(pixels, view, preprocessing, seed)
+        image.set_shape([*size, channels])
+        if view.randaugment_ops:
+            from vit_jax.data.augment import randaugment
+
+            image = randaugment.apply(image, view, preprocessing, seed + 1)
+        made.append(image)
+    return tuple(made)
+
+
+def decode(
+    example: dict[str, Tensor],
+    picture: Callable[[bytes], images.Picture],
+    channels: int,
+    at_least: tuple[int, int] | None = None,
+) -> Tensor:
+    """The whole image. With `at_least`, a JPEG may come smaller, down to twice that size."""
+    if "pixels" in example:
+        return _with_channels(example["pixels"], channels)
+    content = example["content"]
+
+    def other() -> Tensor:
+        return tf.numpy_function(
+            lambda data: images.to_array(picture(data), channels), [content], tf.uint8, stateful=False
+        )
+
+    def jpeg_at(scale: int) -> Tensor:
+        return tf.io.decode_jpeg(content, channels, ratio=scale, **_JPEG)
+
+    def jpeg() -> Tensor:
+        if at_least is None:
+            return jpeg_at(1)
+        return _at_reduced_scale(jpeg_at, tf.image.extract_jpeg_shape(content)[:2] // 2, at_least)
+
+    def png() -> Tensor:
+        # libpng's own conversion to grey depends on the file's gamma.
+        return tf.io.decode_png(content, 3) if channels == 3 else _grey(tf.io.decode_png(content))
+
+    branches = {Encoding.OTHER: other, Encoding.JPEG: jpeg, Encoding.PNG: png}
+    pixels = tf.switch_case(example["encoding"], [branches[encoding] for encoding in Encoding])
+    pixels.set_shape([None, None, channels])
+    return pixels
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    def weighted() -> Tensor:
+        return _rounded(tf.reduce_sum(tf.cast(pixels[..., :3], tf.float32) * [0.299, 0.587, 0.114], 2, True))
+
+    return tf.cond(tf.shape(pixels)[2] < 3, lambda: pixels[..., :1], weighted)
+
+
+def _with_channels(pixels: Tensor, channels: int) -> Tensor:
+    if pixels.shape[2] == channels:
+        return pixels
+    if pixels.shape[2] == 1:
+        return tf.concat([pixels] * channels, axis=2)
+    converted = tf.numpy_function(lambda array: images.to_array(array, channels), [pixels], tf.uint8, False)
+    return tf.ensure_shape(converted, [*pixels.shape[:2], channels])
+
+
+def _at_reduced_scale(decoder: Callable[[int], Tensor], extent: Tensor, size: tuple[int, int]) -> Tensor:
+    """Decodes at the smallest of JPEG's scales that leaves `extent` no smaller than `size`."""
+    choice = tf.reduce_sum(tf.cast(tf.reduce_min(extent // size) >= _SCALES[1:], tf.int32))
+    return tf.switch_case(choice, [functools.partial(decoder, scale) for scale in _SCALES])
+
+
+def inception_box(
+    shape: Tensor, min_area: float, size: tuple[int, int], seed: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Where a random crop begins and its extent, as `tf.slice` takes them; the whole image if none fits."""
+    aspect = size[1] / size[0]
+    begin, extent, _ = tf.raw_ops.StatelessSampleDistortedBoundingBox(
+        image_size=shape,
+        bounding_boxes=np.zeros((0, 0, 4), np.float32),
+        min_object_covered=0.0,
+        seed=seed,
+        aspect_ratio_range=(aspect * 3 / 4, aspect * 4 / 3),
+        area_range=(min_area, 1.0),
+        use_image_if_no_bounding_boxes=True,
+    )
+    return begin, extent
+
+
+def _inception_crop(pixels: Tensor, view: Augmentation, size: tuple[int, int], seed: Tensor) -> Tensor:
+    crop = tf.slice(pixels, *inception_box(tf.shape(pixels), view.min_area, size, seed))
+    crop.set_shape([None, None, pixels.shape[2]])
+    return crop
+
+
+def _decode_crop(content: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
+    """Decodes only the part of a JPEG that the crop needs."""
+    begin, extent = inception_box(
+        tf.image.extract_jpeg_shape(content), view.min_area, preprocessing.size, seed
+    )
+    window = tf.gather(tf.concat([begin, extent], 0), [0, 1, 3, 4])
+
+    def crop_at(scale: int) -> Tensor:
+        scaled = window
+        if scale > 1:
+            start, stop = ((edge + scale // 2) // scale for edge in (window[:2], window[:2] + window[2:]))
+            scaled = tf.concat([start, stop - start], 0)
+        return tf.io.decode_and_crop_jpeg(content, scaled, preprocessing.channels, ratio=scale, **_JPEG)
+
+    return _at_reduced_scale(crop_at, extent[:2], preprocessing.size) if view.fast_decode else crop_at(1)
+
+
+def _crop(pixels: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
+    size = preprocessing.size
+    if view.crop == "inception":
+        return resize(
+            _inception_crop(pixels, view, size, seed), size, view.interpolation, view.antialias_above
+        )
+    if view.crop == "resize_crop":
+        larger = images.enlarged(size, view.crop_fraction)
+        return _window(resize(pixels, larger, view.interpolation, view.antialias_above), larger, size, seed)
+    pixels = _fit(pixels, preprocessing)
+    if view.crop == "none":
+        return pixels
+    padded = tf.pad(pixels, [[view.padding] * 2, [view.padding] * 2, [0, 0]])
+    return _window(padded, (size[0] + 2 * view.padding, size[1] + 2 * view.padding), size, seed)
+
+
+def _window(pixels: Tensor, larger: tuple[int, int], size: tuple[int, int], seed: Tensor) -> Tensor:
+    choices = [larger[0] - size[0] + 1, larger[1] - size[1] + 1, 1]
+    return tf.slice(pixels, tf.gather(seed, [0, 1, 0]) % choices, np.array([*size, -1], np.int64))
+
+
+def _fit(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """`images.fit`, to within a level of rounding, without holding the interpreter's lock."""
+    size = preprocessing.size
+
+    def fitted() -> Tensor:
+        shape = tf.shape(pixels)[:2]
+        larger = tf.constant(images.enlarged(size, preprocessing.crop_fraction))
+        if preprocessing.resize == "short_side":
+            larger = tf.maximum(larger, larger[::-1] * shape // shape[::-1])
+        corner = tf.round(tf.cast(larger - size, tf.float32) / 2)
+        return _filtered(
+            pixels, size, tf.cast(larger / shape, tf.float32), -corner, preprocessing.interpolation
+        )
+
+    if preprocessing.crop_fraction < 1:
+        return fitted()
+    return tf.cond(tf.reduce_all(tf.equal(tf.shape(pixels)[:2], size)), lambda: pixels, fitted)
+
+
+def resize(pixels: Tensor, size: tuple[int, int], interpolation: str, antialias_above: float) -> Tensor:
+    """Antialiasing costs several times a plain resize, so it is kept for images that shrink a lot."""
+
+    def filtered() -> Tensor:
+        scale = size / tf.cast(tf.shape(pixels)[:2], tf.float32)
+        return _filtered(pixels, size, scale, [0.0, 0.0], interpolation)
+
+    def plain() -> Tensor:
+        operation = tf.raw_ops.ResizeBilinear if interpolation == "bilinear" else tf.raw_ops.ResizeBicubic
+        floats = tf.cast(tf.expand_dims(pixels, 0), tf.float32)  # The kernel is vectorised for floats only.
+        resized = tf.squeeze(operation(images=floats, size=size, half_pixel_centers=True), 0)
+        return _rounded(resized, clip=interpolation == "bicubic")
+
+    if interpolation == "area":
+        return filtered()
+    limits = [int(min(antialias_above * length, 2**30)) for length in size]
+    return tf.cond(tf.reduce_any(tf.shape(pixels) > [*limits, 2**30]), filtered, plain)
+
+
+def _filtered(
+    pixels: Tensor, size: tuple[int, int], scale: Tensor, shift: Tensor, interpolation: str
+) -> Tensor:
+    resized = tf.raw_ops.ScaleAndTranslate(
+        images=tf.expand_dims(pixels, 0),
+        size=size,
+        scale=scale,
+        translation=shift,
+        kernel_type=_KERNELS[interpolation],
+        antialias=True,
+    )
+    return _rounded(tf.squeeze(resized, 0), clip=interpolation == "bicubic")
+
+
+def _rounded(values: Tensor, clip: bool = False) -> Tensor:
+    return tf.cast((tf.clip_by_value(values, 0.0, 255.0) if clip else values) + 0.5, tf.uint8)

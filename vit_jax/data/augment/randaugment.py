@@ -1,0 +1,84 @@
+"""RandAugment's two dialects: which operations there are, and what a magnitude means to each.
+
+"big_vision" is the original's: every drawn operation is applied, and a low magnitude is not always mild.
+"timm" is DeiT's `rand-m9-mstd0.5-inc1`: each is applied half the time, and harder as magnitude rises.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vit_jax.data.augment import pixel_ops as ops
+from vit_jax.data.libraries import tensorflow
+from vit_jax.data.specs import Augmentation, Preprocessing
+
+tf = tensorflow()
+Tensor = Any
+
+
+def apply(image: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
+    draws = tf.random.stateless_uniform([view.randaugment_ops, 5], seed)
+    magnitudes = tf.fill([view.randaugment_ops], float(view.randaugment_magnitude))
+    if view.randaugment_std:
+        magnitudes += view.randaugment_std * tf.random.stateless_normal([view.randaugment_ops], seed + 1)
+    timm = view.randaugment_style == "timm"
+    levels = tf.clip_by_value(magnitudes / 10, 0, max(view.randaugment_magnitude / 10, 1) if timm else 3)
+    for layer in range(view.randaugment_ops):
+        which, skips, flips, *place = tf.unstack(draws[layer])
+        named = operations(image, view, preprocessing, levels[layer], flips < 0.5, tf.stack(place))
+        index = tf.cast(which * len(named), tf.int32)
+        if timm:
+            index = tf.where(skips < 0.5, index, len(named))
+        shape = image.shape
+        image = tf.switch_case(index, list(named.values()), default=lambda image=image: image)
+        image.set_shape(shape)
+    return image
+
+
+def operations(
+    image: Tensor,
+    view: Augmentation,
+    preprocessing: Preprocessing,
+    level: Tensor,
+    negate: Tensor,
+    place: Tensor,
+) -> dict[str, Callable[[], Tensor]]:
+    """Each operation at `level` (magnitude / 10). `negate` and `place`, in [0, 1)², are its own draws."""
+    height, width, _ = image.shape
+    timm = view.randaugment_style == "timm"
+    signed = tf.where(negate, -level, level)
+    if timm:
+        fill = [min(round(255 * mean), 255) for mean in preprocessing.mean]
+        factor = tf.maximum(1 + 0.9 * signed, 0.1)
+        bits, threshold = 4 - tf.floor(4 * level), 256 - tf.floor(256 * level)
+        shift = 0.45 * signed
+    else:
+        fill = [128]
+        factor = 0.1 + 1.8 * level
+        bits, threshold = tf.floor(4 * level), tf.floor(256 * level)
+        shift = 100 / 224 * signed  # The original's distances are pixels of a 224-pixel image.
+
+    def affine(*matrix: Tensor) -> Tensor:
+        return ops.affine(image, matrix, fill, smooth=timm)
+
+    def cutout() -> Tensor:
+        reach = tf.cast(level * (40 * min(height, width) / 224), tf.int32)
+        return ops.cutout(image, tf.cast(place * [height, width], tf.int32), reach, fill)
+
+    named = {
+        "autocontrast": lambda: ops.autocontrast(image),
+        "equalise": lambda: ops.equalise(image),
+        "invert": lambda: ops.invert(image),
+        "posterise": lambda: ops.posterise(image, tf.clip_by_value(bits, 0, 8)),
+        "solarise": lambda: ops.solarise(image, threshold),
+        "solarise_add": lambda: ops.solarise_add(image, 110 * level),
+        "colour": lambda: ops.colour(image, factor),
+        "contrast": lambda: ops.contrast(image, factor),
+        "brightness": lambda: ops.brightness(image, factor),
+        "sharpness": lambda: ops.sharpness(image, factor),
+        "rotate": lambda: affine(*ops.rotation(30 * signed, height, width)),
+        "shear_x": lambda: affine(1, 0.3 * signed, 0, 0, 1, 0),
+        "shear_y": lambda: affine(1, 0, 0, 0.3 * signed, 1, 0),
+        "translate_x": lambda: affine(1, 0, shift * width, 0, 1, 0),
+        "translate_y": lambda: affine(1, 0, 0, 0, 1, shift * height),
+    }
+    return named if timm else {**named, "cutout": cutout}

@@ -1,0 +1,1 @@
+"""From a split to batches, for training and for evaluation."""

@@ -1,0 +1,275 @@
+"""Training batches, as a function of (seed, step): there is no iterator to save."""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data import images, order, threads
+from vit_jax.data.libraries import tensorflow, unconverted
+from vit_jax.data.pipeline import eval_input
+from vit_jax.data.pipeline.blocks import BlockOrder, BlockReader
+from vit_jax.data.sources.arrays import ArrayStore
+from vit_jax.data.sources.tfds import records
+from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.data.splits import Split, as_array, take
+from vit_jax.errors import RunFailed, UserError
+
+log = logging.getLogger(__name__)
+Batch = dict[str, Any]
+
+_REMOTE_STEPS = 4  # Batches fetched at once, to hide a bucket's latency.
+_REQUEST_PER_IMAGE = "A full shuffle asks the bucket for each image by itself, which is too slow for a pod. "
+_USE_BLOCKS = (
+    "--config.data.shuffle=blocks reads many at once; a run that has begun also needs"
+    " --config.allow_changes=True, since its order changes."
+)
+_PREPARE_AGAIN = "`vit-jax data prepare` stores the images in a random order, so that many are read at once."
+
+
+class Batches:
+    """An endless iterator of batches. `close` stops its threads, as does the end of the program."""
+
+    def __init__(self, batches: Generator[Batch, None, None], look: Callable[[Batch], None] | None = None):
+        self._batches, self._look = batches, look
+        self._finalizer = weakref.finalize(self, _close, batches)
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Batch:
+        batch = next(self._batches)
+        if self._look:
+            self._look(batch)
+        return batch
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _close(batches: Generator[Batch, None, None]) -> None:
+    # A generator that another thread is inside cannot be closed; it goes when that thread lets go.
+    if not batches.gi_running:  # type: ignore[attr-defined]
+        batches.close()
+
+
+def choose_shuffle(
+    split: Split, views: Sequence[Augmentation], batch_size: int, requested: str = "auto"
+) -> str:
+    """Resolves `data.shuffle`. Where the data lies plays no part, so that moving it changes no result."""
+    store = split.store
+    can_use_blocks = store.contiguous and store.shuffled
+    if requested == "blocks" and not can_use_blocks:
+        raise UserError(
+            "data.shuffle=blocks needs ArrayRecord shards that are stored in a random order. Write them with"
+            " `vit-jax data prepare`, or use data.shuffle=auto."
+        )
+    if requested != "auto":
+        return requested
+    is_large = BlockOrder(split.count, _distinct(batch_size, views)).has_room
+    return "blocks" if can_use_blocks and is_large and not store.as_arrays() else "full"
+
+
+def _distinct(batch_size: int, views: Sequence[Augmentation]) -> int:
+    return -(-batch_size // max(view.repeats for view in views))
+
+
+def train_batches(
+    split: Split,
+    views: Sequence[Augmentation],
+    preprocessing: Preprocessing,
+    *,
+    batch_size: int,
+    seed: int,
+    start_step: int = 0,
+    host: int = 0,
+    num_hosts: int = 1,
+    shuffle: str = "auto",
+) -> Batches:
+    """This host's rows of each global batch from `start_step` on: uint8 views, label and index.
+
+    With random access the global batch is the same for any number of hosts. Without, each host shuffles
+    its own share of the files, and the batches are the same for the same number of hosts.
+    """
+    rows = order.host_rows(batch_size, host, num_hosts)
+    if not views:
+        raise ValueError("At least one view is needed.")
+    if split.count < (1 if split.random_access else num_hosts):
+        raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
+    in_blocks = choose_shuffle(split, views, batch_size, shuffle) == "blocks"
+    given, split = split, split.scaled_for(preprocessing)
+    if arrays := split.store.as_arrays():
+        arrays.multi_label = split.store.multi_label
+        split = Split(arrays, split.ids)
+    feed = _Feed(split, views, preprocessing, batch_size, seed, rows, in_blocks)
+    batches = feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step)
+    return Batches(batches, lambda batch: given.warn_if_blank(batch["views"][0], preprocessing))
+
+
+class _Feed:
+    def __init__(
+        self,
+        split: Split,
+        views: Sequence[Augmentation],
+        preprocessing: Preprocessing,
+        batch_size: int,
+        seed: int,
+        rows: range,
+        in_blocks: bool,
+    ):
+        self.split = split
+        self.views = views
+        self.preprocessing = preprocessing
+        self.batch_size = batch_size
+        self.seed = seed
+        self.rows = rows
+        self.repeats = max(view.repeats for view in views)
+        plan, store = BlockOrder(split.count, _distinct(batch_size, views), seed), split.store
+        self.plan = plan if in_blocks else None
+        self.reader = BlockReader(split, plan, rows) if in_blocks and store.contiguous else None
+        self.held: dict[str, np.ndarray] | None = None
+        if store.remote and store.contiguous and not in_blocks:
+            if plan.has_room:
+                log.warning(_REQUEST_PER_IMAGE + (_USE_BLOCKS if store.shuffled else _PREPARE_AGAIN))
+            else:  # No more than the blocks of one global batch would be.
+                self.held = store.rows(as_array(split.ids))
+
+    def positions(self, step: int) -> np.ndarray:
+        if self.plan:
+            return self.plan.positions(self.rows, step)
+        count, size = self.split.count, self.batch_size
+        return order.batch_positions(
+            self.rows, step, count=count, batch_size=size, repeats=self.repeats, seed=self.seed
+        )
+
+    def seeds(self, step: int) -> dict[str, np.ndarray]:
+        return {"seeds": order.view_seeds(self.rows, step, views=len(self.views), seed=self.seed)}
+
+    def read(self, step: int) -> dict[str, np.ndarray]:
+        positions = self.positions(step)
+        if self.reader:
+            rows = self.reader.read(step)
+        elif self.held:
+            rows = {name: values[positions] for name, values in self.held.items()}
+        else:
+            rows = self.split.store.rows(take(self.split.ids, positions))
+        return {**rows, **self.seeds(step), "index": positions.astype(np.int32)}
+
+    def only_gathers(self) -> bool:
+        """Whether batches are rows of an array, at most shifted, which NumPy does a batch at a time."""
+        store = self.split.store
+        return (
+            isinstance(store, ArrayStore)
+            and images.is_prepared(store.shape, self.preprocessing)
+            and all(view.crop in ("none", "pad") and not view.randaugment_ops for view in self.views)
+        )
+
+    def gathered(self, start_step: int) -> Generator[Batch, None, None]:
+        for step in itertools.count(start_step):
+            rows = self.read(step)
+            views = tuple(
+                _shift(rows["pixels"], view.padding, rows["seeds"][:, number])
+                if view.crop == "pad"
+                else rows["pixels"]
+                for number, view in enumerate(self.views)
+            )
+            yield {"views": views, "label": self.split.shape_labels(rows["label"]), "index": rows["index"]}
+
+    def decoded(self, start_step: int) -> Generator[Batch, None, None]:
+        tf = tensorflow()
+        step = start_step
+        try:
+            for batch in self._dataset(start_step):
+                # `numpy()` would copy the pixels.
+                batch = tf.nest.map_structure(lambda tensor: np.asarray(memoryview(tensor)), batch)
+                yield {**batch, "label": self.split.shape_labels(batch["label"])}
+                step += 1
+        except (tf.errors.OpError, images.UnreadableImage) as error:
+            if self.split.random_access:  # Decoding the batch again names the file.
+                list(eval_input.map_pictures(self.split.select(self.positions(step)), lambda _: None))
+            reason = records.summarise(error) if isinstance(error, tf.errors.OpError) else error
+            raise RunFailed(f"The batch for step {step} could not be read: {reason}") from None
+        finally:
+            if self.reader:
+                self.reader.close()
+
+    def _dataset(self, start_step: int) -> Any:
+        from vit_jax.data.augment import crops
+
+        tf = tensorflow()
+        store = self.split.store
+
+        def prepare(row: dict[str, Any]) -> Batch:
+            example = store.parse(row)
+            views = crops.make_views(example, store.picture, self.views, self.preprocessing, row["seeds"])
+            return {"views": views, "label": example["label"], "index": row["index"]}
+
+        if store.random_access:
+            at_once = _REMOTE_STEPS if store.remote and not self.reader else None
+            rows = _by_step(self.read, start_step, at_once, in_turn=bool(self.reader))
+        else:
+            rows = self._streamed(start_step)
+        # In a fixed order, one large photo holds up those behind it. AUTOTUNE's one a core then idles cores.
+        prepared = rows.unbatch().map(unconverted(prepare), 8 * threads.cores())
+        options = tf.data.Options()
+        options.deterministic = True
+        # Every stage's parallelism is fixed, and closing would wait out the tuner's sleep of up to a minute.
+        options.autotune.enabled = False
+        options.threading.max_intra_op_parallelism = 1
+        options.threading.private_threadpool_size = threads.cores() + (_REMOTE_STEPS if store.remote else 0)
+        # Parallel stages read ahead too, and unlike `prefetch` they do not shout on stderr whenever a
+        # compilation or an evaluation keeps a batch waiting.
+        options.experimental_optimization.inject_prefetch = False
+        return prepared.batch(len(self.rows), drop_remainder=True, num_parallel_calls=2).with_options(options)
+
+    def _streamed(self, start_step: int) -> Any:
+        tf = tensorflow()
+        first, last = (self.split.count * row // self.batch_size for row in (self.rows.start, self.rows.stop))
+        distinct = -(-len(self.rows) // self.repeats)
+        copies = np.arange(len(self.rows)) % distinct
+        host_seed = int(order.below(order.hash_numbers(self.seed, self.rows.start), 2**62)[0])
+        stream = self.split.store.stream(
+            self.split.ids[first:last], seed=host_seed, skip=start_step * distinct
+        )
+
+        def combine(rows: dict[str, Any], seeds: dict[str, Any]) -> dict[str, Any]:
+            if self.repeats > 1:
+                rows = {key: tf.gather(value, copies) for key, value in rows.items()}
+            return {**rows, **seeds, "index": rows["index"] + first}
+
+        batches = stream.batch(distinct, drop_remainder=True)
+        return tf.data.Dataset.zip(batches, _by_step(self.seeds, start_step)).map(unconverted(combine))
+
+
+def _by_step(
+    function: Callable[[int], dict[str, np.ndarray]],
+    start_step: int,
+    at_once: int | None = None,
+    in_turn: bool = False,
+) -> Any:
+    """The tf.data.Dataset of `function(step)`, for every step from `start_step`.
+
+    Unless it must be called `in_turn`, tf.data may call it from several threads whatever `at_once` says.
+    """
+    tf = tensorflow()
+    first = function(start_step)
+    shapes = {key: value.shape for key, value in first.items()}
+    dtypes = [tf.string if value.dtype == object else tf.as_dtype(value.dtype) for value in first.values()]
+
+    def call(step: Any) -> dict[str, Any]:
+        values = tf.numpy_function(
+            lambda at: list(function(int(at)).values()), [step], dtypes, stateful=in_turn
+        )
+        return {key: tf.ensure_shape(value, shapes[key]) for key, value in zip(shapes, values, strict=True)}
+
+    return tf.data.Dataset.range(start_step, 2**62).map(unconverted(call), at_once)
+
+
+def _shift(pixels: np.ndarray, padding: int, seeds: np.ndarray) -> np.ndarray:
+    padded = np.pad(pixels, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
+    top, left = (seeds % (2 * padding + 1)).T
+    return windows[np.arange(len(pixels)), top, left, 0]

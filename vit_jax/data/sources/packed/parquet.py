@@ -1,0 +1,117 @@
+"""Indexes a Parquet file of images, as Hugging Face's `datasets` writes it or with a column of bytes."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+from pyarrow import types
+
+from vit_jax import storage
+from vit_jax.data.sources.packed import extents, index, inventory
+from vit_jax.data.sources.packed.inventory import Pack
+from vit_jax.errors import UserError, unknown
+
+_ROWS = 64
+
+
+@contextlib.contextmanager
+def _explained(pack: Pack) -> Iterator[None]:
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError) as error:
+        raise inventory.damaged(pack.path, error) from None
+
+
+class Table:
+    """One file's columns. Making it reads only the footer."""
+
+    def __init__(self, pack: Pack, keys: index.Keys):
+        self._pack = pack
+        with _explained(pack):
+            # Without a buffer of its own, Arrow reads a row group's whole column, which may be gigabytes.
+            self._file = pyarrow.parquet.ParquetFile(
+                extents.open_range(pack.path, 0, pack.size, buffer=2**16),
+                buffer_size=8 * 2**20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+        schema = self._file.schema_arrow
+        self._names = _class_names(schema.metadata)
+        self.fields = [field.name for field in schema if _could_be_label(field.type)]
+        pictures = [field.name for field in schema if _could_be_image(field.type)]
+        image = self._choose("image", keys.image, pictures, ("image", "img"), pictures)
+        if image is None:
+            raise UserError(f"{pack.path} has no column of images. It has: {', '.join(schema.names)}.")
+        self._image = image
+        declared = [name for name in self.fields if name in self._names]
+        self.label = self._choose("label", keys.label, self.fields, index.USUAL_LABELS, declared)
+
+    def _choose(
+        self, what: str, given: str | None, possible: list[str], usual: tuple[str, ...], likely: list[str]
+    ) -> str | None:
+        if given and given not in possible:
+            raise unknown(f"--{what}_key for {self._pack.path}", given, possible)
+        choices = [given] if given else [name for name in possible if name.casefold() in usual] or likely
+        if len(choices) > 1:
+            raise UserError(
+                f"{self._pack.path} has several columns that could be the {what}: {', '.join(choices)}. "
+                f"Choose one with --{what}_key."
+            )
+        return choices[0] if choices else None
+
+    def labels(self) -> list[Any] | None:
+        with _explained(self._pack):
+            return self._file.read([self.label], use_threads=False)[0].to_pylist() if self.label else None
+
+    def _images(self) -> Iterator[index.Found]:
+        with _explained(self._pack):
+            # Group by group, because one reader for all of them keeps what it has read.
+            batches = (
+                batch
+                for group in range(self._file.num_row_groups)
+                for batch in self._file.iter_batches(_ROWS, [group], [self._image], use_threads=False)
+            )
+            for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
+                content, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+                if content is None and path:
+                    raise UserError(
+                        f"{self._pack.path} has only the path of the image {path}, and not its bytes. List "
+                        "the paths and labels in a CSV file, and prepare that."
+                    )
+                yield index.Found(path or f"{self._pack.name}[{row}]", content or b"")
+
+    def read(self, spool: storage.Path) -> index.Index:
+        found = index.collect(self._images(), spool)
+        found.labels, found.fields = self.labels(), self.fields
+        found.class_names = self._names.get(self.label or "")
+        return found
+
+
+def _is_bytes(kind: Any) -> bool:
+    return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
+
+
+def _could_be_image(kind: Any) -> bool:
+    if types.is_struct(kind):
+        return any(field.name == "bytes" and _is_bytes(field.type) for field in kind)
+    return _is_bytes(kind)
+
+
+def _could_be_label(kind: Any) -> bool:
+    kind = getattr(kind, "value_type", kind)  # Of a list, or of a dictionary-encoded column.
+    tests = (types.is_integer, types.is_boolean, types.is_string, types.is_large_string, types.is_string_view)
+    return any(test(kind) for test in tests)
+
+
+def _class_names(metadata: dict[bytes, bytes] | None) -> dict[str, list[str]]:
+    """The names of each ClassLabel column, alone or in a list."""
+    described = json.loads((metadata or {}).get(b"huggingface", b"{}"))
+    found = {}
+    for column, feature in described.get("info", {}).get("features", {}).items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
+            found[column] = [str(name) for name in feature["names"]]
+    return found

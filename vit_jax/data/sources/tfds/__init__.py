@@ -1,0 +1,1 @@
+"""TensorFlow Datasets: finding, reading and writing its records."""

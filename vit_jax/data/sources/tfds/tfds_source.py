@@ -1,0 +1,345 @@
+"""TFDS data sets that have been prepared, as TFRecord or ArrayRecord. Nothing is downloaded."""
+
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data import images, order
+from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
+from vit_jax.data.sources.arrays import ArrayStore
+from vit_jax.data.sources.tfds import derived, records, tfds_builders
+from vit_jax.data.specs import SourceSpec
+from vit_jax.data.splits import (
+    ROLE_NAMES,
+    Encoding,
+    Example,
+    Ids,
+    NoLabels,
+    Source,
+    Split,
+    Store,
+    as_array,
+    numbered_classes,
+)
+from vit_jax.errors import UserError, unknown
+
+_SHUFFLE_BYTES = 2 * 2**30
+_DECODED_BYTES = 256 * 2**20  # Small images of one shape, such as CIFAR's, are decoded once up to this.
+_PARSE_BATCH = 256
+_FEW_RECORDS = 100_000  # Whose labels take a few seconds to read.
+_SAMPLED_RECORDS, _STRETCHES = 256, 8  # Read to see whether the stored order is random.
+_REMOTE_READS = 4  # Of that many records each, at once.
+
+
+class Schema:
+    """Where a data set's records keep the image and the label."""
+
+    def __init__(self, info: Any, spec: SourceSpec, need_labels: bool):
+        tfds = tensorflow_datasets()
+        self._features = dict(_leaves(info.features))
+        self._specs = info.features.tf_example_spec
+        self._name = spec.source
+        self.check_order = spec.layout == "auto"
+        supervised = [key for key in (info.supervised_keys or ())[:2] if isinstance(key, str)]
+        pictures = [
+            key
+            for key, (feature, listed) in self._features.items()
+            if isinstance(feature, tfds.features.Image) and not listed
+        ]
+        if not pictures:
+            raise UserError(f"{spec.source} has no image feature. It has: {', '.join(self._features)}.")
+        self._image_key = next(key for key in ("image", *supervised, *pictures) if key in pictures)
+        image = self._features[self._image_key][0]
+        self.channels = 1 if image.shape[-1] == 1 else 3
+        self._plain = image.np_dtype == np.uint8 and image.shape[-1] in (1, 3)
+        self.fixed_shape = tuple(image.shape) if self._plain and None not in image.shape else None
+        self.derived: derived.DerivedLabel | None = None
+        self._label_key = self._choose_label(spec, supervised, need_labels)
+        self.multi_label = self._label_key is not None and self._features[self._label_key][1]
+        metadata = {} if info.metadata is None else dict(info.metadata.items())  # `items` loads it.
+        self._max_labels = int(metadata.get("max_labels", spec.max_labels))
+        self.prepared_range = tuple(metadata.get("pixel_range", ())) or None
+        self.class_names = self._class_names(spec)
+
+    def _choose_label(self, spec: SourceSpec, supervised: list[str], need_labels: bool) -> str | None:
+        tfds = tensorflow_datasets()
+        whole_numbers = [
+            key
+            for key, (feature, _) in self._features.items()
+            if feature.shape == () and np.issubdtype(feature.np_dtype, np.integer)
+        ]
+        if spec.label_key in whole_numbers:
+            return spec.label_key
+        if spec.label_key:
+            known = derived.registered()
+            usable = [name for name, label in known.items() if set(label.features) <= set(self._specs)]
+            if spec.label_key not in usable:
+                raise unknown(f"data.label_key for {spec.source}", spec.label_key, whole_numbers + usable)
+            self.derived = known[spec.label_key]
+            return None
+        classes = [k for k in whole_numbers if isinstance(self._features[k][0], tfds.features.ClassLabel)]
+        usual = [key for key in (*supervised[1:], "label", "labels") if key in whole_numbers]
+        key = next(iter(usual or (classes if len(classes) == 1 else [])), None)
+        if need_labels and key is None:
+            choices = f" Set data.label_key to one of: {', '.join(whole_numbers)}." if whole_numbers else ""
+            raise NoLabels(f"{spec.source} has no feature that is plainly its label.{choices}")
+        return key if need_labels or key in classes else None
+
+    def _class_names(self, spec: SourceSpec) -> tuple[str, ...]:
+        if self.derived:
+            return numbered_classes(self.derived.num_classes)
+        if self._label_key is None:
+            return ()
+        feature = self._features[self._label_key][0]
+        if getattr(feature, "num_classes", None):
+            return tuple(feature.names)
+        if not spec.num_classes:
+            raise UserError(
+                f"{spec.source} does not say how many classes {self._label_key!r} has. Set data.num_classes."
+            )
+        return numbered_classes(spec.num_classes)
+
+    def describe(self) -> str:
+        label = self._label_key or (self.derived and ", ".join(self.derived.features))
+        return f"Features: images {self._image_key!r}{f'; labels {label!r}' if label else ''}."
+
+    def identity(self) -> str:
+        return f"{self._image_key} {self._label_key} {self.derived and self.derived.features}"
+
+    def parse(self, record: Any) -> dict[str, Any]:
+        tf = tensorflow()
+        label_keys = self.derived.features if self.derived else [self._label_key] if self._label_key else []
+        values = tf.io.parse_single_example(
+            record, {k: self._specs[k] for k in (self._image_key, *label_keys)}
+        )
+        content = values[self._image_key]
+        encoding = tf.constant(int(Encoding.OTHER))
+        if self._plain and not (self.derived and self.derived.image):
+            start = tf.strings.substr(content, 0, 2)
+            matches = tf.cast(tf.equal(start, [b"\xff\xd8", b"\x89P"]), tf.int32)
+            encoding = tf.reduce_sum(matches * [int(Encoding.JPEG), int(Encoding.PNG)])
+        return {"content": content, "encoding": encoding, "label": self._label(values)}
+
+    def _label(self, values: dict[str, Any]) -> Any:
+        tf = tensorflow()
+        if rule := self.derived:
+
+            def compute(*arrays: np.ndarray) -> np.int32:
+                return np.int32(rule.label(dict(zip(rule.features, arrays, strict=True))))
+
+            inputs = [values[key] for key in rule.features]
+            return tf.ensure_shape(tf.numpy_function(compute, inputs, tf.int32, stateful=False), [])
+        if self._label_key is None:
+            return tf.constant(-1)
+        label = tf.cast(values[self._label_key], tf.int32)
+        if not self.multi_label:
+            return label
+        spare = self._max_labels - tf.size(label)
+        message = f"An example of {self._name} has more than {self._max_labels} labels: raise data.max_labels"
+        with tf.control_dependencies([tf.debugging.Assert(spare >= 0, [message])]):
+            return tf.ensure_shape(tf.pad(label, [[0, spare]], constant_values=-1), [self._max_labels])
+
+
+def _leaves(feature: Any, key: str = "", listed: bool = False) -> Iterator[tuple[str, tuple[Any, bool]]]:
+    """Each feature by its path, and whether it is inside a sequence."""
+    kinds = tensorflow_datasets().features
+    if isinstance(feature, kinds.Sequence):
+        yield from _leaves(feature.feature, key, True)
+    elif isinstance(feature, kinds.FeaturesDict):
+        for name, child in feature.items():
+            yield from _leaves(child, f"{key}/{name}" if key else name, listed)
+    else:
+        yield key, (feature, listed)
+
+
+class TfdsStore(Store):
+    def __init__(self, info: Any, split: str, schema: Schema, shuffle_buffer: int | None):
+        self._shards = records.Shards(info.splits[split].file_instructions)
+        self._schema = schema
+        self._identity = f"{info.full_name} {info.description} {int(info.dataset_size)} {schema.identity()}"
+        self._shuffle_buffer = shuffle_buffer
+        self.count = self._shards.count
+        self.remote = self._shards.remote
+        # Two splits joined, as in "train+validation", are not one random order.
+        self._said_to_be_shuffled = not info.disable_shuffling and "+" not in split
+        self.whole = self  # The split that this is a slice of.
+        self.labels_at_hand = not self.remote and self.count <= _FEW_RECORDS and self._is_small()
+        self.pixel_range, self.range_is_settled = schema.prepared_range, bool(schema.prepared_range)
+        self._records: records.ArrayRecords | records.HeldRecords | None = None
+        if info.file_format is not None and info.file_format.value == "array_record":
+            self._records = records.ArrayRecords(self._shards)
+        elif self._is_small():
+            self._records = records.HeldRecords(self._shards)
+        self.random_access = self._records is not None
+        self.contiguous = isinstance(self._records, records.ArrayRecords)
+        self.stores_pictures = not (schema.derived and schema.derived.image)
+        self._decoded: ArrayStore | None = None
+
+    def _is_small(self) -> bool:
+        return self.count * self._shards.record_bytes <= records.IN_MEMORY_BYTES
+
+    @property
+    def shuffled(self) -> bool:  # type: ignore[override]
+        return self._said_to_be_shuffled and not self.whole.is_grouped
+
+    @functools.cached_property
+    def is_grouped(self) -> bool:
+        """Whether neighbouring records share classes. Metadata written for foreign files does not say."""
+        if len(self._schema.class_names) < 2 or not self._schema.check_order:
+            return False
+        spread = np.arange(_STRETCHES) * self.count // _STRETCHES
+        # In a stream, only the start of a file is quick to reach.
+        at_hand = spread if self.random_access else self._shards.starts[self._shards.locate(spread)[0]]
+        for starts in (at_hand, spread):
+            length = _SAMPLED_RECORDS // len(set(starts))
+            ids = np.unique(np.minimum(np.add.outer(starts, np.arange(length)), self.count - 1))
+            try:
+                labels = self.labels(ids).reshape(len(ids), -1)[:, 0]
+            except UserError:
+                if self.remote:
+                    raise
+                return False  # Whoever needs a damaged file will say so.
+            if len(set(labels)) > 1:
+                break
+        return order.is_grouped(labels)
+
+    def key(self, id_: int) -> str:
+        return self._shards.key(id_)
+
+    def same_examples(self, other: Store, ids: Ids) -> np.ndarray:
+        assert isinstance(other, TfdsStore)
+        return self._shards.translate(other._shards, ids)
+
+    def find(self, keys: Collection[str]) -> np.ndarray:
+        return self._shards.find(keys)
+
+    def digest(self) -> bytes:
+        return hashlib.sha256((self._identity + self._shards.describe()).encode()).digest()
+
+    def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        assert self._records is not None
+        return {"record": self._records.read(ids)}
+
+    def parse(self, row: dict[str, Any]) -> dict[str, Any]:
+        return self._schema.parse(row["record"])
+
+    def stream(self, ids: Ids, *, seed: int, skip: int) -> Any:
+        buffer = self._shuffle_buffer or max(int(_SHUFFLE_BYTES / self._shards.record_bytes), 1)
+        return records.shuffled(self._shards, ids, seed=seed, skip=skip, buffer=buffer)
+
+    def _parsed(self, ids: Ids, decode: bool = False) -> Iterator[dict[str, np.ndarray]]:
+        """Batches of index, content and label."""
+        tf = tensorflow()
+        if not len(ids):
+            return
+        if not self.random_access:
+            rows = records.in_order(self._shards, ids)
+        else:
+            self.rows(as_array(ids[:1]))  # A missing file is better reported from here than from a graph.
+
+            def read(index: Any) -> dict[str, Any]:
+                record = tf.numpy_function(
+                    lambda at: self.rows(as_array(ids[at[0] : at[-1] + 1]))["record"],
+                    [index],
+                    tf.string,
+                    stateful=False,
+                )
+                return {"index": index, "record": tf.ensure_shape(record, [None])}
+
+            stretches = tf.data.Dataset.range(len(ids)).batch(_PARSE_BATCH)
+            rows = stretches.map(unconverted(read), _REMOTE_READS if self.remote else None).unbatch()
+
+        def parse(row: dict[str, Any]) -> dict[str, Any]:
+            from vit_jax.data.augment import crops
+
+            example = self.parse(row)
+            content = (
+                crops.decode(example, self.picture, self._schema.channels) if decode else example["content"]
+            )
+            return {"index": row["index"], "content": content, "label": example["label"]}
+
+        yield from records.iterate(rows.map(unconverted(parse)).batch(_PARSE_BATCH))
+
+    def as_arrays(self) -> ArrayStore | None:
+        shape = self._schema.fixed_shape
+        if self._decoded or not shape or not self.random_access or self._schema.derived:
+            return self._decoded
+        if self.count * math.prod(shape) <= _DECODED_BYTES:
+            pixels, labels = np.empty((self.count, *shape), np.uint8), []
+            for batch in self._parsed(range(self.count), decode=True):
+                pixels[batch["index"]] = batch["content"]
+                labels.append(batch["label"])
+            self._decoded = ArrayStore("decoded", pixels, np.concatenate(labels), checksum=0)
+        return self._decoded
+
+    def labels(self, ids: Ids) -> np.ndarray:
+        batches = [(batch["index"], batch["label"]) for batch in self._parsed(ids)]
+        if not batches:
+            return np.empty(0, np.int32)
+        index, labels = map(np.concatenate, zip(*batches, strict=True))
+        return labels[np.argsort(index)]
+
+    def examples(self, ids: Ids) -> Iterator[Example]:
+        for batch in self._parsed(ids):
+            yield from map(Example, batch["index"].tolist(), batch["content"], batch["label"])
+
+    def picture(self, content: bytes) -> images.Picture:
+        # TFDS defines its pixels without EXIF rotation, and published figures rest on that.
+        picture = images.open_image(content, upright=False, pixel_range=self.pixel_range)
+        if self._schema.derived and self._schema.derived.image:
+            pixels = self._schema.derived.image(images.to_array(picture, self._schema.channels))
+            return np.asarray(pixels, np.uint8)
+        return picture
+
+
+def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source:
+    """Opens `tfds:NAME`, or the data set whose files are in `folder`."""
+    info = tfds_builders.open_prepared(spec, folder).info
+    if info.file_format is not None and info.file_format.value not in ("tfrecord", "array_record"):
+        raise UserError(
+            f"{spec.source} is stored as {info.file_format.value}. Prepare it as tfrecord or array_record."
+        )
+    schema = Schema(info, spec, need_labels)
+    asked = [text for text in (spec.train_split, spec.validation_split, spec.test_split) if text]
+    stores, notes = {}, []
+    usual = [name for name in info.splits if any(name in names for names in ROLE_NAMES.values())]
+    for name in dict.fromkeys([*(usual or info.splits), *asked]):
+        for part in name.split("+"):
+            if (base := re.sub(r"\[.*\]$", "", part.strip())) not in (*info.splits, "all"):
+                raise unknown(f"split of {spec.source}", base, info.splits)
+        try:
+            stores[name] = TfdsStore(info, name, schema, spec.shuffle_buffer)
+        except UserError:
+            raise
+        except (ValueError, AssertionError, KeyError) as error:
+            raise UserError(f"{name!r} is not a split of {spec.source}: {error}") from None
+    for name in set(ROLE_NAMES["test"]) & set(stores) - set(asked):
+        if schema.class_names and not schema.multi_label and _withholds_labels(stores[name]):
+            notes.append(f"The {name} split has no labels, so it is not used.")
+            del stores[name]
+    sliced = {name: name.partition("[")[0] for name in stores if "[" in name and "+" not in name}
+    for name, base in sliced.items():
+        stores[name].whole = stores.get(base) or TfdsStore(info, base, schema, None)
+    # Holdouts and epochs with random access shuffle for themselves. Slices and streams cannot.
+    trained = [name for name in stores if name == spec.train_split or name in ROLE_NAMES["train"]]
+    at_risk = [
+        name for name in stores if name in sliced or (name in trained and not stores[name].random_access)
+    ]
+    cautions = [
+        f"The records of {spec.source} are stored in the order of their classes, so a slice such as "
+        "train[:90%] takes whole classes, and a large TFRecord split is poorly shuffled. "
+        "`vit-jax data prepare` writes them in a random order."
+    ] * any(stores[name].whole.is_grouped for name in at_risk)
+    splits = {name: Split.whole(store) for name, store in stores.items()}
+    source = Source(spec.source, splits, schema.class_names, schema.channels, schema.multi_label)
+    return source.noting([schema.describe(), *notes], cautions)
+
+
+def _withholds_labels(store: TfdsStore) -> bool:
+    """ImageNet's test split, like those of other competitions, has -1 for every label."""
+    return store.count > 0 and bool((store.labels(range(min(store.count, 8))) < 0).all())

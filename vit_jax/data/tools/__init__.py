@@ -1,0 +1,1 @@
+"""The work behind `vit-jax data`: check, prepare and dedup."""

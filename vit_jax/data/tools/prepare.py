@@ -1,0 +1,349 @@
+"""Writes any source as a shuffled, sharded TFDS data set in ArrayRecord, which a pod can read."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from vit_jax import environment, outputs, storage
+from vit_jax.data import depth, images, listing, order, processes, sources
+from vit_jax.data.libraries import tensorflow_datasets
+from vit_jax.data.pipeline import eval_input
+from vit_jax.data.sources import audit
+from vit_jax.data.sources.arrays import ArrayStore
+from vit_jax.data.sources.files import FileStore
+from vit_jax.data.sources.packed import inventory, spooled
+from vit_jax.data.sources.packed.store import PackedStore, open_packs
+from vit_jax.data.sources.tfds import shard_writer
+from vit_jax.data.sources.tfds.shard_writer import Item
+from vit_jax.data.specs import SourceSpec
+from vit_jax.data.splits import Source, Split
+from vit_jax.errors import RunFailed, UserError, check_range
+
+logger = logging.getLogger(__name__)
+
+VERSION = "1.0.0"
+PLAN = "prepared_from.json"
+_RECEIPT = ".finished.json"
+_SHARD_BYTES = 512 * 2**20
+_MOST_SHARDS = 99_999  # Their names have five digits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    name: str
+    folder: str
+    counts: dict[str, int]
+    shards: dict[str, int]
+    num_classes: int = 0
+    skipped: int = 0  # Unreadable images.
+    held_out: bool = False  # Whether the validation split was taken out of the training images.
+
+
+def prepare(
+    source: Source,
+    out: storage.PathLike,
+    *,
+    name: str | None = None,
+    shards: int | None = None,
+    max_side: int | None = None,
+    scratch: storage.PathLike | None = None,
+) -> Prepared:
+    """Writes OUT/NAME/1.0.0. Running it again keeps the shards that are finished."""
+    target = _Target(out, name or listing.default_name(source.name), shards, max_side, scratch)
+    with target.writing():
+        return target.write(source)
+
+
+def prepare_spec(
+    spec: SourceSpec,
+    out: storage.PathLike,
+    *,
+    name: str | None = None,
+    shards: int | None = None,
+    max_side: int | None = None,
+    scratch: storage.PathLike | None = None,
+    image_key: str | None = None,
+) -> Prepared:
+    """`prepare` for a source that is not yet open, which may also be archives or Parquet files."""
+    target = _Target(out, name or listing.default_name(spec.source), shards, max_side, scratch)
+    source, image_key = None, image_key or spec.image_key
+    if not (packs := _packs_around(spec, target.folder)):
+        try:
+            source = sources.open_with_any_labels(spec)
+        except inventory.NeedsPreparing as packed:
+            packs = list(packed.packs)
+    with target.writing():
+        if source:
+            return target.write(source)
+        # Opening packs reads all of them, so what can be told from the listing is told first.
+        files = _digest([(pack.name, pack.size) for pack in packs])
+        request = _digest(packs, spec, image_key, shards, max_side, _excluded(spec))
+        target.refuse_others({"files": files, "max_side": max_side})
+        if done := target.finished(request):
+            return done
+        source = sources.with_roles(open_packs(spec, packs, target.scratch, image_key), spec)
+        return target.write(source, {"files": files}, request)
+
+
+def _packs_around(spec: SourceSpec, folder: storage.Path) -> list[inventory.Pack]:
+    """With --out inside the source, the finished data set must not pass for the source on a rerun."""
+    if spec.source.startswith("tfds:") or not spec.source:
+        return []
+    root = str(storage.as_path(spec.source))
+    if not str(folder).startswith(f"{root}/") or not (folder / PLAN).exists():
+        return []
+    found, others = listing.list_files(root)
+    outside = [file for file in others if not listing.join(root, file.path).startswith(f"{folder}/")]
+    return inventory.in_folder(root, len(found), outside)
+
+
+def _excluded(spec: SourceSpec) -> listing.File | None:
+    return listing.describe("", str(storage.as_path(spec.exclude))) if spec.exclude else None
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+
+
+class _Target:
+    """The data set's folder, and the scratch space that belongs to it."""
+
+    def __init__(
+        self,
+        out: storage.PathLike,
+        name: str,
+        shards: int | None,
+        max_side: int | None,
+        scratch: storage.PathLike | None,
+    ):
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise UserError(f"{name!r} cannot name a TFDS data set. Use lower-case letters, digits and _.")
+        check_range("--shards", 1 if shards is None else shards, 1, _MOST_SHARDS)
+        check_range("--max_side", 1 if max_side is None else max_side, 1)
+        self._name, self._shards, self._max_side = name, shards, max_side
+        self.folder = storage.as_path(out) / name / VERSION
+        if not (self.folder / PLAN).exists():  # A finished data set may be on a disk that is read-only.
+            self.refuse_others({})
+            outputs.check_writable(self.folder)
+        own = f"scratch-{name}-{_digest(str(self.folder))}"
+        cached = storage.as_path(environment.cache_dir("prepare") / own)
+        remote = storage.is_remote(self.folder)
+        self.scratch = (
+            storage.as_path(scratch) / own if scratch else cached if remote else self.folder / ".scratch"
+        )
+        # ArrayRecord writes only local files, and a rename does not cross disks.
+        self._staging = (
+            self.folder if not remote else cached if storage.is_remote(self.scratch) else self.scratch
+        )
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """The scratch space is kept after a failure, for the rerun."""
+        try:
+            yield
+            for folder in {self.scratch, self._staging} - {self.folder}:
+                if folder.exists():
+                    folder.rmtree()
+        except OSError as error:
+            raise RunFailed(
+                f"{self.folder} could not be written: {error}. Rerun the command to carry on."
+            ) from None
+
+    def refuse_others(self, plan: dict[str, Any]) -> dict[str, Any]:
+        """Refuses to mix shards with another data set's. Returns the plan of the run that began this one."""
+        folder = self.folder
+        if any(path.is_file() for path in (folder.parent.parent, folder.parent, folder)):
+            raise UserError(f"{folder} cannot be made, because a file is in the way. Choose another --out.")
+        if not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir()):
+            return {}
+        begun = storage.read_json(folder / PLAN) if (folder / PLAN).exists() else None
+        if not isinstance(begun, dict) or any(begun.get(key) != value for key, value in plan.items()):
+            raise UserError(
+                f"{folder} holds a data set made from other images or settings. Delete it, or choose another "
+                "--out or --name."
+            )
+        return begun
+
+    def finished(self, request: str) -> Prepared | None:
+        """The result of an earlier run with the same files and settings, if all that it wrote is there."""
+        if not (self.folder / _RECEIPT).exists():
+            return None
+        receipt = storage.read_json(self.folder / _RECEIPT)
+        if receipt["request"] != request or not set(receipt["files"]) <= self._present():
+            return None
+        return Prepared(**{**receipt["result"], "folder": str(self.folder)})
+
+    def _present(self) -> set[str]:
+        return {path.name for path in self.folder.iterdir()}
+
+    def write(
+        self, source: Source, plan: dict[str, Any] | None = None, request: str | None = None
+    ) -> Prepared:
+        if source.channels not in (1, 3):
+            raise UserError(
+                f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}."
+            )
+        plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self._max_side}
+        if source.pixel_range not in (None, (), (0, 1), (0, 255), (0, 65535)):
+            plan["pixel_range"] = list(source.pixel_range or ())
+        if any(map(_is_ordered_stream, source.splits.values())):
+            plan["streams"] = "shuffled"  # Version 0.1.0 left them in order.
+        logger.info("\n".join(audit.understood(source)))
+        writers = {role: _SplitWriter(source, split, self._max_side) for role, split in source.splits.items()}
+        next(iter(writers.values())).warn_if_blank(source.channels)
+        begun = self.refuse_others(plan).get("shards", {})
+        plan["shards"] = {
+            role: min(self._shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
+            for role, writer in writers.items()
+        }
+        self.refuse_others(plan)
+        storage.write_json(self.folder / PLAN, plan)
+        self._staging.mkdir(parents=True, exist_ok=True)
+        for left in self._staging.glob(f"{shard_writer.PARTIAL}*"):  # By a run that was killed.
+            left.rmtree()
+        lengths = {
+            role: self._write_split(writer, role, plan["shards"][role]) for role, writer in writers.items()
+        }
+        _write_metadata(source, self._name, self.folder, lengths, self._max_side)
+        counts = {role: split.count for role, split in source.splits.items()}
+        about = (source.num_classes, len(source.skipped), source.held_out)
+        done = Prepared(self._name, str(self.folder), counts, plan["shards"], *about)
+        if request:
+            files = sorted(name for name in self._present() if not name.startswith("."))
+            receipt = {"request": request, "files": files, "result": dataclasses.asdict(done)}
+            storage.write_json(self.folder / _RECEIPT, receipt)
+        return done
+
+    def _write_split(self, writer: "_SplitWriter", role: str, shards: int) -> tuple[list[int], int]:
+        """Returns each shard's length, and the bytes of them all."""
+        prefix, present = f"{self._name}-{role}", self._present()
+        bounds = (np.arange(shards + 1) * writer.count // shards).tolist()
+        paths = [
+            self.folder / f"{prefix}.array_record-{shard:05d}-of-{shards:05d}" for shard in range(shards)
+        ]
+        pending = {
+            str(path): range(start, stop)
+            for path, start, stop in zip(paths, bounds[:-1], bounds[1:], strict=True)
+            if path.name not in present
+        }
+        done = writer.count - sum(map(len, pending.values()))
+        with tqdm(
+            desc=prefix, total=writer.count, initial=done, unit=" images", disable=None, leave=False
+        ) as bar:
+            for count in writer.write(pending, str(self._staging), self.scratch / role) if pending else ():
+                bar.update(count)
+        return np.diff(bounds).tolist(), sum(path.stat().length for path in paths)
+
+
+def _is_ordered_stream(split: Split) -> bool:
+    return not split.random_access and not split.store.shuffled
+
+
+class _SplitWriter:
+    """Decides which example is each record of a split, and shares the shards among the cores."""
+
+    def __init__(self, source: Source, split: Split, max_side: int | None):
+        self.count, self._split, store = split.count, split, split.store
+        # The examples of these stores are only addresses, so other processes can be given them.
+        self._portable = type(store) in (FileStore, PackedStore)
+        self._encoder = shard_writer.Encoder(
+            source.channels,
+            source.labelled,
+            source.multi_label,
+            max_side,
+            None if self._portable else store.picture,
+            store.stores_pictures,
+            store.pixel_range,
+        )
+
+    @functools.cached_property
+    def _record_bytes(self) -> float:
+        sample = self._split.sample(0, min(self.count, 16))
+        return float(np.mean([len(self._encoder.record(item)) for item in _items(sample)]))
+
+    def warn_if_blank(self, channels: int) -> None:
+        """Scaling to 8 bits cannot be undone, so a poor range is pointed out before it is applied."""
+        sample = self._split.sample(0, min(self.count, 16)) if self._split.random_access else None
+        pictures = eval_input.map_pictures(sample or self._split, lambda p: images.to_array(p, channels))
+        depth.warn_if_blank([p for _, p in itertools.islice(pictures, 16)], self._split.store.pixel_range)
+
+    def count_shards(self) -> int:
+        return int(np.clip(np.ceil(self._record_bytes * self.count / _SHARD_BYTES), 1, _MOST_SHARDS))
+
+    def write(self, pending: dict[str, range], staging: str, scratch: storage.Path) -> Iterator[int]:
+        """Writes each path's stretch of the records, and yields its length."""
+        split = self._split
+        if _is_ordered_stream(split):
+            split = spooled.with_random_access(split, scratch)
+
+        def shard(path: str, records: range) -> shard_writer.Shard:
+            # One permutation of the whole split, so that every stretch of it is a fair sample.
+            shuffled = split.store.shuffled
+            items = _items(split.select(records if shuffled else order.permute(records, self.count, keys=1)))
+            sent = list(items) if self._portable else items
+            return shard_writer.Shard(path, sent, self._encoder, split.store.remote, staging)
+
+        size = self._record_bytes * sum(map(len, pending.values()))
+        # Each worker has one shard on the local disk, which may be small when the data set is in a bucket.
+        room = int(shutil.disk_usage(staging).free / (1.5 * size / len(pending)))
+        most = min(len(pending), room) if self._portable else 1
+        return processes.run(
+            shard_writer.write, itertools.starmap(shard, pending.items()), most=most, size=size
+        )
+
+
+def _items(split: Split) -> Iterator[Item]:
+    for position, content, label in split.examples():
+        yield Item(content, label, split.key_of(position), split.name_of(position))
+
+
+def _write_metadata(
+    source: Source,
+    name: str,
+    folder: storage.Path,
+    lengths: dict[str, tuple[list[int], int]],
+    max_side: int | None,
+) -> None:
+    """Written last, so that an unfinished data set does not open."""
+    tfds = tensorflow_datasets()
+    splits = source.splits.values()
+    sizes = {split.store.shape[:2] if isinstance(split.store, ArrayStore) else None for split in splits}
+    size = (None if len(sizes) > 1 or max_side else sizes.pop()) or (None, None)
+    features = {
+        "image": tfds.features.Image(shape=(*size, source.channels)),
+        "file_name": tfds.features.Text(),
+    }
+    # Prediction from the original files needs the scale on which they were stored here.
+    metadata: dict[str, Any] = {"pixel_range": list(source.pixel_range)} if source.pixel_range else {}
+    if source.labelled:
+        label = tfds.features.ClassLabel(names=list(source.class_names))
+        features["label"] = tfds.features.Sequence(label) if source.multi_label else label
+        if source.multi_label:
+            metadata["max_labels"] = max(split.select([0]).labels().shape[1] for split in splits)
+    identity = tfds.core.DatasetIdentity(name, tfds.core.Version(VERSION), str(folder), module_name="")
+    info = tfds.core.DatasetInfo(
+        builder=identity,
+        description=f"Prepared by vit-jax from a source with the fingerprint {source.fingerprint}.",
+        features=tfds.features.FeaturesDict(features),
+        supervised_keys=("image", "label") if source.labelled else None,
+        metadata=tfds.core.MetadataDict(metadata),
+        disable_shuffling=False,  # Readers rely on any stretch of the records being a random sample.
+    )
+    info.set_file_format("array_record")
+    template = tfds.core.ShardedFileTemplate(folder, dataset_name=name, filetype_suffix="array_record")
+    infos = [
+        tfds.core.SplitInfo(role, shard_lengths, num_bytes, template.replace(split=role))
+        for role, (shard_lengths, num_bytes) in lengths.items()
+    ]
+    info.set_splits(tfds.core.SplitDict(infos))
+    info.write_to_directory(folder)

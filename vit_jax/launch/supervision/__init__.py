@@ -1,0 +1,1 @@
+"""Keeps a launch running, and remembers it between commands."""

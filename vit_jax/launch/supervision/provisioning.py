@@ -1,0 +1,147 @@
+"""Gets a shard its slice, from one zone after another, and gives it back.
+
+Resources only ever exist in the saved `Progress.zone`, which changes after they have been deleted. So a
+supervisor may be killed at any point, and the next knows where to look.
+"""
+
+import collections
+import contextlib
+import itertools
+import logging
+
+from vit_jax import storage
+from vit_jax.launch.cloud.gcloud import CloudError
+from vit_jax.launch.cloud.plane import Phase, Sighting
+from vit_jax.launch.supervision import guard
+from vit_jax.launch.supervision import record as records
+from vit_jax.launch.supervision.record import Outcome
+from vit_jax.launch.supervision.shard import Shard
+
+CREATE_TRIES = 5
+DELETE_TRIES = 8
+IN_LINE_SECONDS = 1800.0  # In one zone's queue, when there are others to try.
+_LONGEST_WAIT = 10  # Polls.
+
+
+class Provisioner:
+    """As in the supervisor, a method that returns a number says how many polls to wait."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard, self.progress = shard, shard.progress
+        self.zones = shard.record.request.machines.zones
+        self._setbacks = 0  # Since the last slice was ready.
+        self._refusals: dict[str, list[CloudError]] = collections.defaultdict(list)  # In a row, by zone.
+
+    @property
+    def zone(self) -> str:
+        return self.progress.zone or self.zones[0]
+
+    def create(self) -> int:
+        shard, record, plane = self.shard, self.shard.record, self.shard.plane
+        if plane.boot_script:
+            script = guard.boot_script(record, plane, record.archive.stat().st_size)
+            storage.write_whole(plane.boot_script, script)
+        self.progress.requested, self.progress.requested_at = True, records.now()
+        shard.save()
+        shard.say(f"Creating {plane.name} ({plane.machines.tpu}) in {self.zone}.")
+        try:
+            plane.create()
+        except CloudError as error:
+            return self.failed(error)
+        return 0
+
+    def succeeded(self) -> None:
+        self._setbacks = 0
+        self._refusals.clear()
+
+    def failed(self, error: CloudError) -> int:
+        """Only what is wrong with the request itself can end a launch, and only if every zone says so."""
+        if error.no_capacity or error.passing or error.busy:
+            self._refusals[self.zone].clear()
+        else:
+            self._refusals[self.zone].append(error)
+        # A request that has worked before may only be waiting for the old slice's quota to return.
+        tries = CREATE_TRIES if self.progress.reached else 1
+        if all(len(self._refusals[zone]) >= tries for zone in self.zones):
+            reasons = "".join(f"\n{zone}: {self._refusals[zone][-1]}" for zone in self.zones)
+            return self.shard.end(Outcome.REFUSED, f"Google did not create {self.shard.plane.name}:{reasons}")
+        if error.no_capacity:
+            self.shard.say(f"No capacity in {self.zone}; trying again. {error}")
+        else:
+            self.shard.say(
+                f"Could not create the slice in {self.zone}; trying again. {error}", logging.WARNING
+            )
+        if len(self.zones) > 1:
+            # gcloud may have lost touch with a creation that goes on.
+            if self.progress.requested and self.shard.plane.look().phase in (Phase.PENDING, Phase.READY):
+                return 1
+            self._move_on()
+        self._setbacks += 1
+        circuits, part = divmod(self._setbacks, len(self.zones))
+        return 0 if part else min(circuits, _LONGEST_WAIT)
+
+    def wait_for(self, seen: Sighting) -> int:
+        waited = records.now() - self.progress.requested_at
+        if len(self.zones) > 1 and seen.in_line and waited >= IN_LINE_SECONDS:
+            self.shard.say(
+                f"{self.zone} has had no capacity for {waited / 60:.0f} minutes. Leaving its queue."
+            )
+            self._refusals[self.zone].clear()
+            self._move_on()
+            return 0
+        return 1
+
+    def discard(self) -> None:
+        """Deletes what is left of a slice. If it was ever ready, the first zone is next."""
+        if self.progress.held:
+            return self._vacate("")
+        self.shard.plane.delete()
+
+    def release(self) -> None:
+        """A slice cannot be deleted while it is being made, which can take hours. Then it is billed."""
+        shard = self.shard
+        if not self.progress.requested or shard.record.keeps(self.progress):
+            return
+        shard.say(f"Deleting {shard.plane.name} in {self.zone}.")
+        refusals, unfinished = 0, False
+        for tries in itertools.count(1):
+            try:
+                self._vacate("")
+                return shard.save()
+            except CloudError as error:
+                if error.busy or (not error.forbidden and self._phase() == Phase.PENDING):
+                    unfinished = True
+                    shard.say(
+                        f"Google will not delete {shard.plane.name} until it has made it, which can take "
+                        f"hours. Keep this command running, and it will delete the slice then. {error}"
+                    )
+                else:
+                    shard.say(f"Could not delete {shard.plane.name}: {error}", logging.WARNING)
+                    patient = error.service_fault or (unfinished and error.passing)
+                    refusals = 0 if patient else refusals + 1
+            if refusals >= DELETE_TRIES:
+                return
+            shard.wait(max(refusals, min(tries, 2)))
+
+    def _move_on(self) -> None:
+        self._vacate(self.zones[(self.zones.index(self.zone) + 1) % len(self.zones)])
+        self.shard.save()
+
+    def _vacate(self, next_zone: str) -> None:
+        """Deletes the shard's resources. The caller saves the progress."""
+        progress = self.progress
+        try:
+            if progress.requested:
+                self.shard.plane.delete()
+        except CloudError as error:
+            # Someone who may not create a slice may not delete one either, but then there is none.
+            if not (error.forbidden and self._phase() == Phase.ABSENT):
+                raise
+        progress.requested = progress.held = False
+        progress.log_worker = progress.log_offset = 0
+        progress.zone = next_zone
+
+    def _phase(self) -> Phase | None:
+        with contextlib.suppress(CloudError):
+            return self.shard.plane.look().phase
+        return None

@@ -1,0 +1,73 @@
+"""Where a device's memory goes, in the terms that both `plan` and an out-of-memory error use."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import jax
+
+from vit_jax.runtime.hardware import GIB
+from vit_jax.training.state import TrainState
+
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_SIZE = r"([\d.]+) ?([KMGT]?)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    parameters: int
+    optimizer: int = 0
+    other_state: int = 0  # A teacher, batch statistics, an average, the monitor's queue.
+    batch: int = 0
+    activations: int = 0  # With the gradients and all else that lasts only for a step.
+    program: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(dataclasses.astuple(self))
+
+    @property
+    def state(self) -> int:
+        return self.parameters + self.optimizer + self.other_state
+
+    def __str__(self) -> str:
+        parts = {name: size for name, size in dataclasses.asdict(self).items() if size}
+        return (
+            ", ".join(f"{name.replace('_', ' ')} {size / GIB:.2f}" for name, size in parts.items()) + " GiB"
+        )
+
+
+def shard_bytes(tree: Any) -> int:
+    """One device's share of abstract arrays that carry their shardings."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def held_by(state: TrainState, batch: Any) -> Memory:
+    """What a step is given, before it computes anything."""
+    parameters, optimizer = shard_bytes(state.params), shard_bytes(state.optimizer)
+    return Memory(parameters, optimizer, shard_bytes(state) - parameters - optimizer, shard_bytes(batch))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Of the device's main memory. A kernel that overflows on-chip memory has another cure."""
+    text = str(error).lower()
+    is_on_chip = re.search(r"(space|on|in) [vs]mem", text.partition("\n")[0])
+    return bool(re.search(r"resource_exhausted|out of memory", text)) and "memory" in text and not is_on_chip
+
+
+def needed(error: str, inputs: Memory) -> Memory:
+    """`inputs`, with the activations that the compiler's refusal implies, if it gives a figure."""
+    if match := re.search(rf"HLO temporaries \({_SIZE}", error):
+        return dataclasses.replace(inputs, activations=_bytes(match))
+    if match := re.search(rf"Used {_SIZE} of", error):
+        return dataclasses.replace(inputs, activations=max(0, _bytes(match) - inputs.total))
+    if match := re.search(rf"(?:allocate|allocating|reserve) {_SIZE}", error):
+        return dataclasses.replace(inputs, activations=_bytes(match))
+    return inputs
+
+
+def _bytes(match: re.Match[str]) -> int:
+    return round(float(match[1]) * _UNITS[match[2]])

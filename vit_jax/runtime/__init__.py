@@ -1,0 +1,1 @@
+"""What surrounds a running loop: hosts, the lock, signals, checkpoints and reporting."""

@@ -1,0 +1,109 @@
+"""Where a run's metrics go: the terminal, metrics.jsonl and TensorBoard. Only the lead host has one."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from vit_jax import storage
+from vit_jax.runtime.journal import Journal
+from vit_jax.runtime.reporting.events import Events
+
+log = logging.getLogger(__name__)
+_PLAIN_LINE_SECONDS = 10
+_HEADLINES = ("accuracy", "knn", "fewshot")
+
+
+class Reporter:
+    def __init__(self, workdir: storage.Path, start_step: int, total_steps: int, batch_size: int) -> None:
+        self._workdir, self._total_steps, self._batch_size = workdir, total_steps, batch_size
+        self._metrics = Journal(workdir / "metrics.jsonl", start_step)
+        self._gradients: Journal | None = None
+        self._events = Events(workdir)
+        self._bar: Any = None
+        self._printed_at = float("-inf")
+        self._latest: list[str] = []  # What the last row said of the loss.
+
+    def advance(self, step: int) -> None:
+        if self._bar is None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            layout = "{percentage:3.0f}%|{bar:16}| {n}/{total} {desc}"
+            self._bar = tqdm(
+                total=self._total_steps,
+                initial=step,
+                bar_format=layout,
+                leave=False,
+                mininterval=0.5,
+                miniters=1,
+            )
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+
+    def forecast(self, step: int, seconds: float) -> None:
+        """After the first step that this process has run, which took `seconds`."""
+        if left := self._total_steps - step:
+            log.info(
+                f"step {step}/{self._total_steps} took {seconds:.3g} s. At that pace the {left:,} left take"
+                f" {tqdm.format_interval(left * seconds)}; the first step is often the slowest."
+            )
+
+    def show_pace(self, step: int, step_seconds: float) -> None:
+        """For steps so slow that the next row is a long way off."""
+        self._status(step, self._batch_size / step_seconds)
+
+    def write(self, row: Mapping[str, Any], steps: Sequence[Mapping[str, float]]) -> None:
+        """`row` sums up `steps`, the steps since the last row."""
+        if steps and "gradient_max/first_layer" in steps[0]:
+            first_step = row["step"] - len(steps) + 1
+            self._gradients = self._gradients or Journal(self._workdir / "gradients.jsonl", first_step)
+            self._gradients.add(
+                *(
+                    {
+                        "step": step,
+                        **{key: value for key, value in metrics.items() if key.startswith("gradient_max/")},
+                    }
+                    for step, metrics in enumerate(steps, first_step)
+                )
+            )
+        self._metrics.add(row)
+        self._events.write(row)
+        self._show(row)
+
+    def _show(self, row: Mapping[str, Any]) -> None:
+        self._latest = [f"loss {row['train/loss']:.4f}"]
+        if "train/teacher_momentum" in row:
+            self._latest.append(f"teacher momentum {row['train/teacher_momentum']:.5g}")
+        scores = [
+            f"{key} {value:.2%}"
+            for key, value in row.items()
+            if not key.startswith("train/") and key.partition("/")[2].startswith(_HEADLINES)
+        ]
+        if "validation/probe_rate" in row:
+            scores.append(f"by the probe at the rate {row['validation/probe_rate']:g}")
+        self._status(row["step"], row.get("speed/images_per_second"), scores)
+
+    def _status(self, step: int, speed: float | None, scores: Sequence[str] = ()) -> None:
+        parts = list(self._latest)
+        if speed:
+            left = tqdm.format_interval((self._total_steps - step) * self._batch_size / speed)
+            parts += [f"{speed:,.{0 if speed > 20 else 1}f} images/s", f"{left} left"]
+        if self._bar is not None:
+            self._bar.set_description_str(", ".join(parts))
+        if scores or (self._bar is None and time.monotonic() - self._printed_at > _PLAIN_LINE_SECONDS):
+            log.info(f"step {step}/{self._total_steps}: {', '.join([*parts, *scores])}")
+            self._printed_at = time.monotonic()
+
+    def flush(self) -> None:
+        for sink in (self._metrics, self._gradients, self._events):
+            if sink:
+                sink.flush()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        try:
+            self.flush()
+        finally:
+            self._events.close()

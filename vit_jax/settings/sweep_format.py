@@ -1,0 +1,203 @@
+"""What a sweep config holds, how to write one, and how it expands into runs.
+
+A sweep config is a config with one more key, `sweep`. Its trials are a list of settings, each a dict from
+dotted keys to values; `grid`, `zipped` and `draws` make such lists, and `+` joins them. A setting called
+`args.NAME` is an argument of the base config, so it brings with it whatever depends on that argument.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import random
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vit_jax.errors import UserError, check_range
+from vit_jax.settings import loading, provenance, references, values
+from vit_jax.settings.sweep_section import Settings, checked_trials, read
+
+Distribution = Callable[[random.Random], Any]
+ARGUMENT = "args."
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    id: str  # From the config, so it survives any change to the rest of the sweep.
+    settings: Settings  # Without the seed.
+    seed: int
+    config: ConfigDict
+
+    def __str__(self) -> str:
+        return f"{self.id} ({describe_settings(self.settings | {'seed': self.seed})})"
+
+
+def describe_settings(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def grid(*axes: Mapping[str, Sequence[Any]] | Sequence[Settings]) -> list[Settings]:
+    """Every combination. An axis is a list of settings, or each key of a dict of lists."""
+    factors: list[Sequence[Settings]] = []
+    for axis in axes:
+        if isinstance(axis, Mapping):
+            factors += [[{name: value} for value in _listed(name, axis[name])] for name in axis]
+        else:
+            factors.append(checked_trials(axis))
+    return [functools.reduce(_merged, parts, {}) for parts in itertools.product(*factors)]
+
+
+def zipped(columns: Mapping[str, Sequence[Any]]) -> list[Settings]:
+    """The first value of every key, then the second, and so on."""
+    lists = {name: _listed(name, column) for name, column in columns.items()}
+    if len({len(column) for column in lists.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(column)}" for name, column in lists.items())
+        raise UserError(f"Zipped lists must be equally long, but {lengths}.")
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+
+
+def draws(count: int, space: Mapping[str, Distribution | Sequence[Any]], seed: int = 0) -> list[Settings]:
+    """Random settings, from distributions or lists. Adding draws or keys leaves the earlier ones alone."""
+    check_range("The number of draws", count, 1)
+
+    def draw(index: int, name: str) -> Any:
+        generator, source = random.Random(f"{seed}/{index}/{name}"), space[name]
+        if callable(source):
+            return source(generator)
+        options = _listed(name, source)
+        return options[int(generator.random() * len(options))]  # Only random() is stable across Pythons.
+
+    return [{name: draw(index, name) for name in space} for index in range(count)]
+
+
+def uniform(low: float, high: float) -> Distribution:
+    if not -math.inf < low <= high < math.inf:
+        raise UserError(f"uniform needs finite ends with low <= high, not {low} and {high}.")
+    return lambda generator: _rounded(low + (high - low) * generator.random(), low, high)
+
+
+def log_uniform(low: float, high: float) -> Distribution:
+    if not 0 < low <= high < math.inf:
+        raise UserError(f"log_uniform needs finite ends with 0 < low <= high, not {low} and {high}.")
+    return lambda generator: _rounded(low * math.pow(high / low, generator.random()), low, high)
+
+
+def _rounded(value: float, low: float, high: float) -> float:
+    """Four digits read well, and hide the last bit in which machines' maths libraries differ."""
+    return min(max(float(f"{value:.4g}"), low), high)
+
+
+def sweep(
+    base: Any,
+    trials: Sequence[Settings] = ({},),
+    *,
+    seeds: Sequence[int] = (),
+    metric: str = "validation/accuracy",
+    shared: Mapping[str, Any] | None = None,
+) -> ConfigDict:
+    """A sweep config.
+
+    Args:
+      base: Whatever `load_config` takes. `args.` settings need a name or a file, which may have arguments.
+      trials: Each trial's settings.
+      seeds: Every trial runs with each. With none, it runs once with the config's own.
+      metric: The validation metric that ranks the trials.
+      shared: Settings of every trial that are not worth a column of the table.
+    """
+    given = {"trials": trials, "seeds": seeds, "metric": metric, "shared": list(shared or ())}
+    config = loading.load_config(base, shared)
+    if loading.is_sweep(config):
+        raise UserError("A sweep's base must be one run's config, not another sweep.")
+    if isinstance(base, str):
+        given["base"] = base
+    with config.unlocked():
+        config.sweep = read(given, {})
+    return config
+
+
+def expand(config: ConfigDict) -> list[Trial]:
+    """The runs of a loaded sweep config, in a fixed order and without repeats.
+
+    From weakest to strongest: the base config, what the sweep's config changes in it, the trial's settings,
+    and overrides. So overriding a swept key pins it, and trials that differed only there become one.
+    """
+    section = config.sweep
+    whole = references.settings(config)
+    pinned = {name: config[name] for name in section.overrides} | {"need_validation": True}
+    changes = _changes(config) if section.base else {}
+    # Trials that were measured in different ways must not share a table.
+    measures = [name for name in whole if name.startswith("evaluators.") and name != "evaluators.batch_size"]
+    trials: dict[str, Trial] = {}
+    for given in section.trials:
+        try:
+            settings = {name: _converted(name, value) for name, value in given.items() if name not in pinned}
+            keys = {name: value for name, value in settings.items() if not name.startswith(ARGUMENT)}
+            start = (
+                whole
+                if len(keys) == len(settings)
+                else references.settings(_base(section.base, settings)) | changes
+            )
+        except UserError as error:
+            raise UserError(f"In the trial with {describe_settings(given)}: {error}") from None
+        if "seed" in settings and section.seeds:
+            raise UserError("A trial sets seed and the sweep has seeds too; give them in one place.")
+        settings.pop("seed", None)
+        for seed in [{"seed": seed} for seed in section.seeds if "seed" not in pinned] or [{}]:
+            run = loading.load_config(start, keys | pinned | seed)
+            name = provenance.checksum(provenance.recipe(run, also=(*keys, *measures)))
+            trials.setdefault(name, Trial(name, settings, run.seed, run))
+    return list(trials.values())
+
+
+def _changes(config: ConfigDict) -> Settings:
+    """What a sweep's config changes in its base. A key that only follows such a change is not one."""
+    whole, base = references.settings(config), loading.load_config(config.sweep.base)
+    original = references.settings(base)
+    follow = [
+        name for name in whole if all(isinstance(of[name], references.Formula) for of in (whole, original))
+    ]
+    changes = {
+        name: value
+        for name, value in whole.items()
+        if name in config.sweep.shared
+        or (name not in follow and value != original[name] and not name.startswith("about."))
+    }
+    changed = loading.load_config(original | changes) if follow else base
+    return changes | {name: whole[name] for name in follow if config[name] != changed[name]}
+
+
+def with_arguments(base: str | None, settings: Settings) -> Settings:
+    """The base config's values, given the `args.` among the settings."""
+    return provenance.flat(_base(base, settings))
+
+
+def _base(base: str | None, settings: Settings) -> ConfigDict:
+    if not base:
+        raise UserError(f"{ARGUMENT} settings need the sweep's base as a config's name, not as a ConfigDict.")
+    # Of an argument that is given twice, the later counts.
+    added = [
+        f"{name.removeprefix(ARGUMENT)}={v}" for name, v in settings.items() if name.startswith(ARGUMENT)
+    ]
+    joint = "," if re.search(r":\s*\w+=", base) else ":"
+    return loading.load_config(f"{base}{joint}{','.join(added)}" if added else base)
+
+
+def _converted(name: str, value: Any) -> Any:
+    if name.startswith(ARGUMENT):
+        return value if isinstance(value, str | int | float) else str(value)
+    return values.convert(name, value)
+
+
+def _listed(name: str, options: Any) -> list[Any]:
+    if isinstance(options, str | Mapping) or not hasattr(options, "__len__") or not len(options):
+        raise UserError(f"A sweep needs a list of values for {name}, not {options!r}.")
+    return list(options)
+
+
+def _merged(first: Settings, second: Settings) -> Settings:
+    if both := first.keys() & second.keys():
+        raise UserError(f"Two axes of a grid set {min(both)}; keep it in one.")
+    return first | second

@@ -1,0 +1,57 @@
+"""Checks the `sweep` section of a config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax.errors import UserError, unknown
+from vit_jax.settings import values
+
+Settings = dict[str, Any]
+
+
+def read(given: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The `sweep` section, checked and complete, with the command line's overrides noted in it."""
+    section: dict[str, Any] = dict(
+        base=None, trials=[{}], seeds=(), metric="validation/accuracy", shared=[], overrides=[]
+    )
+    own = {
+        name.removeprefix("sweep."): value for name, value in overrides.items() if name.startswith("sweep.")
+    }
+    for name in own:
+        if name not in ("seeds", "metric"):
+            raise unknown("sweep key", f"sweep.{name}", ("sweep.seeds", "sweep.metric"))
+    for name, value in ((dict(given) if isinstance(given, Mapping) else {"trials": given}) | own).items():
+        if name not in section:
+            raise unknown("sweep key", name, section)
+        section[name] = value
+    section["trials"] = checked_trials(section["trials"])
+    if not isinstance(section["base"], str | None):
+        raise UserError(f"sweep.base must be a config's name or file, not {section['base']!r}.")
+    for name in ("shared", "overrides"):
+        if not isinstance(section[name], list | tuple):
+            raise UserError(f"sweep.{name} must be a list of keys, not {section[name]!r}.")
+        for key in section[name]:
+            values.key_of(str(key))
+    section["seeds"] = tuple(values.convert("seed", seed) for seed in _seeds(section["seeds"]))
+    if not str(section["metric"]).startswith("validation/"):
+        raise UserError(
+            f"sweep.metric={section['metric']} is not measured on validation data, and test data must not"
+            " choose between trials. Use a validation/ metric, such as validation/accuracy."
+        )
+    pinned = [name for name in overrides if not name.startswith("sweep.")]
+    section["overrides"] = sorted({*section["overrides"], *pinned})
+    return section
+
+
+def checked_trials(trials: Any) -> list[Settings]:
+    if not (isinstance(trials, list | tuple) and trials and all(isinstance(one, Mapping) for one in trials)):
+        raise UserError(
+            f"A sweep's trials are a list of one or more dicts, as `grid` makes them, not {trials!r}."
+        )
+    return [{str(name): value for name, value in settings.items()} for settings in trials]
+
+
+def _seeds(given: Any) -> list[Any]:
+    if isinstance(given, str):
+        return given.strip("()[]").replace(",", " ").split()
+    return list(given) if hasattr(given, "__iter__") else [given]

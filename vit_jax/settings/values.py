@@ -1,0 +1,94 @@
+"""Turns what a user typed, on the command line or in a file, into a value of a key's type."""
+
+import ast
+import math
+import numbers
+import os
+import re
+import typing
+from typing import Any
+
+from vit_jax.errors import UserError, unknown
+from vit_jax.settings import schema
+
+_WORDS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+# Infinity turns these off.
+_LIMITS = ("optimizer.clip_norm", "checkpoint_minutes", "augment.antialias_above")
+
+
+def key_of(name: str) -> schema.Key:
+    keys = schema.keys()
+    if name not in keys:
+        # A key in the wrong section, such as `learning_rate`, is nearer than any spelling.
+        moved = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
+        raise unknown("config key", name, moved if len(moved) == 1 else keys)
+    return keys[name]
+
+
+def convert(name: str, value: Any) -> Any:
+    key = key_of(name)
+    # "none" is a real choice of several text keys.
+    is_none = value is None or (isinstance(value, str) and value in ("None", "null"))
+    if key.optional and (is_none or (key.kind is not str and isinstance(value, str) and value == "none")):
+        return None
+    if name in _LIMITS and str(value).lower() in ("inf", "infinity"):
+        return math.inf
+    is_tuple = typing.get_origin(key.kind) is tuple
+    kind = typing.get_args(key.kind)[0] if is_tuple else key.kind
+    try:
+        if key.kind is object:
+            return _size(value)
+        return tuple(_scalar(kind, item) for item in _items(value)) if is_tuple else _scalar(kind, value)
+    except OverflowError:
+        raise UserError(f"{name} must be a finite number of a sensible size, not {value!r}.") from None
+    except (ValueError, TypeError):
+        wanted = _WORDS.get(kind, "a number of pixels, or height and width as in 224x320")
+        raise UserError(
+            f"{name} must be {'a list, each item ' if is_tuple else ''}{wanted}, not {value!r}."
+        ) from None
+
+
+def _scalar(kind: type, value: Any) -> Any:
+    if kind is str:
+        return os.fspath(value)
+    if kind is bool:
+        word = str(value).lower()
+        if word not in ("true", "false", "1", "0"):
+            raise ValueError(value)
+        return word in ("true", "1")
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise TypeError(value)
+    if not abs(float(value)) < (2**53 if kind is int else math.inf):  # NaN fails this too.
+        raise OverflowError(value)
+    if kind is int and float(value) != int(float(value)):  # 1e4 is a whole number.
+        raise ValueError(value)
+    return kind(float(value))
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        try:
+            parsed = ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            parsed = None
+        if not isinstance(parsed, tuple | list):
+            return [item.strip() for item in value.split(",") if item.strip()]
+        value = parsed
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def _size(value: Any) -> int | tuple[int, ...]:
+    text = re.sub(r"(?<=\d)x(?=\d)", ",", value) if isinstance(value, str) else value
+    sides = tuple(_scalar(int, side) for side in _items(text))
+    if len(sides) not in (1, 2) or min(sides) < 1:
+        raise ValueError(value)
+    return sides[0] if len(sides) == 1 else sides
+
+
+def like(default: Any, name: str, text: str) -> Any:
+    """A config's argument, with the type of its default if that is a number or a truth value."""
+    kind = type(default)
+    try:
+        return _scalar(kind, text) if kind in (int, float, bool) else text
+    except (ValueError, OverflowError):
+        raise UserError(f"The argument {name} must be {_WORDS[kind]}, not {text!r}.") from None

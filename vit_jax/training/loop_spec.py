@@ -1,0 +1,84 @@
+"""The loop's settings, and the hooks that it calls."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from vit_jax.errors import UserError, check_choice, check_range
+from vit_jax.runtime.progress import Progress, has_test_scores, is_better
+
+__all__ = ["Evaluator", "Hook", "LoopSpec", "Progress", "has_test_scores", "is_better"]
+
+if TYPE_CHECKING:  # Reports read this module, and need no JAX.
+    from vit_jax.training.state import TrainState
+
+_FEWEST_ROWS = 10
+
+
+class Evaluator(Protocol):
+    def __call__(self, state: "TrainState", tick: Callable[[], None]) -> Mapping[str, Any]:
+        """Numbers are logged; the last step's other values go to evaluation.json.
+
+        Every host calls this, and each must call `tick` once a batch so that the run can stop.
+        """
+
+
+class Hook(NamedTuple):
+    evaluator: Evaluator
+    every: int | None  # It also runs at the last step.
+    metrics: tuple[str, ...] | None = None  # The "validation/" numbers that it gives, if known beforehand.
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopSpec:
+    """Top-level config keys. None or 0 turns an interval off."""
+
+    log_every: int = 50
+    eval_every: int | None = 1000
+    checkpoint_every: int | None = 1000
+    checkpoint_minutes: float | None = 10.0
+    keep_checkpoints: int = 3
+    keep_best: bool = False
+    early_stopping: int | None = None  # Stop after this many evaluations without a new best.
+    select_by: str = "validation/accuracy"
+    profile_at: int | None = None  # Trace five steps from this one, for TensorBoard.
+    hang_minutes: float | None = 30.0
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, int | float):
+                check_range(name, value, 1 if name in ("log_every", "keep_checkpoints") else 0)
+        check_range("hang_minutes", self.hang_minutes or 0, 0, 10**7)  # The system's timers overflow.
+        if self.select_by.startswith(("eval/", "test/")):
+            raise UserError(
+                f"select_by={self.select_by} would let test data choose the model; use a validation/ metric."
+            )
+        if not self.select_by.startswith("validation/"):
+            raise UserError(
+                f"select_by={self.select_by} is not a validation/ metric."
+                f" Did you mean 'validation/{self.select_by.rpartition('/')[2] or 'accuracy'}'?"
+            )
+        if self.selects and not self.eval_every:
+            raise UserError("keep_best and early_stopping compare evaluations; set eval_every too.")
+
+    @property
+    def selects(self) -> bool:
+        return self.keep_best or bool(self.early_stopping)
+
+    def log_interval(self, total_steps: int) -> int:
+        """`log_every`, or a divisor of it if a long interval would leave a short run without a curve."""
+        longest = max(1, total_steps // _FEWEST_ROWS)
+        if self.log_every <= max(longest, _FEWEST_ROWS):
+            return self.log_every
+        return next(steps for steps in range(longest, 0, -1) if self.log_every % steps == 0)
+
+    def check_select_by(self, hooks: Sequence[Hook]) -> None:
+        if not self.selects or any(hook.metrics is None for hook in hooks):
+            return
+        if not (names := [name for hook in hooks for name in hook.metrics or ()]):
+            raise UserError(
+                f"keep_best and early_stopping compare select_by={self.select_by}, but this run scores"
+                " nothing on validation data. Give it an evaluator, such as evaluators.knn=True with"
+                " select_by=validation/knn, or turn them off."
+            )
+        check_choice("metric in select_by:", self.select_by, names)

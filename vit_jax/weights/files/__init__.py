@@ -1,0 +1,1 @@
+"""Getting named tensors out of a file, a folder or the Hugging Face Hub."""

@@ -1,0 +1,168 @@
+"""Finds where in a file the models of known architectures lie, and chooses one."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Collection, Iterator
+
+from vit_jax.errors import UserError
+from vit_jax.weights.files.listings import Listing, dotted, has_word, parts, shared_start
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    library: str
+    family: str
+    first: str  # A tensor that it always has.
+    blocks: tuple[str, ...]  # How the names of its blocks start.
+    head: str = ""  # Its classifier. Only PyTorch's users replace one, so Flax's are left out.
+
+
+ARCHITECTURES = (
+    Architecture("google", "vit", "embedding/kernel", ("Transformer/",)),
+    Architecture("timm", "vit", "patch_embed.proj.weight", ("blocks.",), "head"),
+    Architecture("timm", "bit", "stem.conv.weight", ("stages.0.blocks.0.conv1.",), "head.fc"),
+    Architecture("timm", "resnet", "conv1.weight", ("layer1.0.",), "fc"),
+    Architecture("torchvision", "vit", "class_token", ("encoder.layers.encoder_layer_",), "heads.head"),
+    Architecture(
+        "hf",
+        "vit",
+        "embeddings.patch_embeddings.projection.weight",
+        ("encoder.layer.", "layers."),
+        "classifier",
+    ),
+    Architecture("hf", "bit", "embedder.convolution.weight", ("encoder.stages.",), "classifier.1"),
+    Architecture(
+        "hf", "resnet", "embedder.embedder.convolution.weight", ("encoder.stages.",), "classifier.1"
+    ),
+    Architecture("google", "bit", "resnet/group_norm/gamma", ("resnet/block",)),
+)
+HYBRID_STEM = "patch_embed.backbone."  # A BiT that is part of a timm ViT, and no model of its own.
+OPTIMIZER = r"opt|optim|optimi[sz]ers?"
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    prefix: str
+    architecture: Architecture
+
+    @property
+    def key(self) -> str:
+        """What follows the # to choose it."""
+        return self.prefix.rstrip("./") or "."
+
+
+def first_tensors(library: str) -> dict[str, str]:
+    return {known.family: known.first for known in ARCHITECTURES if known.library == library}
+
+
+def family_of(names: Collection[str], library: str, prefix: str = "") -> str | None:
+    """Which of a library's models lies right under `prefix`."""
+    fitting = (known for known in ARCHITECTURES if known.library == library and _lies(names, prefix, known))
+    return next((known.family for known in fitting), None)
+
+
+def find(listing: Listing) -> list[Place]:
+    return [
+        Place(prefix, known)
+        for name in listing.tensors
+        for known in ARCHITECTURES
+        if (prefix := name.removesuffix(known.first)) != name
+        and not prefix.endswith(HYBRID_STEM)
+        and _lies(listing.tensors, prefix, known)
+    ]
+
+
+def _lies(names: Collection[str], prefix: str, known: Architecture) -> bool:
+    blocks = tuple(prefix + block for block in known.blocks)
+    return prefix + known.first in names and any(name.startswith(blocks) for name in names)
+
+
+def choose(listing: Listing, places: list[Place], key: str, origin: str) -> Place:
+    """The model that `key` names, or the only one, or the customary one."""
+    left, reason = _named(places, key, origin) if key else places, "as asked"
+    while len(left) > 1:
+        fewer = ((liked, why) for liked, why in _customs(listing, left) if 0 < len(liked) < len(left))
+        if not (narrowed := next(fewer, None)):
+            raise UserError(
+                f"{origin} holds {len(left)} models, and none is the customary one. Choose by adding its key"
+                f" to the location: {_choices(left)}, as in {origin}#{left[0].key}."
+            )
+        left, reason = narrowed
+    chosen = left[0]
+    if others := [place for place in places if place != chosen and not _is_optimizer_state(place.prefix)]:
+        log.log(
+            logging.INFO if key else logging.WARNING,
+            f"{origin} holds {len(others) + 1} models. Taking {chosen.key!r}, {reason}. For another, add"
+            f" {_choices(others)} to the location.",
+        )
+    elif chosen.prefix.rstrip(".") not in ("", chosen.architecture.family):
+        log.info(f"Taking the model under {chosen.key!r} in {origin}.")
+    return chosen
+
+
+def _choices(places: list[Place]) -> str:
+    return " or ".join(f"#{place.key}" for place in places)
+
+
+def _named(places: list[Place], key: str, origin: str) -> list[Place]:
+    """`key` is a model's whole prefix, or else its start, or else any parts in a row."""
+    for matches in (str.__eq__, str.startswith, str.__contains__):
+        if named := [place for place in places if matches(dotted(place.prefix), dotted(key))]:
+            return named
+    raise UserError(f"{origin} has no model under {key!r}. It has {_choices(places)}.")
+
+
+def _is_optimizer_state(prefix: str) -> bool:
+    """Flax's moments have the model's own names. Its old optimizers kept the model itself as `target`."""
+    return has_word(prefix, OPTIMIZER) and not has_word(prefix, "target")
+
+
+def _customs(listing: Listing, places: list[Place]) -> Iterator[tuple[list[Place], str]]:
+    """The models that each custom would take, the strongest custom first."""
+    common = shared_start(*(place.prefix for place in places))
+
+    def where(test: Callable[[str], object]) -> list[Place]:
+        return [place for place in places if test(place.prefix.removeprefix(common))]
+
+    def under(key: str) -> list[Place]:
+        return where(lambda rest: parts(rest)[:1] == [key])
+
+    def pair(words: str, other_words: str) -> list[Place]:
+        is_pair = where(lambda rest: has_word(rest, f"{words}|{other_words}")) == places
+        return where(lambda rest: has_word(rest, words)) if is_pair else []
+
+    def if_twin(liked: list[Place]) -> list[Place]:
+        """An average has the shapes of the model that it follows. A distilled student need not."""
+        shapes = [_shapes(listing, place, places) for place in places]
+        return liked if len(liked) == 1 and shapes.count(shapes[places.index(liked[0])]) > 1 else []
+
+    yield where(lambda rest: not _is_optimizer_state(common + rest)), "which is not an optimizer's state"
+    yield pair("base|online|q|query", "momentum|target|k|key"), "the online encoder, as MoCo and BYOL do"
+    yield if_twin(pair("teacher", "student")), "the teacher, as DINO does"
+    for liked in (under("state_dict_ema"), under("model_ema"), where(lambda rest: has_word(rest, "ema"))):
+        yield if_twin(liked), "the EMA weights, as timm does"
+    for key in ("state_dict", "model"):
+        yield under(key), "which is the usual key"
+    yield where(lambda rest: not rest), "which is outermost"
+    yield under("params"), "which is the usual key"
+
+
+def _shapes(listing: Listing, place: Place, places: list[Place]) -> dict[str, tuple[int, ...]]:
+    return {
+        name.removeprefix(place.prefix): listing.tensors[name].shape
+        for name in names_in(listing, place, places)
+        if listing.tensors[name].shape  # Counters differ.
+    }
+
+
+def names_in(listing: Listing, place: Place, places: list[Place]) -> list[str]:
+    """The tensors under a place, without the dicts and the other models that lie inside it."""
+    wrapper = listing.tensors[place.prefix + place.architecture.first].wrapper
+    inner = tuple(p.prefix for p in places if p.prefix.startswith(place.prefix) and p.prefix != place.prefix)
+    return [
+        name
+        for name, stored in listing.tensors.items()
+        if name.startswith(place.prefix) and not name.startswith(inner) and stored.wrapper == wrapper
+    ]

@@ -1,0 +1,1 @@
+"""Other libraries' formats, each in its own file."""

@@ -1,0 +1,40 @@
+"""MoCo v3's .pth.tar files, from pre-training or from its linear probe."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax.data.specs import Preprocessing
+from vit_jax.weights.bundle import Weights
+from vit_jax.weights.files.tensors import Tensors
+from vit_jax.weights.formats import timm_layouts
+from vit_jax.weights.position_tables import Size
+
+_ENCODER = "base_encoder."  # Downstream work uses this one, not the momentum encoder.
+_HEADS = {"vit_small": 12, "vit_base": 12}  # Its ViT-S has twice the usual number.
+
+IMAGENET = Preprocessing(
+    resize="short_side", crop_fraction=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
+)
+
+
+def recognises(tensors: Tensors, extras: Mapping[str, Any]) -> bool:
+    is_encoder = tensors.prefix.endswith((_ENCODER, "momentum_encoder."))
+    return is_encoder or bool(tensors.under(_ENCODER).arrays) or extras.get("arch") in _HEADS
+
+
+def read(
+    tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None, size: Size | None = None
+) -> Weights:
+    if (encoder := tensors.under(_ENCODER)).arrays:
+        tensors = encoder
+        tensors.discard(r"(head|fc)\.\d+\..*")  # The projector takes the classifier's place.
+    stated = _HEADS.get(extras.get("arch", ""))
+    weights = timm_layouts.read(
+        tensors, IMAGENET, size_is_stated=False, stated_heads=stated, given_heads=num_heads, size=size
+    )
+    return (
+        dataclasses.replace(weights, spec=weights.spec.replace(init="moco"))
+        if weights.spec.is_transformer
+        else weights
+    )

@@ -1,0 +1,47 @@
+"""What Google's two .npz layouts share. Neither has a field for anything but tensors."""
+
+import dataclasses
+import io
+import json
+from typing import Any
+
+import numpy as np
+
+from vit_jax.weights import epsilons, notes
+from vit_jax.weights.bundle import Weights
+from vit_jax.weights.files.folders import Settings
+from vit_jax.weights.files.tensors import Tensors
+
+IMAGENET_21K_CLASSES = 21_843  # Every published head of this size was trained with a sigmoid loss.
+
+
+def outputs(tensors: Tensors, kernel: str, ndim: int) -> int:
+    """The width of an optional layer, or 0."""
+    return tensors.shape(kernel, ndim)[-1] if kernel in tensors else 0
+
+
+def take_note(tensors: Tensors) -> Weights | None:
+    if notes.KEY not in tensors:
+        return None
+    try:
+        values = dict(json.loads(tensors.arrays.pop(notes.KEY).tobytes()))
+    except (ValueError, TypeError):
+        raise tensors.error(notes.KEY, "is not the JSON that an export writes", "Export it again.") from None
+    return notes.read(Settings(tensors.origin, values))
+
+
+def finish(weights: Weights, noted: Weights | None) -> Weights:
+    if noted is None:
+        return dataclasses.replace(weights, sigmoid=weights.num_classes == IMAGENET_21K_CLASSES)
+    weights = epsilons.convert(weights, epsilons.of_convolutions(noted.spec))
+    return dataclasses.replace(
+        weights, labels=noted.labels, sigmoid=noted.sigmoid, regression=noted.regression
+    )
+
+
+def pack(arrays: dict[str, Any], weights: Weights) -> bytes:
+    # As bytes, not a string: some readers turn every entry into a device array.
+    note: Any = np.frombuffer(json.dumps(notes.write(weights)).encode(), np.uint8)
+    buffer = io.BytesIO()
+    np.savez(buffer, **(arrays | {notes.KEY: note}))
+    return buffer.getvalue()
