@@ -10,18 +10,8 @@ import vit_jax
 PACKAGE = Path(vit_jax.__file__).parent
 LAYERS = [
     *("main", "__main__", "cli", "doctor", "launch", "studies", "experiment", "configs", "settings"),
-    *(
-        "evaluation",
-        "analysis",
-        "inference",
-        "planning",
-        "training",
-        "runtime",
-        "objectives",
-        "weights",
-        "data",
-        "models",
-    ),
+    *("evaluation", "analysis", "inference", "planning", "training", "runtime"),
+    *("objectives", "weights", "data", "models", "components"),
     *("logs", "workdirs", "outputs", "uploads", "storage", "trees", "environment", "moved", "errors"),
 ]
 

@@ -1,6 +1,7 @@
 """The ways a run can end other than by finishing, and the wording of 'did you mean'."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -31,6 +32,29 @@ def unknown(kind: str, given: object, valid: Iterable[object]) -> UserError:
     if len(names) <= 12 or not nearest:
         message += f" Choose from: {', '.join(names[:40])}{', ...' if len(names) > 40 else ''}."
     return UserError(message)
+
+
+def unknown_key(kind: str, given: str, valid: Iterable[str]) -> UserError:
+    """Like `unknown`, but suggests only a misspelling or a misplacing: a different key would do harm."""
+    names, (section, _, last) = list(valid), given.rpartition(".")
+
+    def likeness(first: str, second: str) -> float:
+        return difflib.SequenceMatcher(None, first.casefold(), second.casefold()).ratio()
+
+    if close := [name for name in names if likeness(last, name.rpartition(".")[2]) >= 0.8]:
+        nearest = max(close, key=lambda name: likeness(given, name))
+        return UserError(f"Unknown {kind} {given!r}. Did you mean {nearest!r}?")
+    if beside := [name.rpartition(".")[2] for name in names if name.rpartition(".")[0] == section]:
+        sections = [] if section else sorted({f"{name.split('.')[0]}.*" for name in names if "." in name})
+        return UserError(f"Unknown {kind} {given!r}. Choose from: {', '.join(beside + sections)}.")
+    return unknown(kind, given, dict.fromkeys(f"{name.split('.')[0]}.*" for name in names if "." in name))
+
+
+def in_users_code(error: Exception, file: str) -> str:
+    """An error with the last line that it passed in the user's `file`, and without our frames."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if file in frame.filename]
+    where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else file
+    return f"{where}: {type(error).__name__}: {error}"
 
 
 def check_choice(kind: str, given: object, valid: Iterable[object]) -> None:

@@ -11,7 +11,7 @@ from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec, model_spec
 from vit_jax.objectives import ObjectiveSpec, objective_class
-from vit_jax.objectives.spec import Unchosen
+from vit_jax.objectives.supervised import Unchosen
 from vit_jax.settings.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
 from vit_jax.training import sharding
 from vit_jax.training.loop_spec import LoopSpec

@@ -1,21 +1,25 @@
-"""What to learn. An objective's config name is its module's name, and the module defines `OBJECTIVE`."""
+"""What to learn: one file for each method, with its own `Config`."""
 
-import importlib
-import pkgutil
-
-from vit_jax.errors import check_choice
 from vit_jax.objectives.base import Objective, Outcome, Task
-from vit_jax.objectives.spec import ObjectiveSpec
+from vit_jax.objectives.siamese import Siamese
+from vit_jax.objectives.spec import OBJECTIVES, ObjectiveSpec
+from vit_jax.objectives.supervised import Supervised
 
-__all__ = ["Objective", "ObjectiveSpec", "Outcome", "Task", "names", "objective_class"]
-
-_SHARED = {"base", "heads", "microbatches", "siamese", "spec"}
+__all__ = [
+    "Objective",
+    "ObjectiveSpec",
+    "Outcome",
+    "Siamese",
+    "Supervised",
+    "Task",
+    "names",
+    "objective_class",
+]
 
 
 def names() -> list[str]:
-    return sorted({module.name for module in pkgutil.iter_modules(__path__)} - _SHARED)
+    return sorted(OBJECTIVES.built_in)
 
 
 def objective_class(name: str) -> type[Objective]:
-    check_choice("objective.name", name, names())
-    return importlib.import_module(f"{__name__}.{name}").OBJECTIVE
+    return OBJECTIVES.find(name)

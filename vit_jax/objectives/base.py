@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from vit_jax.components import Section, narrow
 from vit_jax.data.specs import Augmentation, Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import Execution, ModelSpec
-from vit_jax.objectives.spec import ObjectiveSpec
 
 Tree = dict[str, Any]
 
@@ -43,13 +43,20 @@ class Objective(abc.ABC):
     objective opens as weights.
     """
 
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        """Its fields are `objective.*` keys."""
+
+        freeze_patches: bool = False  # MoCo v3's fixed random patch projection.
+
     needs_labels: ClassVar[bool] = False
-    # The loss is a mean over examples, so the step may accumulate it. If not, `loss` gets the whole
-    # batch and must honour `task.microbatches` itself.
+    # The loss is a mean over examples, so the step may accumulate it, handing the state from each microbatch
+    # to the next. If not, `loss` gets the whole batch and must honour `task.microbatches` itself.
     separable: ClassVar[bool] = True
 
-    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+    def __init__(self, spec: Section, task: Task) -> None:
         self.spec, self.task = spec, task
+        self.config: Any = narrow(self.Config, spec)
         if task.microbatches > 1 and self.uses_batch_statistics:
             raise UserError(
                 "microbatch_size cannot be exact for this model: its backbone has BatchNorm, whose statistics"
@@ -75,13 +82,21 @@ class Objective(abc.ABC):
         """Patterns for parameters that get no gradient and no decay."""
         if not self.spec.freeze_patches:
             return ()
-        if not self.task.model.is_transformer:
-            raise UserError("A ResNet has no patch projection to freeze; set objective.freeze_patches=False.")
+        if "patch_embedding" not in self.task.model.backbone.layers_by_depth():
+            raise UserError(
+                f"model.family={self.task.model.family} has no patch projection to freeze; set"
+                " objective.freeze_patches=False."
+            )
         return ("backbone/patch_embedding",)
 
     @property
     def gradient_factors(self) -> dict[str, float]:
         """The heads whose gradient `loss` scales, and by how much."""
+        return {}
+
+    @property
+    def rate_multipliers(self) -> dict[str, float]:
+        """Multiples of the learning rate, by patterns for parameters."""
         return {}
 
     @abc.abstractmethod
@@ -91,6 +106,17 @@ class Objective(abc.ABC):
     def init_state(self, variables: Tree) -> Tree:
         """The state that has no gradient, made once any pretrained weights are in `variables`."""
         return {"batch_stats": variables.get("batch_stats", {})}
+
+    def load_frozen(self) -> Tree:
+        """Weights that never change, such as a teacher's. `loss` finds them in `state["frozen"]`.
+
+        They are sharded as parameters are. Checkpoints hold only their checksum, so every start loads them.
+        """
+        return {}
+
+    def describe(self) -> dict[str, str]:
+        """Lines for the summary that a run prints at its start, by their one-word titles."""
+        return {}
 
     @abc.abstractmethod
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:

@@ -1,21 +1,32 @@
 """Linear classifiers on a frozen backbone, one for each of several learning rates, from one forward pass."""
 
-from typing import Any
+import dataclasses
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
+from vit_jax.components import Above, Section
 from vit_jax.errors import UserError
 from vit_jax.models import Classifier
 from vit_jax.objectives.base import Outcome, Task, Tree
-from vit_jax.objectives.spec import ObjectiveSpec
-from vit_jax.objectives.supervised import Supervised, cross_entropy
+from vit_jax.objectives.supervised import Supervised
 
 
 class LinearProbe(Supervised):
     """Under plain SGD, scaling a probe's gradient scales its rate exactly, so one optimizer serves all."""
 
-    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+    @dataclasses.dataclass(frozen=True)
+    class Config(Supervised.Config):
+        # A probe for each of these multiples of the learning rate.
+        rate_factors: tuple[Annotated[float, Above(0)], ...] = (1.0,)
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if not self.rate_factors:
+                raise UserError("objective.rate_factors needs one or more above 0, not ().")
+
+    def __init__(self, spec: Section, task: Task) -> None:
         super().__init__(spec, task)
         if task.model.pre_logits:
             raise UserError("A linear probe reads the backbone's output; set model.pre_logits=0.")
@@ -23,12 +34,12 @@ class LinearProbe(Supervised):
     @property
     def heads(self) -> list[str]:
         """Their names among the parameters. A lone probe is an ordinary head."""
-        count = len(self.spec.rate_factors)
+        count = len(self.config.rate_factors)
         return ["head"] if count == 1 else [f"probe_{index}" for index in range(count)]
 
     @property
     def gradient_factors(self) -> dict[str, float]:
-        return dict(zip(self.heads, self.spec.rate_factors, strict=True))
+        return dict(zip(self.heads, self.config.rate_factors, strict=True))
 
     @property
     def model(self) -> Classifier:
@@ -59,10 +70,10 @@ class LinearProbe(Supervised):
         images, targets = self.images_and_targets(examples)
         logits = self.logits({"params": params, **state}, images)
         each = jnp.broadcast_to(targets[:, None], logits.shape)
-        losses = cross_entropy(logits, each, self.spec.loss, self.spec.label_smoothing).mean(0)
+        losses = self.example_losses(logits, each).mean(0)
         accuracies = jnp.take_along_axis(targets, logits.argmax(-1), axis=1).mean(0)
         # The value is the best probe's loss, and the gradient is every probe's own, times its factor.
-        weighted = (losses * jnp.array(self.spec.rate_factors)).sum()
+        weighted = (losses * jnp.array(self.config.rate_factors)).sum()
         loss = jax.lax.stop_gradient(losses.min()) + (weighted - jax.lax.stop_gradient(weighted))
         return loss, Outcome(state, {"accuracy": accuracies.max()})
 

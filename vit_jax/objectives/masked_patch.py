@@ -1,18 +1,20 @@
 """Masked patch prediction (ViT, Appendix B.1.2)."""
 
+import dataclasses
 import math
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
+from vit_jax.components import Probability, Section
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError
 from vit_jax.models import create_backbone
 from vit_jax.models.layers import cut_patches
 from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
-from vit_jax.objectives.spec import ObjectiveSpec
 
 LEVELS = 8  # 3 bits a channel.
 CELLS = {"mean_colour": 1, "colour_grid": 4}  # Colours predicted along each side of a patch.
@@ -42,7 +44,16 @@ def colour_classes(pixels: jax.Array, size: int, cells: int) -> jax.Array:
 
 
 class MaskedPatch(Objective):
-    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+    @dataclasses.dataclass(frozen=True)
+    class Config(Objective.Config):
+        corruption: Probability = 0.5
+        target: Literal["mean_colour", "colour_grid", "pixels"] = "mean_colour"
+
+        def __post_init__(self) -> None:
+            if not self.corruption:
+                raise UserError("objective.corruption=0 leaves no patch to predict; set it above 0.")
+
+    def __init__(self, spec: Section, task: Task) -> None:
         super().__init__(spec, task)
         model, channels = task.model, task.preprocessing.channels
         if not model.is_transformer or model.hybrid:
@@ -75,15 +86,15 @@ class MaskedPatch(Objective):
             example_keys(part, len(view)) for part in jax.random.split(key, 3)
         )
         patches = math.prod(self.task.model.grid(view.shape[1:3]))
-        corruption = jax.vmap(lambda one: draw_corruption(one, patches, self.spec.corruption))(mask_keys)
+        corruption = jax.vmap(lambda one: draw_corruption(one, patches, self.config.corruption))(mask_keys)
         return {"pixels": view, "view_keys": view_keys, "keys": model_keys, **corruption}
 
     def _targets(self, images: jax.Array) -> jax.Array:
         preprocessing, size = self.task.preprocessing, self.task.model.patch_size
-        if self.spec.target == "pixels":
+        if self.config.target == "pixels":
             return cut_patches(images, size).reshape(len(images), -1, self.decoder.features)
         pixels = jnp.round(255 * (images * jnp.array(preprocessing.std) + jnp.array(preprocessing.mean)))
-        return colour_classes(pixels, size, CELLS[self.spec.target])
+        return colour_classes(pixels, size, CELLS[self.config.target])
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
         def corrupt(embeddings: jax.Array) -> jax.Array:
@@ -108,14 +119,16 @@ class MaskedPatch(Objective):
             mutable=["batch_stats"],
         )
         outputs = jnp.asarray(self.decoder.apply({"params": params["decoder"]}, features.grid), jnp.float32)
-        if self.spec.target == "pixels":
+        if self.config.target == "pixels":
             each = (outputs.reshape(targets.shape) - targets) ** 2
         else:
             each = optax.softmax_cross_entropy_with_integer_labels(
                 outputs.reshape(*targets.shape, -1), targets
             )
         loss = (each.mean(-1) * scored).sum() / scored.sum()
-        metrics = {} if self.spec.target == "pixels" else {"loss_over_chance": loss / math.log(self.colours)}
+        metrics = (
+            {} if self.config.target == "pixels" else {"loss_over_chance": loss / math.log(self.colours)}
+        )
         state = {**state, "batch_stats": {"backbone": updated["batch_stats"]} if stats else {}}
         return loss, Outcome(state, metrics, features.pooled)
 

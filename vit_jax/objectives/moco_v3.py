@@ -1,5 +1,6 @@
 """MoCo v3: each view's query must pick out the other view's key, among the whole batch's."""
 
+import dataclasses
 import math
 from typing import Any, ClassVar
 
@@ -7,10 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax.objectives.base import Tree
-from vit_jax.objectives.siamese import Pair, Scored, Siamese, similarities
+from vit_jax.objectives.siamese import Pair, Scored, Siamese, Temperature, similarities
 
 
 class MoCoV3(Siamese):
+    @dataclasses.dataclass(frozen=True)
+    class Config(Siamese.Config):
+        temperature: Temperature | None = None
+
     defaults: ClassVar[dict[str, Any]] = dict(
         temperature=0.2,
         hidden_dim=4096,
@@ -23,7 +28,7 @@ class MoCoV3(Siamese):
     projector_output_norm = True
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
-        temperature = self.spec.temperature
+        temperature = self.config.temperature
         assert temperature
 
         def info_nce(queries: jax.Array, keys: jax.Array) -> jax.Array:

@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from vit_jax.components import Between, Count, Probability, Section
 from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Augmentation
 from vit_jax.errors import UserError
@@ -15,10 +16,10 @@ from vit_jax.models import create_backbone
 from vit_jax.objectives import microbatches
 from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
 from vit_jax.objectives.heads import MlpHead
-from vit_jax.objectives.spec import ObjectiveSpec
 
 Pair = tuple[jax.Array, jax.Array]
 Scored = tuple[jax.Array, dict[str, jax.Array]]
+Temperature = Annotated[float, Between(1e-6)]
 
 
 def unit(x: jax.Array) -> jax.Array:
@@ -41,13 +42,27 @@ def _separate(both: jax.Array) -> Pair:
 
 
 class Siamese(Objective):
+    @dataclasses.dataclass(frozen=True)
+    class Config(Objective.Config):
+        # None takes the value in the method's `defaults`.
+        hidden_dim: Count | None = None
+        output_dim: Count | None = None
+        projector_layers: Count | None = None
+        predictor_layers: Annotated[int, Between(0)] | None = None
+        head_norm: bool | None = None  # BatchNorm in the heads.
+        predictor_output_norm: bool | None = None
+        momentum: Probability = 0.99  # The teacher's.
+        momentum_schedule: Literal["cosine", "constant"] = "cosine"  # The cosine rises to 1.
+        blur: tuple[Probability, Probability] = (1.0, 0.1)  # In the two views, as is solarise.
+        solarise: tuple[Probability, Probability] = (0.0, 0.2)
+
     separable = False
-    defaults: ClassVar[dict[str, Any]]  # For the spec's unset fields.
+    defaults: ClassVar[dict[str, Any]]  # For the keys that are None.
     has_teacher: ClassVar[bool]
     projector_output_norm: ClassVar[bool]
     heads_see_both_views: ClassVar[bool] = False  # As one BatchNorm batch.
 
-    def __init__(self, spec: ObjectiveSpec, task: Task) -> None:
+    def __init__(self, spec: Section, task: Task) -> None:
         shared = dict(predictor_layers=0, predictor_output_norm=False, head_norm=True)
         super().__init__(spec.with_defaults(**shared | self.defaults), task)
         if task.augmentation.mixes or task.augmentation.repeats > 1:
@@ -56,11 +71,20 @@ class Siamese(Objective):
                 " augment.cutmix or augment.repeats; turn them off."
             )
         self.backbone = create_backbone(task.model, task.execution)
-        self.projector = self._head(self.spec.projector_layers, self.projector_output_norm)
-        self.predictor = self._head(self.spec.predictor_layers, self.spec.predictor_output_norm)
+        self.projector = self._head(self.config.projector_layers, self.projector_output_norm)
+        self.predictor = self._head(self.config.predictor_layers, self.config.predictor_output_norm)
+
+    @classmethod
+    def unused_keys(cls, config: Any) -> tuple[str, ...]:
+        return () if cls.has_teacher else ("momentum", "momentum_schedule")
+
+    def describe(self) -> dict[str, str]:
+        rising = f"rising to 1 on a cosine over {self.task.total_steps:,} steps"
+        course = "constant" if self.config.momentum_schedule == "constant" else rising
+        return {"teacher": f"momentum {self.config.momentum:g}, {course}"} if self.has_teacher else {}
 
     def _head(self, layers: int | None, output_norm: bool | None) -> MlpHead:
-        spec, norm = self.spec, bool(self.spec.head_norm)
+        spec, norm = self.config, bool(self.config.head_norm)
         assert spec.hidden_dim and spec.output_dim
         return MlpHead(
             layers or 0,
@@ -90,7 +114,7 @@ class Siamese(Objective):
                 "The two views differ in blur and solarisation: set objective.blur and objective.solarise"
                 " instead of augment.blur and augment.solarise."
             )
-        pairs = zip(self.spec.blur, self.spec.solarise, strict=True)
+        pairs = zip(self.config.blur, self.config.solarise, strict=True)
         return tuple(dataclasses.replace(base, blur=blur, solarise=solarise) for blur, solarise in pairs)
 
     def init(self, key: jax.Array) -> Tree:
@@ -176,9 +200,9 @@ class Siamese(Objective):
         return run(views[0]), run(views[1])
 
     def momentum(self, step: jax.Array) -> jax.Array | float:
-        if self.spec.momentum_schedule == "constant":
-            return self.spec.momentum
-        return 1 - (1 - self.spec.momentum) * (1 + jnp.cos(jnp.pi * step / self.task.total_steps)) / 2
+        if self.config.momentum_schedule == "constant":
+            return self.config.momentum
+        return 1 - (1 - self.config.momentum) * (1 + jnp.cos(jnp.pi * step / self.task.total_steps)) / 2
 
     def after_update(self, params: Tree, state: Tree, next_step: jax.Array) -> tuple[Tree, Tree]:
         if not self.has_teacher:

@@ -1,5 +1,6 @@
 """SimCLR: each embedding must pick out its other view among the other 2N - 1."""
 
+import dataclasses
 import math
 from typing import Any, ClassVar
 
@@ -7,10 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax.objectives.base import Tree
-from vit_jax.objectives.siamese import Pair, Scored, Siamese, similarities
+from vit_jax.objectives.siamese import Pair, Scored, Siamese, Temperature, similarities
 
 
 class SimCLR(Siamese):
+    @dataclasses.dataclass(frozen=True)
+    class Config(Siamese.Config):
+        temperature: Temperature | None = None
+
     defaults: ClassVar[dict[str, Any]] = dict(
         temperature=0.1, hidden_dim=4096, output_dim=128, projector_layers=3
     )
@@ -19,7 +24,7 @@ class SimCLR(Siamese):
     heads_see_both_views = True
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
-        temperature, count = self.spec.temperature, len(online[0])
+        temperature, count = self.config.temperature, len(online[0])
         assert temperature
 
         def nt_xent(anchors: jax.Array, others: jax.Array) -> jax.Array:

@@ -1,10 +1,15 @@
 """Classification, with a softmax or a sigmoid loss."""
 
+import dataclasses
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import optax
 
+from vit_jax.components import Probability
 from vit_jax.data.augment import mixing, on_device
+from vit_jax.errors import UserError
 from vit_jax.models import Classifier
 from vit_jax.objectives.base import Objective, Outcome, Tree, example_keys
 
@@ -24,7 +29,21 @@ def cross_entropy(logits: jax.Array, targets: jax.Array, kind: str, smoothing: f
     return optax.sigmoid_binary_cross_entropy(logits, targets).sum(-1)
 
 
+class Unchosen(str):
+    """A default that the data may decide. It equals the same word chosen by the user, who overrules it."""
+
+
 class Supervised(Objective):
+    @dataclasses.dataclass(frozen=True)
+    class Config(Objective.Config):
+        # Left as it is, it becomes "sigmoid" on multi-label data.
+        loss: Literal["softmax", "sigmoid"] = Unchosen("softmax")  # type: ignore[assignment]
+        label_smoothing: Probability = 0.0
+
+        def __post_init__(self) -> None:
+            if self.label_smoothing == 1:
+                raise UserError("objective.label_smoothing=1 erases the labels; set it below 1.")
+
     needs_labels = True
 
     @property
@@ -60,12 +79,16 @@ class Supervised(Objective):
         images, targets = mixing.mix(examples["mix_key"][0], own, others, task.augmentation)
         return images.astype(task.execution.dtype), targets
 
+    def example_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """One loss for each row of the [batch, classes] logits and targets."""
+        return cross_entropy(logits, targets, self.config.loss, self.config.label_smoothing)
+
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
         images, targets = self.images_and_targets(examples)
         logits, updated = self.model.apply(
             {"params": params, **state}, images, train=True, keys=examples["keys"], mutable=["batch_stats"]
         )
-        loss = cross_entropy(logits, targets, self.spec.loss, self.spec.label_smoothing).mean()
+        loss = self.example_losses(logits, targets).mean()
         accuracy = (jax.nn.one_hot(logits.argmax(-1), logits.shape[-1]) * targets).sum(-1).mean()
         return loss, Outcome({**state, **updated}, {"accuracy": accuracy})
 

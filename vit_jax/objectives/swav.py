@@ -1,14 +1,16 @@
 """SwAV: each view predicts the other's balanced assignment to prototypes."""
 
+import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from vit_jax.components import Between, Count
 from vit_jax.objectives.base import Tree
-from vit_jax.objectives.siamese import Pair, Scored, Siamese, similarities, unit
+from vit_jax.objectives.siamese import Pair, Scored, Siamese, Temperature, similarities, unit
 
 
 def sinkhorn(scores: jax.Array, epsilon: float, rounds: int) -> jax.Array:
@@ -23,6 +25,14 @@ def sinkhorn(scores: jax.Array, epsilon: float, rounds: int) -> jax.Array:
 
 
 class SwAV(Siamese):
+    @dataclasses.dataclass(frozen=True)
+    class Config(Siamese.Config):
+        temperature: Temperature | None = None
+        prototypes: Count = 3000
+        freeze_prototypes_steps: Annotated[int, Between(0, 2**31 - 1)] = 313
+        sinkhorn_epsilon: Temperature = 0.05
+        sinkhorn_rounds: Count = 3
+
     # MoCo v3 trained SwAV's ViTs with no BatchNorm in the head.
     defaults: ClassVar[dict[str, Any]] = dict(
         temperature=0.1, hidden_dim=2048, output_dim=128, projector_layers=2, head_norm=False
@@ -34,12 +44,12 @@ class SwAV(Siamese):
     def init(self, key: jax.Array) -> Tree:
         key, prototype_key = jax.random.split(key)
         variables = super().init(key)
-        shape = (self.spec.prototypes, self.projector.output_dim)
+        shape = (self.config.prototypes, self.projector.output_dim)
         variables["params"]["prototypes"] = unit(jax.random.uniform(prototype_key, shape, minval=-1))
         return variables
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
-        spec, prototypes = self.spec, params["prototypes"]
+        spec, prototypes = self.config, params["prototypes"]
         assert spec.temperature
         prototypes = jnp.where(
             step < spec.freeze_prototypes_steps, jax.lax.stop_gradient(prototypes), prototypes

@@ -8,14 +8,13 @@ import pathlib
 import pkgutil
 import re
 import runpy
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
 from vit_jax import storage
-from vit_jax.errors import UserError, check_choice, unknown
+from vit_jax.errors import UserError, check_choice, in_users_code, unknown
 from vit_jax.settings import provenance, references, schema, sweep_section, values
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     sweep = sweep.to_dict() if isinstance(sweep, ConfigDict) else sweep
     loaded, settings = schema.defaults(), references.settings(given)
     overrides = dict(overrides or {})
-    for name, value in settings.items():
+    for name, value in _choices_first(settings):
         set_value(loaded, name, value)
     derived = {
         name: loaded[name] for name, value in settings.items() if isinstance(value, references.Formula)
@@ -67,37 +66,44 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     epochs_rule = references.depends_on(settings, "total_steps", "epochs")
     if values.convert("epochs", overrides.get("epochs")) and not epochs_rule:
         overrides.setdefault("total_steps", None)  # It would silently outrank the epochs.
-    for name, value in overrides.items():
+    for name, value in _choices_first(overrides):
         if sweep is None or not name.startswith("sweep."):
             set_value(loaded, name, value)
     for name, before in derived.items():
-        if loaded[name] is None and before is not None and name not in overrides:
+        if loaded.get(name, before) is None and before is not None and name not in overrides:
             sources = ", ".join(sorted(references.names_in(settings[name])))
             log.warning(f"The config works out {name} from {sources}. With that unset, {name} is unset too.")
     provenance.check_published(loaded)
     if sweep is not None:
         with loaded.unlocked():
-            loaded.sweep = sweep_section.read(sweep, overrides)
+            loaded.sweep = sweep_section.read(sweep, overrides, loaded)
     return loaded
 
 
+def _choices_first(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """A component's keys exist once it is named."""
+    return sorted(settings.items(), key=lambda item: item[0] not in schema.CHOICES)
+
+
 def set_value(config: ConfigDict, name: str, value: Any) -> None:
+    known = values.key_of(name, config)
+
     def reference(name: str) -> FieldReference:
         section, key = _place(config, name)
         return section.get_ref(key)
 
     if isinstance(value, references.Formula):
         converted = references.Derived(
-            name, value, {key: reference(key) for key in sorted(references.names_in(value))}
+            name, known, value, {key: reference(key) for key in sorted(references.names_in(value))}
         )
     else:
-        converted = values.convert(name, value)
+        converted = values.convert(name, value, known)
     section, key = _place(config, name)
     section[key] = converted
 
 
 def _place(config: ConfigDict, name: str) -> tuple[ConfigDict, str]:
-    values.key_of(name)
+    values.key_of(name, config)
     section, _, key = name.rpartition(".")
     return config[section] if section else config, key
 
@@ -129,12 +135,8 @@ def _read(text: str) -> Any:
         config = _call(function, str(path), match[2] or "")
     except UserError:
         raise
-    except Exception as error:  # The user's own code: say where, without our frames.
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
-        where = f"{path}, line {lines[-1]}" if lines else str(path)
-        raise UserError(f"{where}: {type(error).__name__}: {error}") from error
+    except Exception as error:
+        raise UserError(in_users_code(error, str(path))) from error
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"get_config in {path} must return a ConfigDict, not {type(config).__name__}.")
     return config

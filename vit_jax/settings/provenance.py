@@ -32,7 +32,7 @@ def flat(config: ConfigDict) -> dict[str, Any]:
 def recipe(config: ConfigDict, also: Iterable[str] = ()) -> dict[str, Any]:
     """The values that decide a run's result. Defaults are left out, so that a new key changes nothing."""
     counted = {*also, *(["eval_every"] if config.early_stopping or config.keep_best else [])}
-    keys = schema.keys()
+    keys = schema.keys(config)
     return {
         name: value
         for name, value in flat(config).items()

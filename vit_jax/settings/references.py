@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from vit_jax.errors import UserError
-from vit_jax.settings import values
+from vit_jax.settings import schema, values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,16 +41,18 @@ def depends_on(settings: Mapping[str, Any], name: str, other: str) -> bool:
 class Derived(FieldReference):
     """A formula's present value in one config, with the type of the key that it is for."""
 
-    def __init__(self, name: str, formula: Formula, sources: Mapping[str, FieldReference]) -> None:
+    def __init__(
+        self, name: str, key: schema.Key, formula: Formula, sources: Mapping[str, FieldReference]
+    ) -> None:
         super().__init__(None, field_type=object)
-        self.name, self.formula, self.sources = name, formula, sources
+        self.name, self.key, self.formula, self.sources = name, key, formula, sources
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
 
     def get(self) -> Any:
         try:
-            return values.convert(self.name, self._evaluate(self.formula))
+            return values.convert(self.name, self._evaluate(self.formula), self.key)
         except (ArithmeticError, TypeError, ValueError, AttributeError) as error:
             given = ", ".join(f"{name}={source.get()}" for name, source in self.sources.items())
             raise UserError(
@@ -69,7 +71,7 @@ class Derived(FieldReference):
 
 
 def settings(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted name, each key's value, or its `Formula` if it follows other keys. A sweep is left out."""
+    """By dotted name, each set key's value, or its `Formula` if it follows others. A sweep is left out."""
     fields = dict(_fields(config))
     # Keys can share one reference. It belongs to the first of them, and top-level keys come first.
     owners: dict[int, str] = {}
@@ -93,7 +95,9 @@ def settings(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
         formula = Formula(term(field._value, name), steps)
         return formula if names_in(formula) else field.get()
 
-    return {name: term(field, name) for name, field in fields.items()}
+    return {
+        name: term(field, name) for name, field in fields.items() if not getattr(field, "is_default", False)
+    }
 
 
 def _fields(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import types
-import typing
+import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from flax import traverse_util
 from ml_collections import ConfigDict, FieldReference
 
+from vit_jax.components import Key, Section, keys_of
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.models import ModelSpec
 from vit_jax.objectives import ObjectiveSpec
@@ -19,6 +19,7 @@ from vit_jax.training.optimizers import OptimizerSpec
 from vit_jax.training.schedules import ScheduleSpec
 from vit_jax.training.sharding import MeshSpec
 
+log = logging.getLogger(__name__)
 SECTIONS: dict[str, type] = {
     "data": SourceSpec,
     "augment": Augmentation,
@@ -46,41 +47,85 @@ class _TopLevel:
     allow_changes: bool = False  # Resume although the recipe has changed.
 
 
-class Key(NamedTuple):
-    kind: Any  # int, float, bool, str, tuple[X, ...] or object
-    default: Any
-    optional: bool
+# The keys that name components, and their sections.
+CHOICES: dict[str, type[Section]] = {
+    kind.key: spec
+    for spec in (ModelSpec, *SECTIONS.values())
+    if issubclass(spec, Section)
+    for kind in spec.KINDS
+}
 
 
-def _keys_of(spec: type, prefix: str = "") -> dict[str, Key]:
-    keys = {}
-    for field in dataclasses.fields(spec):
-        kind = typing.get_type_hints(spec)[field.name]
-        optional = isinstance(kind, types.UnionType)
-        keys[prefix + field.name] = Key(
-            typing.get_args(kind)[0] if optional else kind, field.default, optional
-        )
-    return keys
+def keys(config: Any = None) -> dict[str, Key]:
+    """By dotted name: the built-in keys, and those of the components that `config` names.
+
+    `config` is a ConfigDict, or a dict by dotted name.
+    """
+    sections = {"model": ModelSpec, **SECTIONS}
+    for name, spec in CHOICES.items() if config is not None else ():
+        section = name.partition(".")[0]
+        named = {kind.key.partition(".")[2]: config.get(kind.key) for kind in spec.KINDS}
+        sections[section] = spec.class_for(named)
+    return _keys(tuple(sections.items()))
 
 
 @functools.cache
-def keys() -> dict[str, Key]:
-    """By dotted name."""
-    found = _keys_of(_TopLevel) | _keys_of(LoopSpec) | _keys_of(About, "about.")
-    for section, spec in SECTIONS.items():
-        found |= _keys_of(spec, f"{section}.")
+def _keys(sections: tuple[tuple[str, type], ...]) -> dict[str, Key]:
+    found = keys_of(_TopLevel) | keys_of(LoopSpec) | keys_of(About, "about.")
+    for section, spec in (*sections, ("preprocess", Preprocessing)):
+        found |= keys_of(spec, f"{section}.")
+    del found["preprocess.size"], found["preprocess.channels"], found["preprocess.pixel_range"]
     # These change what the model's name or its pretrained weights give; None leaves that as it is.
-    changes = _keys_of(ModelSpec, "model.") | _keys_of(Preprocessing, "preprocess.")
-    del changes["preprocess.size"], changes["preprocess.channels"], changes["preprocess.pixel_range"]
-    found |= {name: Key(key.kind, None, True) for name, key in changes.items()}
-    return found | {"model.name": Key(str, "B/16", True)}
+    changes = {
+        n: Key(key.kind, None, True) for n, key in found.items() if n.startswith(("model.", "preprocess."))
+    }
+    return found | changes | {"model.name": Key(str, "B/16", True)}
+
+
+class Slot(FieldReference):
+    """A key's place in a config. It knows whether it was set, since a default depends on the component."""
+
+    def __init__(self, name: str, default: Any) -> None:
+        # `set_value` checks types, with clearer messages than ConfigDict's and lists taken for tuples.
+        super().__init__(default, field_type=object)
+        self.name, self.is_default = name, True
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.is_default = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+
+class _Section(ConfigDict):
+    """Naming a component brings its keys and defaults, and takes away those of the one before."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        slots = vars(self)["_fields"]
+        is_choice = isinstance(slots.get(key), Slot) and slots[key].name in CHOICES
+        super().__setitem__(key, value)
+        if not is_choice:
+            return
+        section, own = slots[key].name.partition(".")[0], {}
+        for name, known in keys({f"{section}.{each}": self[each] for each in slots}).items():
+            if name.startswith(f"{section}."):
+                own[name.partition(".")[2]] = known.default
+        for name in [name for name in slots if name not in own]:
+            if not getattr(slots.pop(name), "is_default", False):
+                log.warning(f"{section}.{name} does not apply to {self[key]}, and is left out.")
+        for name, default in own.items():
+            if getattr(
+                slot := slots.setdefault(name, Slot(f"{section}.{name}", default)), "is_default", False
+            ):
+                slot.__init__(slot.name, default)  # In place, since other keys may refer to it.
 
 
 def defaults() -> ConfigDict:
     """A locked config, so that assigning to a misspelt key is an error."""
-    # `set_value` checks types, with clearer messages than ConfigDict's and lists taken for tuples.
-    flat = {name: FieldReference(key.default, field_type=object) for name, key in keys().items()}
-    return ConfigDict(traverse_util.unflatten_dict(flat, sep=".")).lock()
+    slots = {name: Slot(name, key.default) for name, key in keys().items()}
+    nested = traverse_util.unflatten_dict(slots, sep=".")
+    return ConfigDict({k: _Section(x) if isinstance(x, dict) else x for k, x in nested.items()}).lock()
 
 
 def read_section(spec: type, values: Mapping[str, Any]) -> Any:

@@ -16,8 +16,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.errors import UserError, check_range
-from vit_jax.settings import loading, provenance, references, values
+from vit_jax.errors import UserError, check_range, unknown_key
+from vit_jax.settings import loading, provenance, references, schema, values
 from vit_jax.settings.sweep_section import Settings, checked_trials, read
 
 Distribution = Callable[[random.Random], Any]
@@ -114,7 +114,7 @@ def sweep(
     if isinstance(base, str):
         given["base"] = base
     with config.unlocked():
-        config.sweep = read(given, {})
+        config.sweep = read(given, {}, config)
     return config
 
 
@@ -128,12 +128,17 @@ def expand(config: ConfigDict) -> list[Trial]:
     whole = references.settings(config)
     pinned = {name: config[name] for name in section.overrides} | {"need_validation": True}
     changes = _changes(config) if section.base else {}
-    # Trials that were measured in different ways must not share a table.
-    measures = [name for name in whole if name.startswith("evaluators.") and name != "evaluators.batch_size"]
     trials: dict[str, Trial] = {}
-    for given in section.trials:
+    chosen = {name: config[name] for name in schema.CHOICES}
+    each_trials_keys = [schema.keys(chosen | values.choices({**given, **pinned})) for given in section.trials]
+    anyones = {name for known in each_trials_keys for name in known}
+    for given, known in zip(section.trials, each_trials_keys, strict=True):
         try:
-            settings = {name: _converted(name, value) for name, value in given.items() if name not in pinned}
+            # A grid may pair one component's key with another component, which has no such key.
+            own = {name: value for name, value in given.items() if name in known or name not in anyones}
+            settings = {
+                name: _converted(name, value, known) for name, value in own.items() if name not in pinned
+            }
             keys = {name: value for name, value in settings.items() if not name.startswith(ARGUMENT)}
             start = (
                 whole
@@ -146,7 +151,12 @@ def expand(config: ConfigDict) -> list[Trial]:
             raise UserError("A trial sets seed and the sweep has seeds too; give them in one place.")
         settings.pop("seed", None)
         for seed in [{"seed": seed} for seed in section.seeds if "seed" not in pinned] or [{}]:
-            run = loading.load_config(start, keys | pinned | seed)
+            fixed = {name: value for name, value in pinned.items() if name in known}
+            run = loading.load_config(start, keys | fixed | seed)
+            # Trials that were measured in different ways must not share a table.
+            measures = [
+                key for key in known if key.startswith("evaluators.") and key != "evaluators.batch_size"
+            ]
             name = provenance.checksum(provenance.recipe(run, also=(*keys, *measures)))
             trials.setdefault(name, Trial(name, settings, run.seed, run))
     return list(trials.values())
@@ -157,13 +167,19 @@ def _changes(config: ConfigDict) -> Settings:
     whole, base = references.settings(config), loading.load_config(config.sweep.base)
     original = references.settings(base)
     follow = [
-        name for name in whole if all(isinstance(of[name], references.Formula) for of in (whole, original))
+        name
+        for name in whole
+        if all(isinstance(of.get(name), references.Formula) for of in (whole, original))
     ]
     changes = {
         name: value
         for name, value in whole.items()
         if name in config.sweep.shared
-        or (name not in follow and value != original[name] and not name.startswith("about."))
+        or (
+            name not in follow
+            and value != original.get(name, base.get(name))
+            and not name.startswith("about.")
+        )
     }
     changed = loading.load_config(original | changes) if follow else base
     return changes | {name: whole[name] for name in follow if config[name] != changed[name]}
@@ -185,10 +201,12 @@ def _base(base: str | None, settings: Settings) -> ConfigDict:
     return loading.load_config(f"{base}{joint}{','.join(added)}" if added else base)
 
 
-def _converted(name: str, value: Any) -> Any:
+def _converted(name: str, value: Any, known: Mapping[str, schema.Key]) -> Any:
     if name.startswith(ARGUMENT):
         return value if isinstance(value, str | int | float) else str(value)
-    return values.convert(name, value)
+    if name not in known:
+        raise unknown_key("config key", name, known)
+    return values.convert(name, value, known[name])
 
 
 def _listed(name: str, options: Any) -> list[Any]:

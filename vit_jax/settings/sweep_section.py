@@ -9,7 +9,7 @@ from vit_jax.settings import values
 Settings = dict[str, Any]
 
 
-def read(given: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def read(given: Any, overrides: Mapping[str, Any], config: Any = None) -> dict[str, Any]:
     """The `sweep` section, checked and complete, with the command line's overrides noted in it."""
     section: dict[str, Any] = dict(
         base=None, trials=[{}], seeds=(), metric="validation/accuracy", shared=[], overrides=[]
@@ -31,7 +31,7 @@ def read(given: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(section[name], list | tuple):
             raise UserError(f"sweep.{name} must be a list of keys, not {section[name]!r}.")
         for key in section[name]:
-            values.key_of(str(key))
+            values.key_of(str(key), config)
     section["seeds"] = tuple(values.convert("seed", seed) for seed in _seeds(section["seeds"]))
     if not str(section["metric"]).startswith("validation/"):
         raise UserError(

@@ -1,32 +1,45 @@
 """Turns what a user typed, on the command line or in a file, into a value of a key's type."""
 
 import ast
+import contextlib
 import math
 import numbers
 import os
 import re
 import typing
+from collections.abc import Mapping
 from typing import Any
 
-from vit_jax.errors import UserError, unknown
+from vit_jax.components.keys import as_tuples, is_plain
+from vit_jax.errors import UserError, unknown_key
 from vit_jax.settings import schema
 
-_WORDS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+_WORDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "text",
+    Any: "a number, text, True, False, None or a list of those",
+}
 # Infinity turns these off.
 _LIMITS = ("optimizer.clip_norm", "checkpoint_minutes", "augment.antialias_above")
 
 
-def key_of(name: str) -> schema.Key:
-    keys = schema.keys()
+def key_of(name: str, config: Any = None) -> schema.Key:
+    """`config` brings the keys of the components that it names."""
+    keys = schema.keys(config)
     if name not in keys:
-        # A key in the wrong section, such as `learning_rate`, is nearer than any spelling.
-        moved = [key for key in keys if key.rpartition(".")[2] == name.rpartition(".")[2]]
-        raise unknown("config key", name, moved if len(moved) == 1 else keys)
+        raise unknown_key("config key", name, keys)
     return keys[name]
 
 
-def convert(name: str, value: Any) -> Any:
-    key = key_of(name)
+def choices(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name components, converted."""
+    return {name: convert(name, value) for name, value in settings.items() if name in schema.CHOICES}
+
+
+def convert(name: str, value: Any, key: schema.Key | None = None) -> Any:
+    key = key or key_of(name)
     # "none" is a real choice of several text keys.
     is_none = value is None or (isinstance(value, str) and value in ("None", "null"))
     if key.optional and (is_none or (key.kind is not str and isinstance(value, str) and value == "none")):
@@ -38,6 +51,8 @@ def convert(name: str, value: Any) -> Any:
     try:
         if key.kind is object:
             return _size(value)
+        if key.kind is Any:
+            return _literal(value)
         return tuple(_scalar(kind, item) for item in _items(value)) if is_tuple else _scalar(kind, value)
     except OverflowError:
         raise UserError(f"{name} must be a finite number of a sensible size, not {value!r}.") from None
@@ -63,6 +78,16 @@ def _scalar(kind: type, value: Any) -> Any:
     if kind is int and float(value) != int(float(value)):  # 1e4 is a whole number.
         raise ValueError(value)
     return kind(float(value))
+
+
+def _literal(value: Any) -> Any:
+    """For a key whose type is not declared: what Python would make of the text, or else the text."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    if not is_plain(value := as_tuples(value)):
+        raise TypeError(value)
+    return value
 
 
 def _items(value: Any) -> list[Any]:
