@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
 from vit_jax import storage, weights
 from vit_jax.data import depth, images
 from vit_jax.data.augment import on_device
-from vit_jax.errors import UserError, check_choice, check_range
-from vit_jax.models import Classifier
+from vit_jax.errors import UserError, check_range
+from vit_jax.models import Classifier, Execution
 from vit_jax.runtime.saving.checkpoint_reader import read_weights
 from vit_jax.weights.bundle import Weights
 
@@ -55,21 +56,80 @@ class Model:
 
     def __init__(self, loaded: Weights) -> None:
         self.weights = loaded
-        self.module = Classifier(loaded.spec, loaded.num_classes)
-        self._logits = jax.jit(self.module.apply)
-        self._features = jax.jit(functools.partial(self.module.apply, method="features"))
+        self._module = Classifier(loaded.spec, loaded.num_classes)
+        self._logits = jax.jit(self._module.apply)
+        self._output = jax.jit(self._one_output, static_argnames="layer")
+        self._is_told_of_module = False
+
+    @functools.cached_property
+    def module(self) -> Classifier:
+        """The Flax module that these weights were made for."""
+        self._is_told_of_module = True
+        return self._module
 
     @property
     def params(self) -> dict[str, Any]:
+        self._point_to_module()
         return self.weights.params
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        self._point_to_module()
+        return self._variables
+
+    @functools.cached_property
+    def _variables(self) -> dict[str, Any]:
+        return jax.device_put(self.weights.variables)
+
+    def _point_to_module(self) -> None:
+        """The arrays fit a model of the same name, which would compute another function without a word."""
+        spec, was_told, self._is_told_of_module = self.weights.spec, self._is_told_of_module, True
+        own = [
+            f"{k}={getattr(spec, k)}" for k in spec.constants() if getattr(spec, k) != getattr(type(spec), k)
+        ]
+        if own and not was_told:
+            log.warning(
+                f"These weights need {', '.join(own)}, which a model from `create_model` may not have. Apply"
+                " them with this object's `module`, or start from its `trainable()`."
+            )
 
     @property
     def labels(self) -> list[str]:
         return list(self.weights.labels or map(str, range(self.weights.num_classes)))
 
-    @functools.cached_property
-    def variables(self) -> dict[str, Any]:
-        return jax.device_put(self.weights.variables)
+    def trainable(
+        self,
+        num_classes: int | None = None,
+        image_size: int | tuple[int, int] | None = None,
+        *,
+        execution: Execution | None = None,
+        **changes: Any,
+    ) -> tuple[Classifier, dict[str, Any]]:
+        """A Flax module and its variables, for a training loop of one's own.
+
+        Args:
+          num_classes: For a new head of zeros, or 0 for none. None keeps the weights' own head.
+          image_size: Pixels, or height and width. The position table is interpolated to it.
+          execution: The precision, rematerialisation and attention path.
+          changes: Model keys, such as `drop_path=0.1`.
+        """
+        loaded, preprocessing = self.weights, self.weights.preprocessing
+        size = (image_size, image_size) if isinstance(image_size, int) else image_size or preprocessing.size
+        check_range("num_classes", num_classes or 0, 0)
+        keep_head = num_classes is None and bool(loaded.num_classes)
+        inherited = loaded.spec.for_new_run().replace(pre_logits=loaded.spec.pre_logits if keep_head else 0)
+        spec = inherited.replace(**changes)
+        classes = loaded.num_classes if num_classes is None else num_classes
+        module = Classifier(spec, classes, execution or Execution())
+
+        def create() -> Any:
+            return module.init(jax.random.key(0), jnp.zeros((1, *size, preprocessing.channels)))
+
+        variables, report = weights.adapt(
+            loaded, jax.eval_shape(create), spec, size, keep_head, loaded.labels
+        )
+        variables["params"] |= jax.jit(lambda: {part: create()["params"][part] for part in report.new})()
+        return module, jax.device_put(variables)
 
     def logits(self, pixels: Any) -> np.ndarray:
         """For images that are already resized and normalised: [batch, height, width, channels] floats."""
@@ -96,12 +156,19 @@ class Model:
         return results
 
     def features(self, pictures: Any, layer: str = "pooled") -> np.ndarray:
-        """[images, width]: the backbone's output, or with layer="pre_logits" the head's input."""
-        check_choice("layer", layer, ("pooled", "pre_logits"))
-        batches = self._batches(pictures)
-        return np.concatenate(
-            [self._run(self._features, x)[layer == "pre_logits"][:count] for x, count in batches]
-        )
+        """What a layer gives for each image.
+
+        "pooled" is the backbone's output and "pre_logits" the head's input, both [images, width]. "grid" is
+        [images, rows, columns, width]. A block's name, such as "block_3", gives [images, tokens, width].
+        """
+        output = functools.partial(self._output, layer=layer)
+        return np.concatenate([self._run(output, x)[:count] for x, count in self._batches(pictures)])
+
+    def _one_output(self, variables: Any, pixels: jax.Array, layer: str) -> Any:
+        if layer in ("pooled", "pre_logits"):  # These need only the last block's class token.
+            return self._module.apply(variables, pixels, method="features")[layer == "pre_logits"]
+        outputs: Any = self._module.apply(variables, pixels, layer, method="outputs")
+        return outputs[layer]
 
     def as_list(self, pictures: Any) -> list[Any]:
         """One image, or any number. A 3-D array is one image if its last axis could be its channels."""
@@ -116,7 +183,7 @@ class Model:
 
     def _run(self, function: Any, pixels: Any) -> Any:
         with jax.default_matmul_precision("highest"):  # Accelerators round float32 matmuls by default.
-            return jax.device_get(function(self.variables, pixels))
+            return jax.device_get(function(self._variables, pixels))
 
     def _batches(self, pictures: Any) -> Iterator[tuple[jax.Array, int]]:
         """Normalised batches of one size, to compile once, and the number of real images in each."""

@@ -33,7 +33,7 @@ _REHOUSED = {
 }
 _RENAMED = {
     "data.device": "data.augment.on_device",
-    "models.registry": "models.families",
+    "models.registry": "models.spec",
     "training.planning": "planning",
     "training.progress": "training.loop_spec",
     "weights.constants": "weights.epsilons",

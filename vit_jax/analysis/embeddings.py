@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vit_jax import trees
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec
 from vit_jax.models.positions import PositionTable
@@ -61,12 +62,13 @@ def filter_components(weights: Weights, count: int = 28) -> Components:
     """
     check_range("count", count, 1)
     spec, backbone = weights.spec, weights.params["backbone"]
-    layer = (
-        backbone["patch_embedding"] if reads_patches(spec) else backbone.get("stem", backbone)["root_conv"]
-    )
-    kernel = np.asarray(layer["kernel"], np.float64)
+    first = spec.backbone.layers_by_depth((*weights.preprocessing.size, weights.preprocessing.channels))
+    arrays = trees.flatten(backbone)
+    kernels = (arrays[name] for layer in first if (name := f"{layer}/kernel") in arrays)
+    if (kernel := np.asarray(next(kernels, ()), np.float64)).ndim != 4:
+        raise UserError(f"{spec.family} does not begin with a convolution, so it has no filters to draw.")
     filters = kernel.reshape(-1, kernel.shape[-1]).T
-    if spec.hybrid or spec.family == "bit":  # These standardise each filter before they use it.
+    if "conv_standardisation" in spec.used_keys():  # These standardise each filter before they use it.
         filters = (filters - filters.mean(1, keepdims=True)) / (filters.std(1, keepdims=True) + 1e-12)
     _, singular, directions = np.linalg.svd(filters - filters.mean(axis=0), full_matrices=False)
     directions = directions[: min(count, max(len(filters) - 1, 1))]

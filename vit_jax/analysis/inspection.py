@@ -9,6 +9,7 @@ import numpy as np
 
 from vit_jax import inference, storage
 from vit_jax.analysis import embeddings, figure_files, figures, spreadsheet, tracing
+from vit_jax.components import is_external
 from vit_jax.errors import check_range
 from vit_jax.weights import exporting
 from vit_jax.weights.bundle import Weights
@@ -83,7 +84,9 @@ def _of_attention(
     model: inference.Model, pictures: Any, show: int, query: tuple[int, int] | None, result: dict[str, Any]
 ) -> Files:
     if not tracing.has_attention(model.weights.spec):
-        result["skipped"] |= dict.fromkeys(("attention", "heads", "distance"), "a ResNet has no attention")
+        is_own = is_external(model.weights.spec.family)
+        reason = "only a ViT's attention is traced" if is_own else "a ResNet has no attention"
+        result["skipped"] |= dict.fromkeys(("attention", "heads", "distance"), reason)
         return
     if pictures is None:
         result["skipped"] |= dict.fromkeys(("attention", "heads", "distance"), "no images were given")

@@ -17,8 +17,10 @@ from vit_jax.analysis.attention import Layer
 from vit_jax.data import images
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError, check_range
-from vit_jax.models import ModelSpec
+from vit_jax.models import ModelSpec, ViT
 from vit_jax.models.attention import MAPS
+from vit_jax.models.axial_vit import AxialViT
+from vit_jax.models.resnets.axial_resnet import AxialResNet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,7 @@ def trace_attention(
     """
     spec, preprocessing = model.weights.spec, model.weights.preprocessing
     if not has_attention(spec):
-        raise UserError("A ResNet has no attention; `filter_components` is the figure that applies to it.")
+        raise UserError("A ResNet has no attention, and only a ViT's is traced. Try `filter_components`.")
     check_range("show", show, 1)
     grid = spec.grid(preprocessing.size)
     if query:
@@ -53,7 +55,7 @@ def trace_attention(
         check_range("The query's column", query[1], 1, grid[1])
     items = model.as_list(pictures)
     # One image at a time: ViT-H/14's weights for one at 518 pixels are already 3.8 GB.
-    reduce = jax.jit(functools.partial(_reduce, model, query))
+    reduce = jax.jit(functools.partial(_reduce, model, model.module, query))
     results, shown = [], []
     for index, item in enumerate(tqdm(items, unit="image", leave=False, disable=None)):
         pixels = images.prepare(item, preprocessing)
@@ -87,17 +89,15 @@ def trace_attention(
 
 
 def has_attention(spec: ModelSpec) -> bool:
-    return spec.is_transformer or spec.family == "axial_resnet"
+    return isinstance(spec.backbone, ViT | AxialResNet)
 
 
 def _reduce(
-    model: inference.Model, query: tuple[int, int] | None, variables: Any, pixels: jax.Array
+    model: inference.Model, module: Any, query: tuple[int, int] | None, variables: Any, pixels: jax.Array
 ) -> dict[str, jax.Array]:
     spec, preprocessing = model.weights.spec, model.weights.preprocessing
     output: Any
-    output, state = model.module.apply(
-        variables, on_device.normalise(pixels[None], preprocessing), mutable=[MAPS]
-    )
+    output, state = module.apply(variables, on_device.normalise(pixels[None], preprocessing), mutable=[MAPS])
     scores = model.weights.scores(output[0])
     grid = spec.grid(preprocessing.size)
     if spec.is_transformer:
@@ -127,7 +127,7 @@ def _reduce(
 
 def _transformer_layers(spec: ModelSpec, grid: tuple[int, int], maps: Mapping[str, Any]) -> list[Layer]:
     blocks = [maps[f"block_{index}"] for index in range(spec.depth)]
-    if spec.family == "vit":
+    if not isinstance(spec.backbone, AxialViT):
         return [Layer(block["attention"]["weights"][0], grid, spec.stride) for block in blocks]
     return [
         Layer(block[along]["attention"]["weights"], grid, spec.stride, along)
@@ -150,7 +150,7 @@ def _resnet_layers(spec: ModelSpec, maps: Mapping[str, Any]) -> list[Layer]:
 
 
 def _layer_names(spec: ModelSpec, count: int) -> list[str]:
-    if spec.family == "vit":
+    if spec.is_transformer and not isinstance(spec.backbone, AxialViT):
         return [str(index + 1) for index in range(count)]
     order = ("row", "column") if spec.is_transformer else ("column", "row")
     return [f"{index // 2 + 1} {order[index % 2]}" for index in range(count)]

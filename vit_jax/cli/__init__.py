@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import vit_jax
-from vit_jax import errors, logs, moved
+from vit_jax import components, errors, logs, moved
 from vit_jax.cli.support import flags, streams
 
 COMMANDS = {
@@ -70,6 +70,7 @@ def _dispatch(argv: list[str]) -> int:
     command = importlib.import_module(f"vit_jax.cli.{name}")
     parser = flags.Parser(prog=f"vit-jax {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
+    flags.add_imports(parser)
     rest, overrides = flags.split_overrides(rest)
     args = parser.parse_args(rest)
     if overrides and "config" not in args:
@@ -77,6 +78,8 @@ def _dispatch(argv: list[str]) -> int:
     flags.check_numbers(args)
     args.overrides = overrides
     logs.show()
+    for module in args.imports:
+        components.import_module(module, f"--import={module}")
     return command.run(args) or 0
 
 

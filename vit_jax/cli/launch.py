@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _start(args: argparse.Namespace) -> None:
-    from vit_jax.launch import bundle, dry_run, emitted, forecast, lifecycle, manifests, preflight
+    from vit_jax.launch import bundle, dry_run, emitted, forecast, lifecycle, manifests, own_code, preflight
     from vit_jax.launch.cloud.gcloud import Gcloud
 
     if args.benchmark:
@@ -131,7 +131,7 @@ def _start(args: argparse.Namespace) -> None:
     request, runs = preflight.check_runs(_request(args))
     if not args.emit:
         request.check_for_gcloud()
-    files = bundle.build(request.job)
+    files = bundle.build(request.job, own_code.named_by(runs))
     outlook = forecast.make(request, runs)
     if not args.dry_run:
         if outlook.summary:

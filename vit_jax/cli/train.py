@@ -28,19 +28,21 @@ def run(args: argparse.Namespace) -> None:
         hosts.on_lead(lambda: bool(workdirs.check(workdir, inputs=[args.config], overwrite=args.overwrite)))
         summary = experiment.train(config, workdir, overwrite=args.overwrite)
     if hosts.is_lead():
-        flags.print_result(args, summary, _closing_words(summary, workdir, config.objective.name))
+        flags.print_result(args, summary, _closing_words(summary, workdir, config))
 
 
-def _closing_words(summary: dict[str, Any], workdir: str, objective: str) -> str:
+def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
+    from vit_jax import components, objectives
+
     result = f"Finished at step {summary['step']:,} with a training loss of {summary['train/loss']:.4f}."
     if "eval/accuracy" in summary:
         result += f" Accuracy: {summary['eval/accuracy']:.2%} of {summary['eval/count']:,} held-out images."
     where = shlex.quote(workdir)
-    use = (
-        f"predict --weights={where} IMAGE"
-        if objective == "supervised"
-        else f"eval --weights={where} --protocol=knn --data=FOLDER"
-    )
+    weights, name = f"--weights={where}", config.objective.name
+    if components.is_external(summary.get("model")):
+        weights += f" --import={summary['model'].partition(':')[0]}"
+    classifies = objectives.objective_class(name).needs_labels and name != "linear_probe"
+    use = f"predict {weights} IMAGE" if classifies else f"eval {weights} --protocol=knn --data=FOLDER"
     suggestions = (
         f"report {where}",
         use,

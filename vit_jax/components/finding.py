@@ -75,6 +75,8 @@ def import_module(name: str, asked_by: str) -> ModuleType:
     """From Python's path, or else from the current folder, which an installed command's path lacks."""
     if name in sys.modules:
         return sys.modules[name]
+    if not all(map(str.isidentifier, name.split("."))):
+        raise Unavailable(f"{asked_by}: give the module as `import` takes it, such as mine or project.mine.")
     if not _MAY_IMPORT.get():
         raise Unavailable(
             f"This file needs {asked_by}, and vit-jax never imports code because a file names it. If you"

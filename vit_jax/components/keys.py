@@ -77,7 +77,7 @@ def _parts(hint: Any) -> Iterator[Any]:
         yield hint
 
 
-def _kind(hint: Any) -> Any:
+def kind_of(hint: Any) -> Any:
     kinds = [part for part in _parts(hint) if isinstance(part, type) or typing.get_origin(part)]
     kinds = [kind for kind in kinds if kind is not type(None)]
     if len(kinds) != 1:
@@ -85,14 +85,14 @@ def _kind(hint: Any) -> Any:
     origin, arguments = typing.get_origin(kinds[0]), typing.get_args(kinds[0])
     if origin is Literal:
         return type(arguments[0]) if len(set(map(type, arguments))) == 1 else Any
-    if origin in (tuple, list) and len(set(arguments) - {...}) == 1 and _kind(arguments[0]) in _SCALARS:
-        return types.GenericAlias(tuple, (_kind(arguments[0]), ...))
+    if origin in (tuple, list) and len(set(arguments) - {...}) == 1 and kind_of(arguments[0]) in _SCALARS:
+        return types.GenericAlias(tuple, (kind_of(arguments[0]), ...))
     return kinds[0] if kinds[0] in (*_SCALARS, object) else Any
 
 
 def keys_of(config: type, prefix: str = "") -> dict[str, Key]:
     return {
-        prefix + name: Key(_kind(hint), default, _kind(hint) is Any or type(None) in _parts(hint))
+        prefix + name: Key(kind_of(hint), default, kind_of(hint) is Any or type(None) in _parts(hint))
         for name, (hint, default) in declared(config).items()
     }
 

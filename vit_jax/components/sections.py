@@ -87,6 +87,13 @@ class Section(metaclass=_Choosing):
             used += [name for name in keys.declared(type(config)) if name not in off]
         return list(dict.fromkeys(used))
 
+    def describe_choice(self) -> str:
+        """For messages: "objective.name=byol", or "these settings" where a list does the choosing."""
+        values = {kind.key: getattr(self, _field(kind)) for kind in self.KINDS}
+        if len(values) == 1 and isinstance(value := values[self.KINDS[0].key], str):
+            return f"{self.KINDS[0].key}={value}"
+        return f"the other {self._prefix()}* settings"
+
     def replace(self, **changes: Any) -> Self:
         values = {name: getattr(self, name) for name in self.__dataclass_fields__}
         target = self.class_for(values | changes)

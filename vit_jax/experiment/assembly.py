@@ -7,13 +7,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from vit_jax import configs, inference
+from vit_jax import configs
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Task, objective_class
 from vit_jax.runtime import hardware
+from vit_jax.runtime.saving import checkpoint_reader
 from vit_jax.training import kernel_choice, schedules, sharding
 from vit_jax.training.state import flatten
 from vit_jax.training.step import Learner
@@ -120,7 +121,7 @@ def _model(recipe: Recipe) -> ModelSpec:
     pretrained = (
         None
         if recipe.model_name
-        else inference.read_weights(recipe.init_from or "", heads, recipe.image_size)
+        else checkpoint_reader.read_weights(recipe.init_from or "", heads, recipe.image_size)
     )
     return recipe.model(pretrained.spec if pretrained else None)
 

@@ -71,6 +71,7 @@ def benchmark(
         }
         config = configs.load_config(config, {f"data.{key}": value for key, value in facts.items()})
     chosen = abstract_step(config)
+    chosen.recipe.warn_of_unused_keys(chosen.subject.model)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(compilation.without_cache())  # So that the compile time is a first run's.
@@ -123,7 +124,7 @@ def _steps(chosen: Assembly, seconds: float) -> dict[str, Any]:
     settings = {"execution.attention": best["attention"], "execution.dtype": execution.dtype}
     return {
         "basis": "measured",
-        "model": recipe.model_name or recipe.init_from,
+        "model": description.model_name(chosen) or recipe.init_from,
         "objective": recipe.objective.name,
         "image_size": list(recipe.image_size),
         "batch_size": recipe.batch_size,

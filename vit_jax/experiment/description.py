@@ -1,6 +1,7 @@
 """What a run says about itself: at start-up, in its checkpoints and in summary.json."""
 
 import dataclasses
+import hashlib
 import importlib.metadata
 from typing import Any
 
@@ -8,12 +9,12 @@ import jax
 
 import vit_jax
 from vit_jax import data
+from vit_jax.components import is_external
 from vit_jax.data.sources import audit
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.models import counting
-from vit_jax.objectives.siamese import Siamese
 from vit_jax.runtime.progress import Progress
-from vit_jax.training.state import flatten
+from vit_jax.training.state import Tree, flatten
 
 
 def versions() -> dict[str, str]:
@@ -43,7 +44,7 @@ def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | N
     subject, recipe = assembly.subject, assembly.recipe
     return {
         "model": subject.model.to_dict(),
-        "grid": subject.model.grid(subject.preprocessing.size),
+        "grid": subject.model.backbone.feature_grid(assembly.learner.objective.task.image_shape),
         "preprocessing": dataclasses.asdict(subject.preprocessing),
         "labels": source.class_names and list(source.class_names),
         "sigmoid": recipe.objective.loss == "sigmoid",
@@ -51,7 +52,21 @@ def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | N
         "inherited": inherited,
         "data": {"fingerprint": source.fingerprint},
         "machine": machine(assembly),
+        "frozen": _fingerprint(frozen) if (frozen := assembly.learner.frozen_weights) else None,
+        "unused_keys": list(recipe.unused_keys(subject.model)),
     }
+
+
+def model_name(assembly: Assembly) -> str | None:
+    family = assembly.subject.model.family
+    return family if is_external(family) else assembly.recipe.model_name
+
+
+def _fingerprint(weights: Tree) -> str:
+    digest = hashlib.sha256()
+    for name, array in flatten(weights).items():
+        digest.update(f"{name} {array.shape} {array.dtype}".encode() + array.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def opening(assembly: Assembly, source: data.Source) -> str:
@@ -64,12 +79,12 @@ def opening(assembly: Assembly, source: data.Source) -> str:
     model, (height, width) = subject.model, recipe.image_size
     params = flatten(learner.abstract_variables["params"])
     frozen = counting.count_params([params[name] for name in learner.frozen])
-    shape = f"depth {model.depth}, width {model.width}" if model.is_transformer else f"units {model.units}"
     splits = ", ".join(f"{split.count:,} {role}" for role, split in source.splits.items())
     microbatches = learner.objective.task.microbatches
     lines = {
-        "model": f"{recipe.model_name or recipe.init_from} ({shape}) at {height}x{width},"
-        f" {counting.count_params(params):,} parameters" + (f", {frozen:,} frozen" if frozen else ""),
+        "model": f"{model_name(assembly) or recipe.init_from} ({model.backbone.outline()})"
+        f" at {height}x{width}, {counting.count_params(params):,} parameters"
+        + (f", {frozen:,} frozen" if frozen else ""),
         "data": f"{source.name}: {splits}; "
         + (f"{source.num_classes:,} classes" if source.labelled else "no labels")
         + "".join(
@@ -86,10 +101,7 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         "rate": f"{recipe.optimizer.name} at {_peak_rates(assembly)},"
         f" {assembly.warmup_steps:,} warm-up steps, then {recipe.schedule.decay}",
     }
-    if isinstance(learner.objective, Siamese) and learner.objective.has_teacher:
-        rising = f"rising to 1 on a cosine over {assembly.total_steps:,} steps"
-        course = "constant" if recipe.objective.momentum_schedule == "constant" else rising
-        lines["teacher"] = f"momentum {recipe.objective.momentum:g}, {course}"
+    lines |= learner.objective.describe()
     if (interval := recipe.loop.log_interval(assembly.total_steps)) != recipe.loop.log_every:
         lines["log"] = (
             f"a row every {interval:,} step(s); log_every={recipe.loop.log_every:,} would give too few"
@@ -123,11 +135,12 @@ def summary(
         **row,
         "best": progress.best,
         "warnings": progress.warnings,
+        "unused_keys": list(assembly.recipe.unused_keys(assembly.subject.model)),
         "data": source
         and audit.record(
             source.noting(cautions=cautions(assembly)), assembly.subject.preprocessing.pixel_range
         ),
-        "model": assembly.recipe.model_name,
+        "model": model_name(assembly),
         "params": counting.count_params(assembly.learner.abstract_variables["params"]),
         "train_examples": assembly.subject.num_examples,
         "images_seen": images,

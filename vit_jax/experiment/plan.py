@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from vit_jax import configs
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError, check_choice
+from vit_jax.experiment import description
 from vit_jax.experiment.assembly import Assembly, abstract_step, stand_in_step, with_a_length
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import Classifier
@@ -22,6 +23,7 @@ from vit_jax.planning.estimate import Estimate, estimate
 from vit_jax.planning.slices import Slice, find_slice, has_compiler
 from vit_jax.runtime import hardware
 from vit_jax.training import sharding
+from vit_jax.trees import path_name
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ def plan_training(config: Any, tpu: str, *, find_fit: bool = True, basis: str = 
     """What `vit-jax plan --json` prints. If the step does not fit, `suggestion` plans one that does."""
     target, basis = find_slice(tpu), _resolve(basis)
     config, knows_length = with_a_length(config)
+    read_recipe(config).warn_of_unused_keys()
     assembly, result = _estimate_step(config, target, basis)
     report = _training_report(assembly, result, knows_length, basis)
     if result.fits or not find_fit:
@@ -129,7 +132,7 @@ def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int, basis:
 
     def placed(path: Any, x: Any) -> jax.ShapeDtypeStruct:
         where = sharding.parameter_sharding(
-            mesh, jax.tree_util.keystr(path, simple=True, separator="/"), x.shape
+            mesh, path_name(path), x.shape, rules=assembly.learner.tensor_axes
         )
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
 
@@ -164,7 +167,7 @@ def _report(assembly: Assembly, result: Estimate, flops_per_image: float, basis:
         "tpu": target.name,
         "chips": target.chips,
         "hosts": target.hosts,
-        "model": recipe.model_name or recipe.init_from,
+        "model": description.model_name(assembly) or recipe.init_from,
         "batch_size": result.images,
         "mesh": dict(rough.mesh_of(recipe.mesh, target).shape),
         **{name: getattr(execution, name) for name in ("dtype", "attention", "scan")},

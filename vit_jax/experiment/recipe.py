@@ -1,30 +1,29 @@
 """Reads a ConfigDict into typed, checked settings. Nothing below this layer sees a config."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vit_jax import configs
+from vit_jax.components import Section, is_external
+from vit_jax.components.keys import as_tuples
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError, check_range
-from vit_jax.models import ModelSpec, model_spec
+from vit_jax.models import ModelSpec, Role, model_spec
 from vit_jax.objectives import ObjectiveSpec, objective_class
 from vit_jax.objectives.supervised import Unchosen
+from vit_jax.settings import schema
 from vit_jax.settings.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
 from vit_jax.training import sharding
 from vit_jax.training.loop_spec import LoopSpec
 from vit_jax.training.optimizers import OptimizerSpec
 from vit_jax.training.schedules import ScheduleSpec
 
-# What a name says about an architecture that its weights must agree with.
-_SHAPE = (
-    *("family", "width", "depth", "mlp_dim", "num_heads", "mlp_norm"),
-    *("patch_size", "hybrid", "units", "width_factor"),
-)
-# What belongs to a run, and so is not taken over from pretrained weights.
-_NOT_INHERITED = dict(pre_logits=0, head_bias=0.0, dropout=0.0, attention_dropout=0.0, drop_path=0.0)
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +57,10 @@ class Recipe:
         """Pretrained weights bring their own architecture, down to the GELU and the epsilons."""
         if pretrained is None:
             return model_spec(self.model_name or "", **self.model_changes)
-        inherited = pretrained if self.keep_head else pretrained.replace(**_NOT_INHERITED)
+        inherited = pretrained if self.keep_head else pretrained.for_new_run()
         spec = inherited.replace(**self.model_changes)
         named = model_spec(self.model_name, **self.model_changes) if self.model_name else spec
-        for field in _SHAPE:
+        for field in ("family", *pretrained.keys_of(Role.SIZE)):
             if getattr(named, field) != getattr(pretrained, field):
                 raise UserError(
                     f"The config's model ({self.model_name or 'as changed'}) has {field}"
@@ -69,6 +68,28 @@ class Recipe:
                     f" With --config.model.name=None and no model.{field}, the weights decide."
                 )
         return spec
+
+    def unused_keys(self, model: ModelSpec | None = None) -> dict[str, str]:
+        """The keys that the chosen components do not read, each with the choice that it does not apply to.
+
+        Without `model`, the model's keys are judged only if the config names it.
+        """
+        sections = {name: getattr(self, name) for name in configs.SECTIONS}
+        sections["model"] = model or (self.model() if self.model_name else None)
+        unused = {}
+        for prefix, section in sections.items():
+            if isinstance(section, Section):
+                used, choice = section.used_keys(), section.describe_choice()
+                unused |= {f"{prefix}.{k}": choice for k in self.values[prefix] if k not in (*used, "name")}
+        return unused
+
+    def warn_of_unused_keys(self, model: ModelSpec | None = None) -> None:
+        """Of those that differ from their defaults."""
+        values = traverse_util.flatten_dict(self.values, sep=".")
+        keys = schema.keys(values)
+        for name, choice in self.unused_keys(model).items():
+            if as_tuples(values[name]) not in (keys[name].default, _model_default(name)):
+                log.warning(f"{name}={values[name]} has no effect with {choice}.")
 
     def with_default_loss(self, multi_label: bool, earlier: str | None = None) -> "Recipe":
         """Settles `objective.loss` if the config does not. `earlier` is the loss that the run began with."""
@@ -124,7 +145,10 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
         raise UserError("This config is a sweep of several runs; use `vit-jax sweep`.")
     values = config.to_dict()
     model = {key: value for key, value in values["model"].items() if value is not None}
-    if not (name := model.pop("name", None)) and not values["init_from"]:
+    name = model.pop("name", None)
+    if not name and not values["init_from"] and is_external(model.get("family")):
+        name = model["family"]
+    if not name and not values["init_from"]:
         raise UserError(
             "Set model.name (see `vit-jax list models`), or init_from to take the model from weights."
         )
@@ -160,10 +184,15 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
         },
         loop=loop,
     )
-    objective_class(recipe.objective.name)
     if name:
         recipe.model()
     return recipe
+
+
+def _model_default(name: str) -> Any:
+    """The model's keys are None in a config, but giving one its usual value changes nothing either."""
+    section, _, key = name.partition(".")
+    return getattr(ModelSpec, key, None) if section == "model" else None
 
 
 def _image_size(value: Any) -> tuple[int, int]:

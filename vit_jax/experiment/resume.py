@@ -1,5 +1,6 @@
 """Decides whether a run may go on from a checkpoint, and says what will differ."""
 
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
-from vit_jax import configs, storage
+from vit_jax import storage
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.runtime import hosts
-from vit_jax.settings import provenance
+from vit_jax.settings import provenance, schema
 from vit_jax.training import sharding
 from vit_jax.training.state import TrainState
 
@@ -27,8 +28,10 @@ def flat(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(recipe: Recipe, about: Mapping[str, Any], fingerprint: str) -> list[str]:
     # A key that is newer than the checkpoint had, in effect, its default.
-    before = flat(configs.as_json(configs.defaults())) | flat(about["config"])
+    defaults = {name: key.default for name, key in schema.keys(flat(recipe.values)).items()}
+    before = json.loads(json.dumps(defaults)) | flat(about["config"])
     free = [key for key in OPERATIONAL if not (key == "eval_every" and recipe.loop.early_stopping)]
+    free += set(about.get("unused_keys", ())) & recipe.unused_keys().keys()
     if not about.get("progress", {}).get("best"):  # It has chosen nothing yet, so it may be corrected.
         free.append("select_by")
     changed = [
@@ -45,7 +48,18 @@ def differences(recipe: Recipe, about: Mapping[str, Any], fingerprint: str) -> l
 
 def check_recipe(recipe: Recipe, about: Mapping[str, Any], fingerprint: str, workdir: storage.Path) -> bool:
     """Whether the recipe has changed. That is refused unless the config allows it."""
-    if not (changed := differences(recipe, about, fingerprint)):
+    return _allow(differences(recipe, about, fingerprint), recipe, workdir)
+
+
+def check_frozen(
+    recipe: Recipe, before: Mapping[str, Any], now: Mapping[str, Any], workdir: storage.Path
+) -> None:
+    if before.get("frozen") != now["frozen"]:
+        _allow(["the objective's frozen weights are not those that the run had"], recipe, workdir)
+
+
+def _allow(changed: list[str], recipe: Recipe, workdir: storage.Path) -> bool:
+    if not changed:
         return False
     listing = "".join(f"\n  {line}" for line in changed)
     if not recipe.allow_changes:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from vit_jax import data, inference, logs, outputs, storage, weights, workdirs
+from vit_jax import data, logs, outputs, storage, weights, workdirs
 from vit_jax.data import sources
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import RunFailed, UserError
@@ -21,9 +21,10 @@ from vit_jax.objectives import objective_class
 from vit_jax.planning import out_of_memory
 from vit_jax.runtime import compilation, hardware, hosts, journal, lock
 from vit_jax.runtime.progress import Progress
-from vit_jax.runtime.saving import checkpoint_metadata, checkpoints
+from vit_jax.runtime.saving import checkpoint_metadata, checkpoint_reader, checkpoints
 from vit_jax.training import feeding, sharding
 from vit_jax.training.loop import Loop
+from vit_jax.training.loop_spec import directions
 from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def _run(
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
     heads = recipe.model_changes.get("num_heads")  # Some files do not say.
     pretrained = (
-        inference.read_weights(recipe.init_from, heads, recipe.image_size)
+        checkpoint_reader.read_weights(recipe.init_from, heads, recipe.image_size)
         if recipe.init_from and not stored
         else None
     )
@@ -104,9 +105,14 @@ def _run(
     about["data"]["shuffle"] = shuffle
     # Each host has read the pretrained weights' settings for itself.
     settings = resume.flat({key: about[key] for key in ("model", "preprocessing", "data")})
-    hosts.check_same(about["machine"] | settings | {"init_from's step": _step_of(pretrained)})
+    settings |= {"init_from's step": _step_of(pretrained), "the frozen weights": about["frozen"]}
+    hosts.check_same(about["machine"] | settings)
+    if stored:
+        resume.check_frozen(recipe, stored, about, workdir)
     hooks = evaluators.create_hooks(assembly, source)
+    about["better"] = directions(hooks)
     log.info(description.opening(assembly, source))
+    recipe.warn_of_unused_keys(model)
     for caution in description.cautions(assembly):
         log.warning(caution)
 
@@ -114,7 +120,10 @@ def _run(
     learner = assembly.learner
     with out_of_memory.explained(learner):
         if restored := checkpoints.restore(workdir, learner.abstract_state, checkpoint_metadata.read_run):
-            state, progress = resume.with_seed(restored[0], recipe.seed), Progress(**restored[1]["progress"])
+            state, progress = (
+                resume.with_seed(learner.with_frozen(restored[0]), recipe.seed),
+                Progress(**restored[1]["progress"]),
+            )
             log.info(f"Resuming from step {int(state.step):,}.")
             resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
         else:
@@ -142,7 +151,7 @@ def _run(
     )
     with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
         result = loop.run(state, progress, batches)
-    summary = description.summary(assembly, result["row"], progress, source)
+    summary = description.summary(assembly, result["row"], progress, source) | {"better": about["better"]}
     return hosts.on_lead(lambda: _finish(workdir, summary, result["details"]))
 
 

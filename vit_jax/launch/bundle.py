@@ -10,12 +10,13 @@ import os
 import re
 import shlex
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import vit_jax
 from vit_jax import storage
 from vit_jax.errors import UserError
+from vit_jax.launch import own_code
 from vit_jax.launch.request import Job
 
 HERE = Path(__file__).parent
@@ -71,16 +72,22 @@ class Bundle:
             path.write_bytes(content)
 
 
-def build(job: Job) -> Bundle:
-    """Takes the package from wherever it was imported: a checkout, edits and all, or a wheel."""
+def build(job: Job, modules: Iterable[str] = ()) -> Bundle:
+    """Takes the package from wherever it was imported: a checkout, edits and all, or a wheel.
+
+    `modules` are those of the user's components, already imported.
+    """
     package = Path(vit_jax.__file__).parent
     sources = included(job)
     config = _ship_config(job.config, sources)
+    for own in own_code.paths([*modules, *job.imports], [*requirements(), *job.pip]):
+        sources |= {file.relative_to(own.parent).as_posix(): file for file in _files_in(own)}
     sources |= {f"vit_jax/{path.relative_to(package).as_posix()}": path for path in _files_in(package)}
     size = sum(path.stat().st_size for path in sources.values())
     if size > MOST_BYTES:
         raise UserError(
-            f"--include adds up to {size / 2**20:,.0f} MB for every worker. Keep data in a bucket."
+            f"--include adds up to {size / 2**20:,.0f} MB for every worker, with your own modules. Keep data"
+            " in a bucket."
         )
     scripts = {
         "job.sh": job_script(job, config),
@@ -111,6 +118,7 @@ def job_script(job: Job, config: str) -> str:
     overrides = [f"--config.{key}={value}" for key, value in job.overrides.items()]
     flags = [f"--config={config}", f"--workdir={job.workdir}", *overrides, "--platform=tpu"]
     flags += ["--overwrite"] if job.overwrite else []
+    flags += [f"--import={module}" for module in job.imports]
     # A replacement slice then starts without compiling. A benchmark is there to time the compiler.
     cache = _CACHE.format(folder=shlex.quote(job.path(CACHE_FOLDER)))
     return _script("vit_jax", job.command, *flags, before="" if job.benchmark else cache)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vit_jax import storage
+from vit_jax.components import is_external
 from vit_jax.errors import UserError
 from vit_jax.launch import bundle
 from vit_jax.launch.request import Job, Request
@@ -32,6 +33,7 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
     import jax
 
     from vit_jax import configs, experiment
+    from vit_jax.experiment.recipe import read_recipe
     from vit_jax.studies import sweep
 
     jax.config.update("jax_platforms", "cpu")  # This machine's own accelerator is not ours to take.
@@ -52,6 +54,8 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
     for run in {(run.batch_size, run.microbatch_size, str(run.mesh)): run for run in runs}.values():
         request.machines.accelerator.check_tensor(run.mesh.tensor)
         experiment.check(run, num_devices=request.machines.accelerator.num_devices * request.slices_per_shard)
+    if not is_sweep:
+        read_recipe(config).warn_of_unused_keys()
     check_paths(job, runs)
     return request, runs
 
@@ -82,6 +86,8 @@ def check_workdir(job: Job) -> None:
 
 def check_paths(job: Job, runs: Iterable[Any]) -> None:
     """A path on this machine means nothing on a worker."""
+    from vit_jax.settings import schema
+
     shipped = list(bundle.included(job))
     if data_dir := job.env.get("TFDS_DATA_DIR"):
         _check_path("--env=TFDS_DATA_DIR", data_dir, job, shipped)
@@ -92,6 +98,8 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
         for key in _PATH_KEYS:
             value = run[key]
             if not value or (key == "evaluators.fewshot_source" and not run["evaluators.fewshot"]):
+                continue
+            if key in _SOURCE_KEYS and value in schema.components_of(run) and is_external(value):
                 continue
             if key in _SOURCE_KEYS and value.startswith("tfds:"):
                 if not run["data.data_dir"] and not data_dir:

@@ -67,7 +67,8 @@ class Job:
     setup: str = ""
     mounts: list[str] = dataclasses.field(default_factory=list)
     benchmark: bool = False
-    overwrite: bool = False  # Passed on to the workers' command.
+    overwrite: bool = False  # Passed on to the workers' command, as are the imports.
+    imports: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def command(self) -> str:

@@ -2,12 +2,12 @@
 
 from vit_jax import moved
 from vit_jax.models import compatibility
-from vit_jax.models.backbone import Backbone, Features
+from vit_jax.models.backbone import Backbone, Features, Role
 from vit_jax.models.classifier import Classifier, create_model
 from vit_jax.models.execution import Execution
-from vit_jax.models.families import create_backbone
 from vit_jax.models.names import MODEL_NAMES, model_spec
-from vit_jax.models.spec import ModelSpec
+from vit_jax.models.spec import ModelSpec, create_backbone
+from vit_jax.models.vit import ViT
 
 __all__ = [
     "MODEL_NAMES",
@@ -16,6 +16,8 @@ __all__ = [
     "Execution",
     "Features",
     "ModelSpec",
+    "Role",
+    "ViT",
     "create_backbone",
     "create_model",
     "model_spec",

@@ -1,5 +1,6 @@
 """Multi-head self-attention (Eqs. 5 to 8), with Table 8's relative form."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import flax.linen as nn
@@ -9,9 +10,21 @@ import numpy as np
 
 from vit_jax.models import kernels, layers
 from vit_jax.models.execution import Execution
-from vit_jax.models.spec import ModelSpec
+from vit_jax.models.vit_config import ViTConfig
 
 MAPS = "attention_maps"  # Make this collection mutable to get every layer's weights.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """The shape of a Transformer's attention."""
+
+    tokens: int
+    heads: int
+    head_dim: int
+
+    def obstacle(self, path: str, dtype: str) -> str | None:
+        return kernels.obstacle(path, self.tokens, self.head_dim, dtype)
 
 
 def attend(
@@ -37,7 +50,7 @@ def attend(
 class SelfAttention(nn.Module):
     """Attends along the second-last axis."""
 
-    spec: ModelSpec
+    spec: ViTConfig
     execution: Execution
     class_token_only: bool = False  # Compute the first token's output alone.
 
@@ -61,8 +74,7 @@ class SelfAttention(nn.Module):
             y = self._attend_from_class_token(x, projections, on_weights)
         else:
             inputs = [
-                execution.shard_batch(layers.project(x, kernel, execution), "tensor")
-                for kernel, _ in projections
+                execution.shard_batch(execution.matmul(x, kernel), "tensor") for kernel, _ in projections
             ]
             biases = [bias for _, bias in projections]
             if relative is None and not needs_weights and self._has_kernel(x.shape[1]):

@@ -1,12 +1,17 @@
 """Axial-ViT (Appendix D.6): each block becomes row attention + MLP, then column attention + MLP."""
 
+import dataclasses
+from typing import Any
+
 import flax.linen as nn
 import jax
 
+from vit_jax.errors import UserError
 from vit_jax.models import layers
 from vit_jax.models.block import Block, run_blocks
 from vit_jax.models.positions import Grid
 from vit_jax.models.vit import ViT
+from vit_jax.models.vit_config import ViTConfig
 
 
 class AxialBlock(Block):
@@ -24,6 +29,15 @@ class AxialBlock(Block):
 
 
 class AxialViT(ViT):
+    @dataclasses.dataclass(frozen=True)
+    class Config(ViTConfig):
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.pool == "token":
+                raise UserError("An axial ViT keeps its grid and has no class token; use model.pool=mean.")
+
+    block = AxialBlock
+
     @nn.nowrap
     def encode(
         self,
@@ -34,6 +48,11 @@ class AxialViT(ViT):
         shape: Grid,
         needs_grid: bool,
     ) -> jax.Array:
-        axial = AxialBlock(self.spec, self.execution, block.train, block.own_positions, parent=None)
+        axial = self.block(block.spec, self.execution, block.train, block.own_positions, parent=None)
         on_grid = x.reshape(len(x), *shape, -1)
-        return run_blocks(self, axial, range(self.spec.depth), on_grid, keys, positions).reshape(x.shape)
+        return run_blocks(self, axial, range(self.config.depth), on_grid, keys, positions).reshape(x.shape)
+
+    @nn.nowrap
+    def attention_shapes(self, image_size: tuple[int, int]) -> list[Any]:
+        (whole,) = super().attention_shapes(image_size)
+        return [dataclasses.replace(whole, tokens=side) for side in set(self.config.grid(image_size))]

@@ -6,17 +6,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from vit_jax.models import layers
 from vit_jax.models.attention import SelfAttention, wants_maps
 from vit_jax.models.execution import REMAT_POLICIES, Execution
 from vit_jax.models.positions import PositionTable
-from vit_jax.models.spec import ModelSpec
+from vit_jax.models.vit_config import ViTConfig
 
 
 class Block(nn.Module):
-    spec: ModelSpec
+    spec: ViTConfig
     execution: Execution
     train: bool
     own_positions: tuple[int, int] | None = None  # The grid, if this block learns a table of its own.
@@ -52,11 +51,12 @@ class Block(nn.Module):
         branch = layers.dropout(branch, self.spec.dropout, layers.fold(keys, 0))
         if self.spec.drop_path:
             branch = layers.drop_path(branch, path_rate, layers.fold(keys, 1))
-        x = self.execution.shard_batch(x + branch)
-        if self.execution.attention == "pallas" and self.execution.platform == "tpu" and x.shape[-2] > 1:
-            # The kernels' layout. XLA may otherwise put the tokens innermost, and pad 197 of them to 256.
-            x = with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
-        return x
+        return self.execution.pin_tokens(x + branch)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a caller collects what happens inside, and so needs every block to run whole."""
+    return wants_maps(module) or module.is_mutable_collection("intermediates")
 
 
 def run_blocks(
@@ -71,7 +71,7 @@ def run_blocks(
     spec, execution = block.spec, block.execution
     rates = [spec.drop_path * index / max(spec.depth - 1, 1) for index in indices]
     plain = owner.is_initializing() or wants_maps(owner)
-    if execution.scan and len(indices) > 1 and not plain:
+    if execution.scan and len(indices) > 1 and not plain and not is_watched(owner):
         return _scan(owner, block, indices, rates, x, keys, positions)
     kind: Any = type(block)
     if execution.remat != "none" and not plain:

@@ -5,11 +5,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
+from vit_jax.errors import unknown
 from vit_jax.models.execution import Execution
-from vit_jax.models.families import create_backbone
 from vit_jax.models.names import model_spec
-from vit_jax.models.spec import ModelSpec
+from vit_jax.models.spec import ModelSpec, create_backbone
 
 
 class Classifier(nn.Module):
@@ -30,7 +31,38 @@ class Classifier(nn.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """The backbone's pooled output, and what the head reads: the same if there is no tanh layer."""
         pooled = self.backbone(images, train=train, keys=keys).pooled
-        return pooled, jnp.tanh(self.pre_logits(pooled)) if self.spec.pre_logits else pooled
+        return pooled, self._head_input(pooled)
+
+    def outputs(
+        self, images: jax.Array, *names: str, train: bool = False, keys: jax.Array | None = None
+    ) -> dict[str, jax.Array]:
+        """From one pass, by name: "pooled", "pre_logits", "grid", or any of the backbone's layers.
+
+        A ViT's "block_3" gives [batch, tokens, width], class token first and before the final norm. "grid" is
+        the [batch, rows, columns, width] patches after that norm.
+        """
+
+        def is_wanted(module: nn.Module, method: str) -> bool:
+            return method == "__call__" and "/".join(module.path) in names
+
+        backbone, variables = self.backbone.unbind()
+        statistics = ["batch_stats"] if self.is_mutable_collection("batch_stats") else []
+        options: dict[str, Any] = dict(
+            capture_intermediates=is_wanted, mutable=["intermediates", *statistics]
+        )
+        features, kept = backbone.apply(variables, images, train=train, keys=keys, grid=True, **options)
+        if kept.get("batch_stats"):
+            self.put_variable("batch_stats", "backbone", kept["batch_stats"])
+        found = {"pooled": features.pooled, "pre_logits": self._head_input(features.pooled)}
+        found |= {} if features.grid is None else {"grid": features.grid}
+        for path, calls in traverse_util.flatten_dict(kept.get("intermediates", {})).items():
+            found["/".join(path[:-1])] = calls[-1]
+        for name in set(names) - found.keys():
+            raise unknown("layer", name, dict.fromkeys([*found, *backbone.layers_by_depth(images.shape[1:])]))
+        return {name: found[name] for name in names}
+
+    def _head_input(self, pooled: jax.Array) -> jax.Array:
+        return jnp.tanh(self.pre_logits(pooled)) if self.spec.pre_logits else pooled
 
     def __call__(self, images: jax.Array, *, train: bool = False, keys: jax.Array | None = None) -> jax.Array:
         """Float32 logits, or the head's input if there is no head."""
@@ -41,5 +73,8 @@ class Classifier(nn.Module):
 def create_model(
     name: str, num_classes: int = 1000, *, execution: Execution | None = None, **overrides: Any
 ) -> Classifier:
-    """A Flax module for one of the papers' names, such as "B/16". `overrides` are `ModelSpec` fields."""
+    """A Flax module to train from scratch: a paper's name such as "B/16", or `module:Name`, and its keys.
+
+    For pretrained weights use `load(...).trainable()`. They fix more than a name does, such as the GELU.
+    """
     return Classifier(model_spec(name, **overrides), num_classes, execution or Execution())

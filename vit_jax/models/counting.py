@@ -18,6 +18,7 @@ from flax import traverse_util
 from jax.extend import core
 
 from vit_jax import environment, storage
+from vit_jax.components import is_external
 from vit_jax.models.classifier import Classifier
 from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec
@@ -41,8 +42,9 @@ def measure(
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
     # Tracing 200 layers takes seconds, so one of each kind is traced and counted as often as it occurs.
-    short = spec.replace(depth=1, units=tuple(min(units, 2) for units in spec.units))
-    copies = {"block_0": spec.depth} | {f"stage_{i}/unit_1": units - 1 for i, units in enumerate(spec.units)}
+    # A user's subclass may have made the layers differ.
+    changes, copies = ({}, {}) if is_external(spec.family) else spec.backbone.abridged()
+    short = spec.replace(**changes)
     model = Classifier(short, num_classes, Execution())
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
     variables = jax.eval_shape(model.init, jax.random.key(0), image)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vit_jax.errors import check_choice
@@ -52,3 +53,22 @@ class Execution:
         if features and x.shape[-1] % self.mesh.shape[features] == 0:
             axes[-1] = features
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*axes)))
+
+    def pin_tokens(self, x: jax.Array) -> jax.Array:
+        """Pins the residual stream's sharding and, for the TPU's kernels, its layout.
+
+        XLA may otherwise put the tokens innermost, and pad 197 of them to 256.
+        """
+        x = self.shard_batch(x)
+        if self.attention == "pallas" and self.platform == "tpu" and x.shape[-2] > 1:
+            x = with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+        return x
+
+    def matmul(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """x @ kernel"""
+        if self.platform != "cpu":
+            return x @ kernel
+        # Given a plain matrix, the CPU's matmul reads it transposed for the kernel's gradient. If XLA can see
+        # the reshape, it makes a transposed copy, and recomputes whatever feeds it with strided reads.
+        rows = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]) @ kernel)
+        return rows.reshape(*x.shape[:-1], -1)

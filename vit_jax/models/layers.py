@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from vit_jax.errors import UserError
 from vit_jax.models.execution import Execution
-from vit_jax.models.spec import ModelSpec
+from vit_jax.models.vit_config import ViTConfig
 
 Keys = jax.Array | None
 
@@ -18,7 +18,7 @@ def fold(keys: Keys, site: int | jax.Array) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
-def training_keys(spec: ModelSpec, train: bool, keys: Keys) -> Keys:
+def training_keys(spec: ViTConfig, train: bool, keys: Keys) -> Keys:
     """The keys if anything random is to be done, and otherwise None, which turns it all off."""
     if not (train and (spec.dropout or spec.attention_dropout or spec.drop_path)):
         return None
@@ -57,7 +57,7 @@ def drop_path(branch: jax.Array, rate: float | jax.Array, keys: Keys) -> jax.Arr
     return branch * scale.reshape(-1, *[1] * (branch.ndim - 1))
 
 
-def layer_norm(spec: ModelSpec, dtype: str, name: str) -> nn.Module:
+def layer_norm(spec: ViTConfig, dtype: str, name: str) -> nn.Module:
     return nn.LayerNorm(epsilon=spec.norm_eps, dtype=dtype, name=name)
 
 
@@ -67,19 +67,14 @@ def dense(width: int, execution: Execution, name: str, bias_std: float = 0.0) ->
         dtype=execution.dtype,
         kernel_init=nn.initializers.xavier_uniform(),
         bias_init=nn.initializers.normal(bias_std) if bias_std else nn.initializers.zeros,
-        dot_general=lambda x, kernel, *_, **__: project(x, kernel, execution),
+        dot_general=lambda x, kernel, *_, **__: execution.matmul(x, kernel),
         name=name,
     )
 
 
 def project(x: jax.Array, kernel: jax.Array, execution: Execution) -> jax.Array:
     """x @ kernel"""
-    if execution.platform != "cpu":
-        return x @ kernel
-    # Given a plain matrix, the CPU's matmul reads it transposed for the kernel's gradient. If XLA can see
-    # the reshape, it makes a transposed copy instead, and recomputes whatever feeds it with strided reads.
-    rows = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]) @ kernel)
-    return rows.reshape(*x.shape[:-1], -1)
+    return execution.matmul(x, kernel)
 
 
 class Affine(nn.Module):
@@ -96,7 +91,7 @@ class Affine(nn.Module):
 
 
 class Mlp(nn.Module):
-    spec: ModelSpec
+    spec: ViTConfig
     execution: Execution
 
     @nn.compact
@@ -111,7 +106,7 @@ class Mlp(nn.Module):
 class PatchEmbedding(nn.Module):
     """E of Eq. 1. The kernel has a convolution's shape, as in every published checkpoint."""
 
-    spec: ModelSpec
+    spec: ViTConfig
     execution: Execution
 
     @nn.compact

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from vit_jax.errors import unknown
-from vit_jax.models.spec import ModelSpec
+from vit_jax import components
+from vit_jax.errors import unknown, unknown_key
+from vit_jax.models.spec import BACKBONES, ModelSpec
 
 # ViT's Table 1; Ti and S are from Google's code.
 SIZES = {
@@ -38,12 +39,25 @@ MODEL_NAMES = (
 
 
 def model_spec(name: str, **overrides: Any) -> ModelSpec:
-    """The architecture called `name`, with any fields of `ModelSpec` changed."""
+    """The architecture called `name`, or the backbone `module:Name`, with any of its keys changed."""
+    if components.is_external(name):
+        name, overrides = "B/16", {"family": name, **overrides}
     plain = name.strip().lower().replace("_", "/").replace("vit-", "")
     fields = _transformer(plain) or _hybrid(plain) or _resnet(plain)
     if not fields:
         raise unknown("model", name, MODEL_NAMES)
-    return ModelSpec().replace(**{**fields, **overrides})
+    if components.is_external(family := overrides.get("family")):
+        # The name sets only the keys that the backbone inherits from the named one.
+        named, own = (BACKBONES.find(each).Config for each in (fields.get("family", "vit"), family))
+        fields = {key: x for key, x in fields.items() if _field(own, key) is _field(named, key) is not None}
+    chosen = ModelSpec.class_for(fields | overrides).__dataclass_fields__
+    for key in overrides.keys() - chosen.keys():
+        raise unknown_key("model option", key, chosen)
+    return ModelSpec(**fields | overrides)
+
+
+def _field(config: type, key: str) -> Any:
+    return getattr(config, "__dataclass_fields__", {}).get(key)
 
 
 def _transformer(name: str) -> dict[str, Any] | None:

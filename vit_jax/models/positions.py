@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.models.spec import LEARNED_POSITIONS, ModelSpec
-
-Grid = tuple[int, int]
+from vit_jax.models.backbone import Grid
+from vit_jax.models.vit_config import LEARNED_POSITIONS, ViTConfig
 
 
 class PositionTable(nn.Module):
     """E_pos of Eq. 1: [tokens, width], with the class token's row first if the model has one."""
 
-    spec: ModelSpec
+    spec: ViTConfig
     grid: Grid
 
     @nn.compact
@@ -24,10 +23,10 @@ class PositionTable(nn.Module):
         spec, (rows, columns), width = self.spec, self.grid, self.spec.width
         init = nn.initializers.normal(width**-0.5 if spec.init == "big_vision" else 0.02)
         if spec.position == "learned":
-            table = self.param("grid", init, (rows, columns, width))
+            table = self._learned("grid", init, (rows, columns, width))
         elif spec.position == "learned_2d":
-            by_row = self.param("rows", init, (rows, width // 2))[:, None]
-            by_column = self.param("columns", init, (columns, width // 2))[None]
+            by_row = self._learned("rows", init, (rows, width // 2))[:, None]
+            by_column = self._learned("columns", init, (columns, width // 2))[None]
             table = jnp.concatenate(jnp.broadcast_arrays(by_column, by_row), axis=-1)
         else:
             table = jnp.asarray(sincos_table(self.grid, width, spec.position))
@@ -40,6 +39,17 @@ class PositionTable(nn.Module):
             first_init = nn.initializers.zeros if spec.init == "big_vision" else init
             first = self.param("class_token", first_init, (width,))
         return jnp.concatenate([first[None], table])
+
+    @nn.nowrap
+    def _learned(self, name: str, init: Any, shape: tuple[int, ...]) -> jax.Array:
+        """A table keeps the grid that it was made for, and is interpolated to the input's."""
+        stored = jnp.shape(self.get_variable("params", name)) if self.has_variable("params", name) else shape
+        table = self.param(name, init, (*stored[: len(shape) - 1], shape[-1]))
+        for axis, (old, new) in enumerate(zip(table.shape, shape, strict=True)):
+            if old != new:
+                shares = stretch(np.eye(old, dtype=np.float32), new)
+                table = jnp.moveaxis(jnp.tensordot(shares, table, (1, axis), precision="highest"), 0, axis)
+        return table
 
 
 def sincos_table(grid: Grid, width: int, kind: str = "sincos") -> np.ndarray:

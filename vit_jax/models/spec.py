@@ -1,138 +1,113 @@
-"""What a model is (`ModelSpec`), apart from how it is run (`Execution`)."""
+"""What a model is (`ModelSpec`), apart from how it is run (`Execution`); and the built-in families' names."""
 
-import dataclasses
+import typing
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from vit_jax.errors import UserError, check_choice, check_range
+from vit_jax import components
+from vit_jax.components import Between, Kind, Section, section
+from vit_jax.errors import UserError
+from vit_jax.models.axial_vit import AxialViT
+from vit_jax.models.backbone import Backbone, Role
+from vit_jax.models.execution import Execution
+from vit_jax.models.resnets.axial_resnet import AxialResNet
+from vit_jax.models.resnets.bit import BiT
+from vit_jax.models.resnets.resnet import ResNet
+from vit_jax.models.vit import ViT
+from vit_jax.models.vit_config import LEARNED_POSITIONS as LEARNED_POSITIONS
 
-TRANSFORMERS = ("vit", "axial_vit")
-FAMILIES = (*TRANSFORMERS, "bit", "resnet", "axial_resnet")
-LEARNED_POSITIONS = ("learned", "learned_2d")
-CHOICES = {
-    "family": FAMILIES,
-    "pool": ("token", "mean"),
-    "final_norm": ("before_pool", "after_pool", "none"),
-    "position": ("none", *LEARNED_POSITIONS, "relative", "sincos", "sincos_big_vision"),
-    "position_at": ("stem", "each_layer", "each_layer_shared"),
-    "mlp_norm": ("layer", "batch"),
-    "gelu": ("tanh", "erf"),
-    "init": ("original", "moco", "big_vision"),
-    "conv_standardisation": ("std", "variance"),
-}
+BACKBONES = Kind(
+    "model.family",
+    dict(vit=ViT, axial_vit=AxialViT, bit=BiT, resnet=ResNet, axial_resnet=AxialResNet),
+    Backbone,
+)
+FAMILIES = tuple(BACKBONES.built_in)
+TRANSFORMERS = tuple(name for name, backbone in BACKBONES.built_in.items() if issubclass(backbone, ViT))
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelSpec:
+@section(
+    BACKBONES,
+    positional="family width depth mlp_dim num_heads patch_size hybrid pool final_norm position position_at"
+    " mlp_norm gelu norm_eps init dropout attention_dropout drop_path units width_factor groups"
+    " group_norm_eps conv_standardisation conv_eps zero_pad_pool pre_logits head_bias",
+)
+class ModelSpec(Section):
     """Everything that decides a model's parameters and outputs. Checkpoints store it as JSON."""
 
     family: str = "vit"
-
-    # Transformers.
-    width: int = 768
-    depth: int = 12
-    mlp_dim: int = 3072
-    num_heads: int = 12
-    patch_size: int = 16  # For a hybrid, in cells of the stem's feature map.
-    hybrid: bool = False  # A ResNet stem, described by the fields further down, feeds the patches.
-    pool: str = "token"
-    final_norm: str = "before_pool"
-    position: str = "learned"
-    position_at: str = "stem"
-    mlp_norm: str = "layer"  # "batch" is MoCo v3's ViT-BN.
-    gelu: str = "tanh"
-    norm_eps: float = 1e-6
-    init: str = "original"
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    drop_path: float = 0.0  # The last block's rate; it rises linearly from 0.
-
-    # ResNets, and a hybrid's stem.
-    units: tuple[int, ...] = ()  # Residual units in each stage.
-    width_factor: float = 1.0
-    groups: int = 32
-    group_norm_eps: float = 1e-6
-    conv_standardisation: str = "std"  # Divide by std + eps, or by sqrt(variance + eps).
-    conv_eps: float = 1e-5
-    zero_pad_pool: bool = False  # BiT's max-pool: PyTorch ports pad with 0, big_vision with -inf.
-
     # The classifier on top.
-    pre_logits: int = 0  # Width of the tanh layer before the head; 0 has none.
-    head_bias: float = 0.0
+    pre_logits: Annotated[int, Between(0), Role.RUN] = 0  # Width of the tanh layer before the head, if any.
+    head_bias: Annotated[float, Role.RUN] = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "units", tuple(self.units))
-        for field, valid in CHOICES.items():
-            check_choice(f"model.{field}", getattr(self, field), valid)
-        for field in ("width", "depth", "mlp_dim", "num_heads", "patch_size", "groups"):
-            check_range(f"model.{field}", getattr(self, field), 1)
-        for field in ("dropout", "attention_dropout", "drop_path"):
-            check_range(f"model.{field}", getattr(self, field), 0, 0.99)
-        for field in ("pre_logits", "norm_eps", "group_norm_eps", "conv_eps"):
-            check_range(f"model.{field}", getattr(self, field), 0)
-        check_range("Each of model.units", min(self.units, default=1), 1)
-        if not self.width_factor > 0:
-            raise UserError(f"model.width_factor must be above 0, but is {self.width_factor}.")
-        if self.is_transformer:
-            self._check_transformer()
-        elif self.dropout or self.attention_dropout or self.drop_path:
+        super().__post_init__()
+        if self.family in FAMILIES and any(getattr(self, k) for k in self.keys_of(Role.RUN, used=False)):
             raise UserError(
                 "ResNets have no dropout or stochastic depth; set model.dropout and drop_path to 0."
             )
 
-    def _check_transformer(self) -> None:
-        if self.width % self.num_heads:
-            divisors = [n for n in range(1, self.width + 1) if self.width % n == 0]
-            nearest = min(divisors, key=lambda n: abs(n - self.num_heads))
-            raise UserError(
-                f"model.num_heads={self.num_heads} does not divide model.width={self.width}; try {nearest}."
-            )
-        if self.position_at != "stem" and self.position not in LEARNED_POSITIONS:
-            raise UserError(f"model.position_at={self.position_at} needs a learned model.position.")
-        multiple = {"learned_2d": 2, "sincos": 4, "sincos_big_vision": 4}.get(self.position, 1)
-        if self.width % multiple:
-            raise UserError(f"model.position={self.position} needs a model.width divisible by {multiple}.")
-        if self.family == "axial_vit" and self.pool == "token":
-            raise UserError("An axial ViT keeps its grid and has no class token; use model.pool=mean.")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """What the family's `Config` works out from its keys, such as `stride`."""
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return getattr(self.chosen()[0].config, name)
+
+    @property
+    def backbone(self) -> Backbone:
+        """An unbound module, which answers questions about the model."""
+        return self.chosen()[0].component(self, parent=None)
 
     @property
     def is_transformer(self) -> bool:
-        return self.family in TRANSFORMERS
+        return issubclass(self.chosen()[0].component, ViT)
 
     @property
     def has_batch_norm(self) -> bool:
-        return self.mlp_norm == "batch" if self.is_transformer else self.family != "bit"
-
-    @property
-    def stride(self) -> int:
-        """Pixels along one side of a cell of the feature grid."""
-        convolutional = 4 * 2 ** max(len(self.units) - 1, 0)
-        if not self.is_transformer:
-            return convolutional
-        return self.patch_size * (convolutional if self.hybrid else 1)
-
-    def grid(self, image_size: tuple[int, int]) -> tuple[int, int]:
-        """Rows and columns of the feature grid. Convolutions pad; patches drop a ragged edge."""
-        patch = self.patch_size if self.is_transformer else 1
-        rows, columns = (-(-side // (self.stride // patch)) // patch for side in image_size)
-        return rows, columns
+        return self.backbone.has_batch_statistics((224, 224, 3))
 
     def unseen_edge(self, image_size: tuple[int, int]) -> tuple[int, int]:
-        """The rows and columns of pixels that lie beyond the last whole patch."""
-        rows, columns = (
-            max(side - cells * self.stride, 0)
-            for side, cells in zip(image_size, self.grid(image_size), strict=True)
-        )
-        return rows, columns
+        return self.backbone.unseen_edge(image_size)
 
-    def replace(self, **changes: Any) -> "ModelSpec":
-        for name in changes:
-            check_choice("model option", name, (field.name for field in dataclasses.fields(self)))
-        return dataclasses.replace(self, **changes)
+    def keys_of(self, *roles: Role, used: bool = True) -> list[str]:
+        """The keys with one of `roles`, among those that this model uses, or else among the others."""
+        with_role = {key for role in roles for key in components.marked(type(self), role)}
+        uses = self.used_keys()
+        return [key for key in self.__dataclass_fields__ if key in with_role and (key in uses) == used]
+
+    def constants(self) -> list[str]:
+        """The keys with no role: they change what the weights compute, but training absorbs the change."""
+        return [key for key in self.used_keys() if key not in ("family", *self.keys_of(*Role))]
+
+    def for_new_run(self) -> Self:
+        """Without what belonged to the run that trained it: dropout and the head's options."""
+        return self.replace(**{key: getattr(type(self), key) for key in self.keys_of(Role.RUN)})
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        names = self.__dataclass_fields__ if self.family in FAMILIES else self.used_keys()
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "ModelSpec":
-        return cls(**stored)
+        """From a file, which is not trusted to name code to import."""
+        with components.only_imported():
+            known = cls.class_for(stored).__dataclass_fields__
+            if components.is_external(stored.get("family")) and (gone := stored.keys() - known.keys()):
+                raise components.Unavailable(
+                    f"These weights were made with model.{min(gone)}, which the Config of {stored['family']}"
+                    " no longer has. Add that field back."
+                )
+            return cls(**stored)
+
+
+CHOICES = {"family": FAMILIES} | {
+    name: typing.get_args(part)
+    for name, (hint, _) in components.keys.declared(ModelSpec).items()
+    for part in (hint, *typing.get_args(hint))
+    if typing.get_origin(part) is typing.Literal
+}
+
+
+def create_backbone(spec: ModelSpec, execution: Execution | None = None) -> Backbone:
+    return spec.chosen()[0].component(spec, execution or Execution())

@@ -1,20 +1,38 @@
 """The Vision Transformer (Eqs. 1 to 4), on pixels or, as a hybrid, on a ResNet's feature map."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from vit_jax.components import keys_of
+from vit_jax.errors import UserError
 from vit_jax.models import layers
-from vit_jax.models.attention import wants_maps
-from vit_jax.models.backbone import Backbone, Features
-from vit_jax.models.block import Block, run_blocks
-from vit_jax.models.positions import Grid, PositionTable
+from vit_jax.models.attention import Sequences
+from vit_jax.models.backbone import Backbone, Features, Grid, ImageShape
+from vit_jax.models.block import Block, is_watched, run_blocks
+from vit_jax.models.positions import PositionTable, resize_positions
+from vit_jax.models.resnets import residual
+from vit_jax.models.resnets.hybrid import ResNetStem
+from vit_jax.models.vit_config import ViTConfig
+
+Edit = Callable[[jax.Array], jax.Array]
 
 
 class ViT(Backbone):
-    @nn.compact
+    Config: ClassVar[Any] = ViTConfig
+    block: ClassVar[type[Block]] = Block
+    # Heads and the MLP's hidden units are split, so a block needs one all-reduce after each half.
+    # Nothing else is: with FSDP too, XLA (jax 0.10 to 0.12, on CPU at least) silently miscomputes the
+    # gradient between two layers in a row that both split their outputs, as a head's would.
+    tensor_axes = (
+        (r"(attention/(query|key|value)|mlp/hidden)/(kernel|bias)", -1),
+        (r"(attention|mlp)/out/kernel", 0),
+    )
+
     def __call__(
         self,
         images: jax.Array,
@@ -22,44 +40,66 @@ class ViT(Backbone):
         train: bool = False,
         keys: jax.Array | None = None,
         grid: bool = False,
-        edit_patches: Callable[[jax.Array], jax.Array] | None = None,
+        edit_patches: Edit | None = None,
     ) -> Features:
         """See `Backbone`. `edit_patches` may change the [batch, patches, width] embeddings."""
-        spec, execution = self.spec, self.execution
-        keys = layers.training_keys(spec, train, keys)
-        if spec.hybrid:
-            from vit_jax.models.resnets.hybrid import ResNetStem
+        z, shape = self.embed(images, edit_patches)
+        z = self.encode_tokens(z, shape, train=train, keys=keys, every_token=grid)
+        pooled, z = self.pool(z)
+        return Features(pooled, z[:, -math.prod(shape) :].reshape(len(z), *shape, -1) if grid else None)
 
-            images = ResNetStem(spec, execution, name="stem")(images)
-        x = layers.PatchEmbedding(spec, execution, name="patch_embedding")(images)
-        batch, rows, columns, width = x.shape
-        x = x.reshape(batch, rows * columns, width)
+    @nn.compact
+    def embed(self, images: jax.Array, edit_patches: Edit | None = None) -> tuple[jax.Array, Grid]:
+        """Eq. 1: z_0 = [x_class; x_1 E; ...; x_N E] + E_pos. Gives the tokens, and the patches' grid."""
+        config = self.config
+        if config.hybrid:
+            images = ResNetStem(config, self.execution, name="stem")(images)
+        z = layers.PatchEmbedding(config, self.execution, name="patch_embedding")(images)
+        batch, rows, columns, width = z.shape
+        z = z.reshape(batch, rows * columns, width)
         if edit_patches:
-            x = edit_patches(x)
-        if spec.pool == "token":
-            init = nn.initializers.normal(1e-6) if spec.init == "moco" else nn.initializers.zeros
-            token = self.param("class_token", init, (width,)).astype(x.dtype)
-            x = jnp.concatenate([jnp.broadcast_to(token, (batch, 1, width)), x], axis=1)
+            z = edit_patches(z)
+        if config.pool == "token":
+            init = nn.initializers.normal(1e-6) if config.init == "moco" else nn.initializers.zeros
+            token = self.param("class_token", init, (width,)).astype(z.dtype)
+            z = jnp.concatenate([jnp.broadcast_to(token, (batch, 1, width)), z], axis=1)
+        if config.position not in ("none", "relative") and config.position_at == "stem":
+            z += PositionTable(config, (rows, columns), name="position")().astype(z.dtype)
+        return z, (rows, columns)
 
-        positions = None
-        if spec.position not in ("none", "relative") and spec.position_at != "each_layer":
-            positions = PositionTable(spec, (rows, columns), name="position")()
-            if spec.position_at == "stem":
-                x, positions = x + positions.astype(x.dtype), None
-        x = execution.shard_batch(layers.dropout(x, spec.dropout, layers.fold(keys, spec.depth)))
+    @nn.compact
+    def encode_tokens(
+        self,
+        z: jax.Array,
+        shape: Grid,
+        *,
+        train: bool = False,
+        keys: jax.Array | None = None,
+        every_token: bool = True,
+    ) -> jax.Array:
+        """Eqs. 2 and 3, in each block: z' = MSA(LN(z)) + z, and then z = MLP(LN(z')) + z'.
 
-        own_positions = (rows, columns) if spec.position_at == "each_layer" else None
-        block = Block(spec, execution, train, own_positions, parent=None)
-        x = self.encode(block, x, keys, positions, (rows, columns), grid)
+        With positions at the stem, `z` may be any of `embed`'s tokens, with the class token first.
+        """
+        config = self.config
+        keys = layers.training_keys(config, train, keys)
+        is_shared = config.position_at == "each_layer_shared"
+        positions = PositionTable(config, shape, name="position")() if is_shared else None
+        z = self.execution.shard_batch(layers.dropout(z, config.dropout, layers.fold(keys, config.depth)))
+        own_positions = shape if config.position_at == "each_layer" else None
+        block = self.block(config, self.execution, train, own_positions, parent=None)
+        return self.encode(block, z, keys, positions, shape, every_token)
 
-        if spec.final_norm == "before_pool":
-            x = layers.layer_norm(spec, "float32", "final_norm")(x)
-        pooled = x[:, 0].astype(jnp.float32) if spec.pool == "token" else x.mean(axis=1, dtype=jnp.float32)
-        if spec.final_norm == "after_pool":
-            pooled = layers.layer_norm(spec, "float32", "final_norm")(pooled)
-        return Features(
-            pooled, x[:, -rows * columns :].reshape(batch, rows, columns, width) if grid else None
-        )
+    @nn.compact
+    def pool(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Eq. 4: y = LN(z_L^0), or the tokens' mean. Gives y, and the tokens that it was taken from."""
+        config = self.config
+        if config.final_norm == "before_pool":
+            z = layers.layer_norm(config, "float32", "final_norm")(z)
+        y = z[:, 0].astype(jnp.float32) if config.pool == "token" else z.mean(axis=1, dtype=jnp.float32)
+        if config.final_norm == "after_pool":
+            y = layers.layer_norm(config, "float32", "final_norm")(y)
+        return y, z
 
     @nn.nowrap
     def encode(
@@ -71,9 +111,56 @@ class ViT(Backbone):
         shape: Grid,
         needs_grid: bool,
     ) -> jax.Array:
-        spec = self.spec
-        every_token_is_read = spec.pool != "token" or needs_grid or spec.has_batch_norm or wants_maps(self)
-        if every_token_is_read:
-            return run_blocks(self, block, range(spec.depth), x, keys, positions)
-        x = run_blocks(self, block, range(spec.depth - 1), x, keys, positions)
-        return run_blocks(self, block.clone(class_token_only=True), [spec.depth - 1], x, keys, positions)
+        """Runs copies of `block`. The last computes the class token alone, if nothing reads the others."""
+        config, last = self.config, self.config.depth - 1
+        if needs_grid or config.pool != "token" or config.mlp_norm == "batch" or is_watched(self):
+            return run_blocks(self, block, range(config.depth), x, keys, positions)
+        x = run_blocks(self, block, range(last), x, keys, positions)
+        return run_blocks(self, block.clone(class_token_only=True), [last], x, keys, positions)
+
+    @classmethod
+    def unused_keys(cls, config: ViTConfig) -> list[str]:
+        return [] if config.hybrid else list(keys_of(residual.GroupNormConfig))
+
+    @nn.nowrap
+    def has_batch_statistics(self, image: ImageShape) -> bool:
+        return self.config.mlp_norm == "batch"
+
+    @nn.nowrap
+    def layers_by_depth(self, image: ImageShape) -> list[str]:
+        stem = residual.layer_names(self.config.units, "stem/") if self.config.hybrid else []
+        return [*stem, "patch_embedding", *(f"block_{index}" for index in range(self.config.depth))]
+
+    @nn.nowrap
+    def feature_grid(self, image: ImageShape) -> Grid:
+        return self.config.grid(image[:2])
+
+    @nn.nowrap
+    def unseen_edge(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        (rows, columns), stride = self.config.grid(image_size), self.config.stride
+        return max(image_size[0] - rows * stride, 0), max(image_size[1] - columns * stride, 0)
+
+    @nn.nowrap
+    def attention_shapes(self, image_size: tuple[int, int]) -> list[Any]:
+        config = self.config
+        tokens = math.prod(config.grid(image_size)) + (config.pool == "token")
+        return [Sequences(tokens, config.num_heads, config.width // config.num_heads)]
+
+    @nn.nowrap
+    def abridged(self) -> tuple[dict[str, Any], dict[str, int]]:
+        changes, copies = residual.abridged(self.config.units)
+        return {**changes, "depth": 1}, {**copies, "block_0": self.config.depth}
+
+    @nn.nowrap
+    def resized(
+        self, params: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int], shapes: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        if not all(grid := self.config.grid(new)):
+            raise UserError(
+                f"image_size={new} is smaller than one patch of {self.config.stride} px; raise it."
+            )
+        return resize_positions(params, self.config.grid(old), grid)
+
+    @nn.nowrap
+    def outline(self) -> str:
+        return f"depth {self.config.depth}, width {self.config.width}"

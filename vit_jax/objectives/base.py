@@ -11,6 +11,7 @@ from vit_jax.components import Section, narrow
 from vit_jax.data.specs import Augmentation, Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import Execution, ModelSpec
+from vit_jax.models.backbone import ImageShape
 
 Tree = dict[str, Any]
 
@@ -27,6 +28,10 @@ class Task:
     multi_label: bool
     total_steps: int
     microbatches: int = 1
+
+    @property
+    def image_shape(self) -> ImageShape:
+        return (*self.preprocessing.size, self.preprocessing.channels)
 
 
 class Outcome(NamedTuple):
@@ -66,7 +71,7 @@ class Objective(abc.ABC):
 
     @property
     def uses_batch_statistics(self) -> bool:
-        return self.task.model.has_batch_norm
+        return self.task.model.backbone.has_batch_statistics(self.task.image_shape)
 
     @property
     def forward_passes(self) -> int:
@@ -82,7 +87,7 @@ class Objective(abc.ABC):
         """Patterns for parameters that get no gradient and no decay."""
         if not self.spec.freeze_patches:
             return ()
-        if "patch_embedding" not in self.task.model.backbone.layers_by_depth():
+        if "patch_embedding" not in self.task.model.backbone.layers_by_depth(self.task.image_shape):
             raise UserError(
                 f"model.family={self.task.model.family} has no patch projection to freeze; set"
                 " objective.freeze_patches=False."
@@ -134,8 +139,7 @@ class Objective(abc.ABC):
         return params, state
 
     def blank_images(self) -> jax.Array:
-        preprocessing = self.task.preprocessing
-        return jnp.zeros((1, *preprocessing.size, preprocessing.channels))
+        return jnp.zeros((1, *self.task.image_shape))
 
 
 def example_keys(key: jax.Array, count: int) -> jax.Array:

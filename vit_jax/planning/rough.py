@@ -42,7 +42,7 @@ def estimate_step(learner: Learner, spec: sharding.MeshSpec, target: Slice) -> E
     state, batch = _plain(learner.abstract_state), _plain(learner.abstract_batch)
     rows = learner.batch_size // sharding.batch_shards(mesh)
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch)
-    placed = _placed(state, sharding.state_shardings(mesh, state, spec.shard_optimizer))
+    placed = _placed(state, sharding.state_shardings(mesh, state, spec.shard_optimizer, learner.tensor_axes))
     inputs = dataclasses.replace(memory.held_by(placed, ()), batch=_bytes(batch))
     jaxpr, (*_, gradients) = jax.make_jaxpr(learner.gradients, return_shape=True)(state, batch)
     counted = _count(jaxpr.jaxpr, state.params, mesh, target)
@@ -110,9 +110,10 @@ def _between_halves(
     model: Any, image_size: Any, images: float, mesh: Any, target: Slice
 ) -> list[collectives.Transfer]:
     """Under tensor parallelism, each half of a block ends by summing its tokens over the devices."""
+    if not model.is_transformer:
+        return []
     tokens = 4 * images * math.prod(model.grid(image_size)) * model.width
-    halves = 2 * model.depth if model.is_transformer else 0
-    return halves * [collectives.ring("all-reduce", tokens, mesh.shape["tensor"], target)]
+    return 2 * model.depth * [collectives.ring("all-reduce", tokens, mesh.shape["tensor"], target)]
 
 
 def _estimate(

@@ -11,8 +11,10 @@ from vit_jax.errors import Diverged
 _SCHEDULED = ("learning_rate", "teacher_momentum")  # A row has their latest value, and not a mean.
 
 
-def is_better(metric: str, value: float, than: float) -> bool:
-    return value < than if metric.endswith("loss") else value > than
+def is_better(metric: str, value: float, than: float, better: Mapping[str, str] | None = None) -> bool:
+    """`better` is what the evaluators say. Where they say nothing, only a loss is better low."""
+    direction = (better or {}).get(metric, "low" if metric.endswith("loss") else "high")
+    return value < than if direction == "low" else value > than
 
 
 def has_test_scores(row: Mapping[str, Any]) -> bool:
@@ -47,9 +49,13 @@ class Progress:
                 row[f"train/{name}"] = latest if name.startswith(_SCHEDULED) else statistics.fmean(values)
         return row
 
-    def select(self, row: Mapping[str, Any], metric: str) -> bool:
+    def select(self, row: Mapping[str, Any], metric: str, better: Mapping[str, str] | None = None) -> bool:
         """Records an evaluation, and says whether it is the best so far."""
-        if not self.best or metric not in self.best or is_better(metric, row[metric], self.best[metric]):
+        if (
+            not self.best
+            or metric not in self.best
+            or is_better(metric, row[metric], self.best[metric], better)
+        ):
             self.best = {key: value for key, value in row.items() if not key.startswith("speed/")}
             self.evaluations_since_best = 0
             return True

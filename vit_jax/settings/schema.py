@@ -69,6 +69,12 @@ def keys(config: Any = None) -> dict[str, Key]:
     return _keys(tuple(sections.items()))
 
 
+def components_of(config: ConfigDict) -> list[str]:
+    """The names of all that a config chooses."""
+    kinds = dict.fromkeys(kind for spec in CHOICES.values() for kind in spec.KINDS)
+    return [name for kind in kinds if config[kind.key] for name in kind.chosen(config[kind.key])]
+
+
 @functools.cache
 def _keys(sections: tuple[tuple[str, type], ...]) -> dict[str, Key]:
     found = keys_of(_TopLevel) | keys_of(LoopSpec) | keys_of(About, "about.")

@@ -3,6 +3,7 @@
 import dataclasses
 
 from vit_jax.errors import check_choice, check_range
+from vit_jax.evaluation.built_in import EvaluatorsSpec as EvaluatorsSpec
 from vit_jax.models.execution import ATTENTION_PATHS, REMAT_POLICIES
 
 
@@ -46,24 +47,3 @@ class MonitorSpec:
     def __post_init__(self) -> None:
         for name, low in dict(queue_size=0, every=1, queries=1, neighbours=1, temperature=1e-3).items():
             check_range(f"monitor.{name}", getattr(self, name), low)
-
-
-@dataclasses.dataclass(frozen=True)
-class EvaluatorsSpec:
-    """The `evaluators.*` keys: what runs every `eval_every` steps and at the end."""
-
-    batch_size: int | None = None  # None is the training microbatch.
-    classify: bool = True  # If the objective has a classifier.
-    knn: bool = False
-    fewshot: tuple[int, ...] = ()  # Shots a class.
-    fewshot_source: str | None = None  # None is the run's own data.
-    fewshot_seeds: int = 3
-    fewshot_l2: float = 1024.0
-    neighbours: int = 200  # Of the kNN, as is temperature.
-    temperature: float = 0.07
-
-    def __post_init__(self) -> None:
-        for name, low in dict(fewshot_seeds=1, fewshot_l2=1e-9, neighbours=1, temperature=1e-6).items():
-            check_range(f"evaluators.{name}", getattr(self, name), low)
-        check_range("evaluators.batch_size", self.batch_size or 0, 0)
-        check_range("Each of evaluators.fewshot", min(self.fewshot, default=1), 1)

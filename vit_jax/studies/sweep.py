@@ -1,5 +1,6 @@
 """Runs a sweep's trials one after another, each in a workdir of its own, and ranks them."""
 
+import collections
 import contextlib
 import gc
 import logging
@@ -9,8 +10,10 @@ from typing import Any
 import jax
 
 from vit_jax import configs, experiment, logs, outputs, storage, workdirs
+from vit_jax.components import is_external
 from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.objectives import objective_class
 from vit_jax.runtime import hosts
 from vit_jax.settings import provenance, sweep_format
 from vit_jax.settings.sweep_format import Trial
@@ -34,6 +37,7 @@ def check(config: Any) -> list[Trial]:
         )
     trials = sweep_format.expand(config)
     distinct: dict[str, Trial] = {}
+    idle: collections.Counter[str] = collections.Counter()
     for trial in trials:
         with _naming(trial):
             recipe = read_recipe(trial.config)
@@ -43,12 +47,18 @@ def check(config: Any) -> list[Trial]:
                     " sets, the arguments that `vit-jax list configs` shows for it."
                 )
             _check_metric(config.sweep.metric, recipe)
+        idle.update(trial.settings.keys() & recipe.unused_keys().keys())
         values = provenance.flat(trial.config)
         shape = {k: v for k, v in values.items() if k not in _PLAIN_NUMBERS and not k.startswith("about.")}
         distinct.setdefault(provenance.checksum(shape), trial)
     for trial in distinct.values():
         with _naming(trial):
             experiment.check(trial.config)
+    for key, count in idle.items():
+        log.warning(
+            f"The sweep sets {key}, which does not apply to {count} of its {len(trials)} trials. Those that"
+            " differ only in it will give the same result."
+        )
     return trials
 
 
@@ -143,8 +153,10 @@ def _naming(trial: Trial) -> Iterator[None]:
 def _check_metric(metric: str, recipe: Recipe) -> None:
     name, evaluators = metric.removeprefix("validation/"), recipe.evaluators
     shots = name.removeprefix("fewshot_")
+    if any(map(is_external, evaluators.use)):
+        return  # It may give any name. The first trial's summary will tell.
     if name in ("accuracy", "top5", "loss"):
-        if recipe.objective.name in ("supervised", "linear_probe") and evaluators.classify:
+        if objective_class(recipe.objective.name).needs_labels and evaluators.classify:
             return
         cure = (
             "It needs a supervised objective and evaluators.classify. Without a classifier, use"
@@ -159,7 +171,7 @@ def _check_metric(metric: str, recipe: Recipe) -> None:
             return
         cure = f"Add {shots} to evaluators.fewshot."
     else:
-        return  # Perhaps a new evaluator's. The first trial's summary will tell.
+        return
     raise UserError(f"Nothing measures {metric}, which ranks the trials. {cure}")
 
 

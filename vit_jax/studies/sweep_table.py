@@ -45,7 +45,8 @@ def rank(metric: str, entries: Sequence[Entry]) -> list[dict[str, Any]]:
     groups: dict[str, list[Entry]] = collections.defaultdict(list)
     for entry in entries:
         groups[json.dumps(entry["settings"], sort_keys=True)].append(entry)
-    sign = -1 if is_better(metric, 1, than=0) else 1
+    better = next((entry["summary"].get("better") for entry in entries if entry["summary"]), None)
+    sign = -1 if is_better(metric, 1, 0, better) else 1
 
     def order(pair: tuple[dict[str, Any], list[Entry]]) -> tuple[bool, bool, float]:
         row, group = pair

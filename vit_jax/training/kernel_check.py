@@ -1,8 +1,6 @@
 """Runs a model's attention kernels beside the float32 plain path, at the shapes that it will give them."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,36 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.models import kernels
-from vit_jax.models.attention import attend
+from vit_jax.models.attention import Sequences, attend
 from vit_jax.models.execution import Execution
 from vit_jax.models.kernels.tiling import LANES
-from vit_jax.models.resnets.axial_resnet import Lines, all_lines, attend_along
+from vit_jax.models.resnets.axial_resnet import Lines, attend_along
 from vit_jax.models.spec import ModelSpec
-
-
-@dataclasses.dataclass(frozen=True)
-class Sequences:
-    """The shape of a Transformer's attention."""
-
-    tokens: int
-    heads: int
-    head_dim: int
-
-    def obstacle(self, path: str, dtype: str) -> str | None:
-        return kernels.obstacle(path, self.tokens, self.head_dim, dtype)
-
 
 Case = Sequences | Lines
 
 
 def cases_of(spec: ModelSpec, image_size: tuple[int, int]) -> list[Case]:
-    if spec.family == "axial_resnet":
-        return [*sorted(all_lines(spec, image_size), key=dataclasses.astuple)]
-    if not spec.is_transformer:
-        return []
-    grid = spec.grid(image_size)
-    lengths = set(grid) if spec.family == "axial_vit" else {math.prod(grid) + (spec.pool == "token")}
-    return [Sequences(tokens, spec.num_heads, spec.width // spec.num_heads) for tokens in lengths]
+    return spec.backbone.attention_shapes(image_size)
 
 
 def kernel_error(execution: Execution, case: Case, shards: int) -> float:

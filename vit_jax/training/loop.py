@@ -23,7 +23,7 @@ from vit_jax.runtime.profiling import profiling
 from vit_jax.runtime.progress import Progress
 from vit_jax.runtime.reporting import Reporter
 from vit_jax.runtime.saving import checkpoints
-from vit_jax.training.loop_spec import Hook, LoopSpec
+from vit_jax.training.loop_spec import Hook, LoopSpec, directions
 from vit_jax.training.stability import StabilityWatch
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner
@@ -149,7 +149,7 @@ class Loop:
         if spec.selects and due(spec.eval_every):
             if spec.select_by not in row:
                 raise unknown("metric in select_by:", spec.select_by, row)
-            improved = self._progress.select(row, spec.select_by)
+            improved = self._progress.select(row, spec.select_by, directions(self.hooks))
             stopping = bool(
                 spec.early_stopping and self._progress.evaluations_since_best >= spec.early_stopping
             )

@@ -27,6 +27,11 @@ class Hook(NamedTuple):
     evaluator: Evaluator
     every: int | None  # It also runs at the last step.
     metrics: tuple[str, ...] | None = None  # The "validation/" numbers that it gives, if known beforehand.
+    better: Mapping[str, str] | None = None  # Whether each is better "high" or "low".
+
+
+def directions(hooks: Sequence[Hook]) -> dict[str, str]:
+    return {metric: better for hook in hooks for metric, better in (hook.better or {}).items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,49 +1,176 @@
-"""AdamW, SGD, LAMB and LARS, over a flat dict of parameters keyed by names like "head/kernel"."""
+"""Optimizers, over a flat dict of parameters keyed by names like "head/kernel".
+
+An optimizer is a function that takes `learning_rate` and returns an optax transformation. Its other
+parameters are `optimizer.*` keys, but for `mask` or `weight_decay_mask`, which is given `decay_on`.
+"""
 
 import dataclasses
+import functools
+import inspect
+import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 import optax
 
-from vit_jax.errors import UserError, check_choice, check_range, unknown
+from vit_jax.components import Between, Kind, Section, keys, section
+from vit_jax.errors import UserError, in_users_code, unknown
+
+NotNegative = Annotated[float, Between(0)]
+Decay = Annotated[float, Between(0, 1 - 1e-7)]
+Dtype = Literal["float32", "bfloat16"]
+_MASKS = ("mask", "weight_decay_mask")
 
 
-@dataclasses.dataclass(frozen=True)
-class OptimizerSpec:
-    """The `optimizer.*` keys."""
+def adamw(
+    learning_rate: optax.Schedule,
+    mask: Any = None,
+    weight_decay: NotNegative = 0.0,  # p -= rate * weight_decay * p
+    momentum: Decay = 0.9,
+    beta2: Decay = 0.999,
+    epsilon: NotNegative = 1e-8,
+    momentum_dtype: Dtype = "float32",
+) -> optax.GradientTransformation:
+    adam = _adam(momentum, beta2, epsilon, momentum_dtype)
+    return _chain(learning_rate, adam=adam, decay=_decay(weight_decay, mask))
+
+
+def lamb(
+    learning_rate: optax.Schedule,
+    mask: Any = None,
+    weight_decay: NotNegative = 0.0,
+    momentum: Decay = 0.9,
+    beta2: Decay = 0.999,
+    epsilon: NotNegative = 1e-8,
+    momentum_dtype: Dtype = "float32",
+) -> optax.GradientTransformation:
+    adam = _adam(momentum, beta2, epsilon, momentum_dtype)
+    return _chain(
+        learning_rate, adam=adam, decay=_decay(weight_decay, mask), trust=optax.scale_by_trust_ratio()
+    )
+
+
+def sgd(
+    learning_rate: optax.Schedule,
+    mask: Any = None,
+    weight_decay: NotNegative = 0.0,  # An L2 term in the gradient.
+    momentum: Decay = 0.9,
+    momentum_dtype: Dtype = "float32",
+) -> optax.GradientTransformation:
+    trace = optax.trace(momentum, accumulator_dtype=momentum_dtype)
+    return _chain(learning_rate, decay=_decay(weight_decay, mask), momentum=trace)
+
+
+def lars(
+    learning_rate: optax.Schedule,
+    mask: Any = None,
+    weight_decay: NotNegative = 0.0,
+    momentum: Decay = 0.9,
+    momentum_dtype: Dtype = "float32",
+    trust: NotNegative = 0.001,
+) -> optax.GradientTransformation:
+    """MoCo v3's. Unlike optax.lars, it applies the rate after the momentum."""
+    if not trust:
+        raise UserError("optimizer.trust=0 stops LARS from training any matrix; set it above 0.")
+    of_matrices = optax.masked(
+        optax.scale_by_trust_ratio(trust_coefficient=trust),
+        lambda params: {name: value.ndim > 1 for name, value in params.items()},
+    )
+    trace = optax.trace(momentum, accumulator_dtype=momentum_dtype)
+    return _chain(learning_rate, decay=_decay(weight_decay, mask), trust=of_matrices, momentum=trace)
+
+
+def _adam(momentum: float, beta2: float, epsilon: float, dtype: str) -> optax.GradientTransformation:
+    if not epsilon:
+        raise UserError("optimizer.epsilon=0 divides by zero wherever a gradient is 0; set it above 0.")
+    return optax.scale_by_adam(momentum, beta2, epsilon, mu_dtype=dtype)
+
+
+def _decay(weight_decay: float, mask: Any) -> optax.GradientTransformation:
+    return optax.add_decayed_weights(weight_decay, mask) if weight_decay else optax.identity()
+
+
+def _chain(rate: optax.Schedule, **stages: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Named stages give the state's arrays stable names in checkpoints."""
+    return optax.named_chain(*stages.items(), ("rate", optax.scale_by_learning_rate(rate)))
+
+
+class _Functions(Kind):
+    def objection(self, component: Any) -> str | None:
+        if not callable(component) or "learning_rate" not in _parameters(component):
+            return "is not a function that takes learning_rate"
+        return None
+
+    def config_class(self, component: Any) -> type:
+        return _config_of(component)
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        found = inspect.signature(function).parameters
+    except ValueError:  # A function that is written in C.
+        return {}
+    return {name: p for name, p in found.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+@functools.cache
+def _config_of(function: Callable[..., Any]) -> type:
+    fields: list[Any] = []
+    for name, parameter in _parameters(function).items():
+        default = dataclasses.MISSING if parameter.default is parameter.empty else parameter.default
+        if name in ("learning_rate", *_MASKS) or not (
+            default is dataclasses.MISSING or keys.is_plain(default)
+        ):
+            continue
+        hint = parameter.annotation
+        if keys.kind_of(hint) is Any:  # A default of 0 may stand for any number.
+            hint = type(default) | None if isinstance(default, float | bool | str) else Any
+        fields.append((name, hint, dataclasses.field(default=default)))
+    return dataclasses.make_dataclass("Config", fields, frozen=True, kw_only=True)
+
+
+OPTIMIZERS = _Functions("optimizer.name", dict(adamw=adamw, sgd=sgd, lamb=lamb, lars=lars))
+
+
+@section(
+    OPTIMIZERS,
+    positional="name learning_rate reference_batch weight_decay decay_on freeze clip_norm momentum beta2"
+    " epsilon momentum_dtype trust polyak",
+)
+class OptimizerSpec(Section):
+    """The `optimizer.*` keys. These apply to every optimizer."""
 
     name: str = "adamw"
-    learning_rate: float = 1e-3
-    reference_batch: int | None = None  # If set, the rate is multiplied by batch_size / reference_batch.
-    # AdamW and LAMB: p -= rate * weight_decay * p. SGD and LARS: an L2 term in the gradient.
-    weight_decay: float = 0.0
+    learning_rate: NotNegative = 1e-3
+    # If set, the rate is multiplied by batch_size / reference_batch.
+    reference_batch: Annotated[int, Between(0)] | None = None
     # Patterns, as for `matching`.
     decay_on: tuple[str, ...] = ("kernel",)
     freeze: tuple[str, ...] = ()
-    clip_norm: float | None = None
-    momentum: float = 0.9  # Also Adam's beta 1.
-    beta2: float = 0.999
-    epsilon: float = 1e-8
-    momentum_dtype: str = "float32"
-    trust: float = 0.001  # LARS
-    polyak: float | None = None  # Evaluate and export an exponential average of the parameters.
+    rate_multipliers: tuple[str, ...] = ()  # Each is PATTERN=NUMBER.
+    clip_norm: NotNegative | None = None
+    polyak: Decay | None = None  # Evaluate and export an exponential average of the parameters.
 
     def __post_init__(self) -> None:
-        check_choice("optimizer.name", self.name, ("adamw", "sgd", "lamb", "lars"))
-        check_choice("optimizer.momentum_dtype", self.momentum_dtype, ("float32", "bfloat16"))
-        for name in ("learning_rate", "reference_batch", "weight_decay", "clip_norm", "epsilon", "trust"):
-            check_range(f"optimizer.{name}", getattr(self, name) or 0, 0)
-        for name in ("momentum", "beta2", "polyak"):
-            check_range(f"optimizer.{name}", getattr(self, name) or 0, 0, 1 - 1e-7)
-        if self.name in ("adamw", "lamb") and not self.epsilon:
-            raise UserError("optimizer.epsilon=0 divides by zero wherever a gradient is 0; set it above 0.")
-        if self.name == "lars" and not self.trust:
-            raise UserError("optimizer.trust=0 stops LARS from training any matrix; set it above 0.")
+        super().__post_init__()
+        self.multipliers()
+        create_optimizer(self, optax.constant_schedule(0.0), ())  # The function checks its own arguments.
 
     def peak_rate(self, batch_size: int) -> float:
         return self.learning_rate * (batch_size / self.reference_batch if self.reference_batch else 1)
+
+    def multipliers(self) -> list[tuple[str, float]]:
+        found = []
+        for text in self.rate_multipliers:
+            match = re.fullmatch(r"(.+)=\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)", text)
+            if not match:
+                raise UserError(
+                    f"optimizer.rate_multipliers has {text!r}. Write each as PATTERN=NUMBER, as in head=10,"
+                    " with a number that is not negative."
+                )
+            found.append((match[1].strip(), float(match[2])))
+        return found
 
 
 def matching(patterns: Iterable[str], names: Iterable[str], key: str) -> set[str]:
@@ -66,30 +193,38 @@ def matching(patterns: Iterable[str], names: Iterable[str], key: str) -> set[str
     return found
 
 
+def multipliers_by_name(patterns: Iterable[tuple[str, float]], names: list[str]) -> dict[str, float]:
+    """A parameter that several patterns match gets the product of their multipliers."""
+    matched = [(matching([pattern], names, "optimizer.rate_multipliers"), by) for pattern, by in patterns]
+    return {name: math.prod(by for found, by in matched if name in found) for name in names}
+
+
 def create_optimizer(
-    spec: OptimizerSpec, schedule: optax.Schedule, decayed: Iterable[str]
+    spec: OptimizerSpec,
+    schedule: optax.Schedule,
+    decayed: Iterable[str],
+    multipliers: Mapping[str, float] | None = None,
 ) -> optax.GradientTransformation:
-    decayed = set(decayed)
+    """The chosen optimizer, after clipping and before the multipliers. Neither adds to its state."""
+    (name, function, config), decayed, factors = spec.chosen()[0], set(decayed), multipliers or {}
 
     def decay_mask(params: Mapping[str, Any]) -> dict[str, bool]:
         return {name: name in decayed for name in params}
 
-    def is_matrix(params: Mapping[str, Any]) -> dict[str, bool]:
-        return {name: value.ndim > 1 for name, value in params.items()}
-
-    decay = (
-        optax.add_decayed_weights(spec.weight_decay, decay_mask) if spec.weight_decay else optax.identity()
-    )
-    adam = optax.scale_by_adam(spec.momentum, spec.beta2, spec.epsilon, mu_dtype=spec.momentum_dtype)
-    momentum = optax.trace(spec.momentum, accumulator_dtype=spec.momentum_dtype)
-    # Unlike optax.lars, MoCo v3's LARS applies the rate after the momentum.
-    lars = optax.masked(optax.scale_by_trust_ratio(trust_coefficient=spec.trust), is_matrix)
-    stages = {
-        "adamw": [("adam", adam), ("decay", decay)],
-        "lamb": [("adam", adam), ("decay", decay), ("trust", optax.scale_by_trust_ratio())],
-        "sgd": [("decay", decay), ("momentum", momentum)],
-        "lars": [("decay", decay), ("trust", lars), ("momentum", momentum)],
-    }[spec.name]
+    masks = {mask: decay_mask for mask in _MASKS if mask in _parameters(function)}
+    try:
+        inner = function(learning_rate=schedule, **masks, **vars(config))
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"optimizer.name={name}: {in_users_code(error, name.partition(':')[0])}") from error
+    if not isinstance(inner, optax.GradientTransformation):
+        raise UserError(f"optimizer.name={name} must return an optax transformation, not {inner!r}.")
     clip = optax.clip_by_global_norm(spec.clip_norm) if spec.clip_norm else optax.identity()
-    # Named stages give the state's arrays stable names in checkpoints.
-    return optax.named_chain(("clip", clip), *stages, ("rate", optax.scale_by_learning_rate(schedule)))
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates: Any
+        updates, state = inner.update(clip.update(gradients, clip.init(params))[0], state, params)
+        return {k: x if factors.get(k, 1) == 1 else factors[k] * x for k, x in updates.items()}, state
+
+    return optax.GradientTransformation(inner.init, update)

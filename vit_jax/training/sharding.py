@@ -12,16 +12,11 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from vit_jax.errors import UserError, check_range
+from vit_jax.models import ViT
 from vit_jax.models.execution import BATCH_AXES, MESH_AXES
 from vit_jax.training.state import TrainState, path_name
 
-# Heads and the MLP's hidden units are split, so a block needs one all-reduce after each half.
-# Nothing else is: with FSDP too, XLA (jax 0.10 to 0.12, on CPU at least) silently miscomputes the gradient
-# between two layers in a row that both split their outputs, as a head's would.
-_TENSOR_AXIS = (
-    (re.compile(r"(attention/(query|key|value)|mlp/hidden)/(kernel|bias)$"), -1),
-    (re.compile(r"(attention|mlp)/out/kernel$"), 0),
-)
+Rules = Sequence[tuple[str, int]]  # A backbone's `tensor_axes`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +85,9 @@ def batch_shards(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
 
 
-def parameter_sharding(mesh: Mesh, name: str, shape: Sequence[int], over_data: bool = False) -> NamedSharding:
+def parameter_sharding(
+    mesh: Mesh, name: str, shape: Sequence[int], over_data: bool = False, rules: Rules = ViT.tensor_axes
+) -> NamedSharding:
     """Tensor parallelism by name; then FSDP, and the data axis if asked, on the longest axis that divides."""
     axes: list[tuple[str, ...]] = [() for _ in shape]
     left = list(shape)
@@ -102,7 +99,8 @@ def parameter_sharding(mesh: Mesh, name: str, shape: Sequence[int], over_data: b
             axes[axis] += (mesh_axis,)
             left[axis] //= size
 
-    split("tensor", [axis for pattern, axis in _TENSOR_AXIS if shape and pattern.search(name)][:1])
+    named = [axis for pattern, axis in rules if re.search(f"(?:{pattern})$", name)]
+    split("tensor", [axis for axis in named[:1] if -len(shape) <= axis < len(shape)])
     if len(shape) > 1:  # Gathering a vector costs more than it saves.
         split("fsdp", range(len(shape)))
         if over_data:
@@ -110,12 +108,15 @@ def parameter_sharding(mesh: Mesh, name: str, shape: Sequence[int], over_data: b
     return NamedSharding(mesh, PartitionSpec(*(names or None for names in axes)))
 
 
-def state_shardings(mesh: Mesh, state: TrainState, shard_optimizer: bool) -> TrainState:
+def state_shardings(
+    mesh: Mesh, state: TrainState, shard_optimizer: bool, rules: Rules = ViT.tensor_axes
+) -> TrainState:
     def choose(path: Any, leaf: Any) -> NamedSharding:
         name = path_name(path)
         if name.startswith("queue/"):
             return NamedSharding(mesh, PartitionSpec(None, BATCH_AXES))
-        return parameter_sharding(mesh, name, leaf.shape, shard_optimizer and name.startswith("optimizer/"))
+        over_data = shard_optimizer and name.startswith("optimizer/")
+        return parameter_sharding(mesh, name, leaf.shape, over_data, rules)
 
     return jax.tree_util.tree_map_with_path(choose, state)
 

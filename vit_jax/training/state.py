@@ -18,6 +18,7 @@ class TrainState(NamedTuple):
     average: Tree  # Polyak's average of `params`, or empty.
     queue: Tree  # Recent training "features" and "labels", [slots, batch, ...], or empty.
     average_stats: Tree = {}  # BatchNorm statistics of `average`, or empty.  # noqa: RUF012
+    frozen: Tree = {}  # The objective's fixed weights, which no checkpoint holds.  # noqa: RUF012
 
     @property
     def variables(self) -> Tree:

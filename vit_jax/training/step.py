@@ -1,11 +1,11 @@
 """The one train step, and the state that it starts from."""
 
 import functools
-import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -43,10 +43,14 @@ class Learner:
         if len(self.frozen) == len(names):
             raise UserError("optimizer.freeze leaves no parameter to train; narrow it.")
         norms = frozen_norms.layers(self.abstract_variables, self.frozen)
-        self._loss = functools.partial(frozen_norms.loss, objective, norms)
+        self._norms = norms
         self._statistics_move = objective.uses_batch_statistics and not all(norms.values())
         decayed = optimizers.matching(optimizer.decay_on, names, "optimizer.decay_on")
-        self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed)
+        patterns = [*optimizer.multipliers(), *objective.rate_multipliers.items()]
+        multipliers = optimizers.multipliers_by_name(patterns, names)
+        self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed, multipliers)
+        self._backbone = objective.task.model.backbone
+        self.tensor_axes = self._backbone.tensor_axes
 
     @property
     def rate_factors(self) -> dict[str, float]:
@@ -61,9 +65,25 @@ class Learner:
     def abstract_state(self) -> TrainState:
         """Shapes that carry their shardings."""
         shapes = jax.eval_shape(self._new_state, jax.ShapeDtypeStruct((), jnp.uint32), {})
-        shardings = sharding.state_shardings(self.mesh, shapes, self._shard_optimizer)
+        shapes = shapes._replace(frozen=self._frozen_shapes)
+        shardings = sharding.state_shardings(self.mesh, shapes, self._shard_optimizer, self.tensor_axes)
         return jax.tree.map(
             lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
+        )
+
+    @functools.cached_property
+    def frozen_weights(self) -> Tree:
+        """What `objective.load_frozen` gives, on the host."""
+        return jax.tree.map(np.asarray, self.objective.load_frozen())
+
+    @property
+    def _frozen_shapes(self) -> Tree:
+        return jax.eval_shape(lambda weights: weights, self.frozen_weights)
+
+    def with_frozen(self, state: TrainState) -> TrainState:
+        """Completes a state that came from a checkpoint."""
+        return state._replace(
+            frozen=jax.tree.map(sharding.place, self.frozen_weights, self._shardings.frozen)
         )
 
     @property
@@ -75,9 +95,10 @@ class Learner:
                 (self.batch_size, *shape), dtype, sharding=sharding.batch_sharding(self.mesh)
             )
 
-        view = rows(*task.preprocessing.size, task.preprocessing.channels, dtype=jnp.uint8)
+        sizes = [getattr(view, "size", None) or task.preprocessing.size for view in self.objective.views]
+        views = tuple(rows(*size, task.preprocessing.channels, dtype=jnp.uint8) for size in sizes)
         label = rows(*([1] if task.multi_label else []), dtype=jnp.int32)
-        return {"views": (view,) * len(self.objective.views), "label": label, "index": rows(dtype=jnp.int32)}
+        return {"views": views, "label": label, "index": rows(dtype=jnp.int32)}
 
     @functools.cached_property
     def _shardings(self) -> TrainState:
@@ -86,10 +107,13 @@ class Learner:
     def init(self, seed: int, pretrained: Tree | None = None) -> TrainState:
         """A new state, made in its shards. `pretrained` holds any part of the variables."""
         given = {
-            name: sharding.place(value, sharding.parameter_sharding(self.mesh, name, value.shape))
+            name: sharding.place(
+                value, sharding.parameter_sharding(self.mesh, name, value.shape, rules=self.tensor_axes)
+            )
             for name, value in flatten(pretrained or {}).items()
         }
-        return jax.jit(self._new_state, out_shardings=self._shardings)(jnp.uint32(seed), given)
+        create = jax.jit(self._new_state, out_shardings=self._shardings._replace(frozen={}))
+        return self.with_frozen(create(jnp.uint32(seed), given))
 
     def _new_state(self, seed: jax.Array, given: Tree) -> TrainState:
         fresh = flatten(self._init_variables(jax.random.fold_in(jax.random.key(seed), _INIT_STREAM)))
@@ -109,7 +133,9 @@ class Learner:
         )
         if not self._queue_slots:
             return state
-        features = jax.eval_shape(self._features, state, self.abstract_batch)
+        features = jax.eval_shape(
+            self._features, state._replace(frozen=self._frozen_shapes), self.abstract_batch
+        )
         if features is None:
             raise UserError("monitor.queue_size is for the self-supervised objectives; set it to 0.")
         shape = (self._queue_slots, self.batch_size)
@@ -121,7 +147,21 @@ class Learner:
 
     def _features(self, state: TrainState, batch: Tree) -> jax.Array | None:
         examples = self.objective.prepare(batch, jax.random.key(0))
-        return self.objective.loss(state.params, state.objective, examples, state.step)[1].features
+        return self._loss(state, state.params, state.objective, examples)[1].features
+
+    def _loss(self, state: TrainState, params: Tree, held: Tree, examples: Tree) -> tuple[jax.Array, Outcome]:
+        """`held` stands in for the objective's state."""
+        frozen = {"frozen": state.frozen} if state.frozen else {}
+        loss, outcome = frozen_norms.loss(
+            self.objective, self._norms, params, held | frozen, examples, state.step
+        )
+        kept = {name: value for name, value in outcome.state.items() if name not in frozen}
+        if differing := flatten(kept).keys() ^ flatten(held).keys() or held.keys() - kept.keys():
+            raise UserError(
+                f"{type(self.objective).__name__}.loss must return a state with the entries that init_state"
+                f" made, but they differ in {min(differing)}. Return {{**state, ...}}."
+            )
+        return loss, outcome._replace(state=kept)
 
     def _examples(self, state: TrainState, batch: Tree) -> Tree:
         return self.objective.prepare(batch, jax.random.fold_in(jax.random.key(state.seed), state.step))
@@ -150,26 +190,24 @@ class Learner:
         everything, trainable = flatten(state.params), self._trainable(state.params)
 
         @functools.partial(jax.value_and_grad, has_aux=True)
-        def differentiate(trainable: Tree, part: Tree) -> tuple[jax.Array, Outcome]:
-            return self._loss(unflatten(everything | trainable), state.objective, part, state.step)
+        def differentiate(trainable: Tree, held: Tree, part: Tree) -> tuple[jax.Array, Outcome]:
+            return self._loss(state, unflatten(everything | trainable), held, part)
 
         if count == 1 or not objective.separable:
-            (loss, outcome), gradients = differentiate(trainable, examples)
+            (loss, outcome), gradients = differentiate(trainable, state.objective, examples)
             return loss, outcome, gradients
 
-        def accumulate(total: Tree, part: Tree) -> tuple[Tree, Any]:
-            (loss, outcome), gradients = differentiate(trainable, part)
-            return optax.tree.add_scale(total, 1 / count, gradients), (
-                loss,
-                outcome.metrics,
-                outcome.features,
-            )
+        def accumulate(carried: tuple[Tree, Tree], part: Tree) -> tuple[tuple[Tree, Tree], Any]:
+            total, held = carried
+            (loss, outcome), gradients = differentiate(trainable, held, part)
+            total = optax.tree.add_scale(total, 1 / count, gradients)
+            return (total, outcome.state), (loss, outcome.metrics, outcome.features)
 
-        zeros, execution = optax.tree.zeros_like(trainable), objective.task.execution
-        gradients, (losses, metrics, features) = microbatches.scan(
-            accumulate, zeros, examples, count, execution
+        start = optax.tree.zeros_like(trainable), state.objective
+        (gradients, held), (losses, metrics, features) = microbatches.scan(
+            accumulate, start, examples, count, objective.task.execution
         )
-        outcome = Outcome(state.objective, jax.tree.map(jnp.mean, metrics), microbatches.join(features))
+        outcome = Outcome(held, jax.tree.map(jnp.mean, metrics), microbatches.join(features))
         return losses.mean(), outcome, gradients
 
     def _step(self, state: TrainState, batch: Tree) -> tuple[TrainState, dict[str, jax.Array]]:
@@ -184,7 +222,7 @@ class Learner:
             **{name: rate * factor for name, factor in self.rate_factors.items()},
             "gradient_norm": optax.tree.norm(gradients),
             **outcome.metrics,
-            **(_layer_maxima(gradients) if self._watch_gradients else {}),
+            **(_layer_maxima(gradients, self._layers()) if self._watch_gradients else {}),
         }
         queue = state.queue
         if queue:
@@ -197,6 +235,9 @@ class Learner:
         )
         return self._averaged(state, updated, batch), metrics
 
+    def _layers(self) -> list[str]:
+        return self._backbone.layers_by_depth(self.objective.task.image_shape)
+
     def _averaged(self, before: TrainState, state: TrainState, batch: Tree) -> TrainState:
         """`state` with its average, and the average's statistics, brought up to date."""
         if not self._spec.polyak:
@@ -208,26 +249,22 @@ class Learner:
 
         def measure(statistics: Tree) -> Tree:
             held = {**before.objective, "batch_stats": statistics}
-            return self._loss(average, held, self._examples(before, batch), before.step)[1].state[
-                "batch_stats"
-            ]
+            return self._loss(before, average, held, self._examples(before, batch))[1].state["batch_stats"]
 
         due = averaging.statistics_are_due(share, before.step, self.objective.task.total_steps)
         statistics = jax.lax.cond(due, measure, lambda unchanged: unchanged, state.average_stats)
         return state._replace(average=average, average_stats=statistics)
 
 
-def _layer_maxima(gradients: Tree) -> dict[str, jax.Array]:
+def _layer_maxima(gradients: Tree, layers: list[str]) -> dict[str, jax.Array]:
     """The largest gradient entry in the backbone's first and last trainable layers (MoCo v3, Figure 4)."""
-    layer = re.compile(r"backbone/(stem/)?(root_conv|stage_\d+/unit_\d+|patch_embedding|block_\d+)/")
-    kinds = ("root", "stag", "patc", "bloc")
-    by_depth: dict[tuple[int, ...], list[jax.Array]] = {}
-    for name, gradient in gradients.items():
-        if match := layer.match(name):
-            depth = (kinds.index(match[2][:4]), *map(int, re.findall(r"\d+", match[2])))
-            by_depth.setdefault(depth, []).append(gradient)
-    ends = {"first_layer": min(by_depth), "last_layer": max(by_depth)} if by_depth else {}
+    each = (
+        [x for name, x in gradients.items() if f"{name}/".startswith(f"backbone/{layer}/")]
+        for layer in layers
+    )
+    trained = [found for found in each if found]
+    ends = {"first_layer": trained[0], "last_layer": trained[-1]} if trained else {}
     return {
-        f"gradient_max/{name}": jnp.stack([jnp.abs(gradient).max() for gradient in by_depth[depth]]).max()
-        for name, depth in ends.items()
+        f"gradient_max/{name}": jnp.stack([jnp.abs(gradient).max() for gradient in found]).max()
+        for name, found in ends.items()
     }

@@ -7,15 +7,11 @@ from typing import Any
 import numpy as np
 
 from vit_jax.errors import UserError
-from vit_jax.models import ModelSpec
-from vit_jax.models.positions import resize_positions, stretch
+from vit_jax.models import ModelSpec, Role
 from vit_jax.weights import classes, position_tables
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.layout import flatten, unflatten
+from vit_jax.weights.layout import flatten
 
-_TRANSFORMER = ("hybrid", "width", "depth", "mlp_dim", "num_heads", "patch_size", "mlp_norm")
-_READOUT_AND_POSITIONS = ("pool", "final_norm", "position", "position_at")
-_CONVOLUTIONAL = ("units", "width_factor")
 _HEAD = ("pre_logits", "head")
 
 
@@ -59,11 +55,14 @@ def adapt(
     _check_same_meaning(origin, weights.spec, target_spec)
     differences += [
         f"{field} {getattr(weights.spec, field)} -> {getattr(target_spec, field)}"
-        for field in _differing(weights.spec, target_spec, _constants(target_spec))
+        for field in _differing(weights.spec, target_spec, target_spec.constants())
     ]
 
     target = target_variables_shapes["params"]
-    params = {"backbone": _resize(weights, target["backbone"], image_size)}
+    sizes = weights.preprocessing.size, image_size
+    params = {
+        "backbone": weights.spec.backbone.resized(weights.params["backbone"], *sizes, target["backbone"])
+    }
     if keep_head:
         params |= _kept_head(origin, weights, target)
         columns = classes.columns_to_keep(weights, class_names or (), target["head"]["bias"].shape[0])
@@ -93,49 +92,20 @@ def adapt(
     )
 
 
-def _constants(spec: ModelSpec) -> tuple[str, ...]:
-    convolutions = ("conv_standardisation", "conv_eps", "group_norm_eps")
-    if spec.is_transformer:
-        return ("gelu", "norm_eps", *(convolutions if spec.hybrid else ()))
-    return (*convolutions, "zero_pad_pool") if spec.family == "bit" else ()
-
-
-def _differing(ours: ModelSpec, theirs: ModelSpec, fields: tuple[str, ...]) -> list[str]:
+def _differing(ours: ModelSpec, theirs: ModelSpec, fields: Sequence[str]) -> list[str]:
     return [field for field in fields if getattr(ours, field) != getattr(theirs, field)]
 
 
 def _check_same_meaning(origin: str, source: ModelSpec, target: ModelSpec) -> None:
-    """Some of these, such as the head count, change what the weights mean without changing any shape."""
-    fields: tuple[str, ...] = (
-        (*_TRANSFORMER, *_READOUT_AND_POSITIONS) if source.is_transformer else _CONVOLUTIONAL
-    )
-    if source.hybrid:
-        fields += _CONVOLUTIONAL
-    if source.hybrid or source.family == "bit":
-        fields += ("groups",)
-    if source.family == "axial_resnet":
-        fields += ("num_heads",)
-    if differing := _differing(source, target, ("family",)) or _differing(source, target, fields):
+    """Some keys, such as the head count, change what the weights mean without changing any shape."""
+    if differing := _differing(source, target, ["family"]) or _differing(
+        source, target, source.keys_of(Role.SIZE, Role.MEANING)
+    ):
         theirs, ours = (", ".join(f"{f}={getattr(spec, f)}" for f in differing) for spec in (source, target))
         raise UserError(
             f"{origin} has {theirs}, but the model to train has {ours}. Set model.name and its options to "
             "match, or start from other weights."
         )
-
-
-def _resize(weights: Weights, target: Mapping[str, Any], image_size: tuple[int, int]) -> dict[str, Any]:
-    spec, backbone = weights.spec, weights.params["backbone"]
-    if spec.is_transformer:
-        if not all(grid := spec.grid(image_size)):
-            raise UserError(
-                f"image_size={image_size} is smaller than one patch of {spec.stride} px; raise it."
-            )
-        return resize_positions(backbone, spec.grid(weights.preprocessing.size), grid)
-    flat, shapes = flatten(backbone), flatten(target)
-    for path, table in flat.items():  # AxialResNet's tables span an axis of the feature map.
-        if "/relative_" in path and path in shapes and len(table) != shapes[path].shape[0]:
-            flat[path] = stretch(table, shapes[path].shape[0])
-    return unflatten(flat)
 
 
 def _kept_head(origin: str, weights: Weights, target: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from flax import traverse_util
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.models import Classifier, ModelSpec
+from vit_jax.models import Classifier, ModelSpec, Role
 from vit_jax.weights import position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.tensors import Shape, Tensors
@@ -145,14 +145,26 @@ def unit_counts(tensors: Tensors, pattern: str, first: tuple[int, int] = (0, 0))
     return tuple(tensors.count(pattern.format(i + first[0], r"(\d+)"), first[1]) for i in range(stages))
 
 
+# The keys that every format either writes or refuses. Any other must have its default.
+_UNDERSTOOD = {
+    *("family", "width", "depth", "mlp_dim", "num_heads", "patch_size", "hybrid", "pool", "final_norm"),
+    *("position", "position_at", "mlp_norm", "gelu", "norm_eps", "units", "width_factor", "groups"),
+    *("group_norm_eps", "conv_standardisation", "conv_eps", "zero_pad_pool"),
+}
+
+
 def inexpressible(format_name: str, what: str) -> UserError:
     return UserError(f"The {format_name} format cannot express {what}. --format=onnx takes every model.")
 
 
 def check_plain(format_name: str, spec: ModelSpec) -> None:
     """Refuses what none of the fixed layouts has a place for."""
-    if spec.family.startswith("axial"):
-        raise inexpressible(format_name, "axial attention")
+    if spec.family not in ("vit", "bit", "resnet"):
+        what = "axial attention" if spec.family.startswith("axial_") else f"the backbone {spec.family}"
+        raise inexpressible(format_name, what)
+    for key in set(spec.used_keys()) - _UNDERSTOOD - set(spec.keys_of(Role.RUN, Role.INIT)):
+        if getattr(spec, key) != getattr(ModelSpec, key):
+            raise inexpressible(format_name, f"model.{key}={getattr(spec, key)}")
     if not spec.is_transformer:
         if spec.pre_logits:
             raise inexpressible(format_name, "a ResNet with a pre-logits layer")

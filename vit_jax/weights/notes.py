@@ -6,13 +6,12 @@ from typing import Any
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.models import ModelSpec
+from vit_jax.models import ModelSpec, Role
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.folders import Settings
 
 KEY = "vit_jax_export"
 VERSION = 1
-_TRAINING_FIELDS = ("init", "head_bias", "dropout", "attention_dropout", "drop_path")
 
 
 def write(weights: Weights, labels: bool = True) -> dict[str, Any]:
@@ -48,7 +47,8 @@ def refine(weights: Weights, noted: Weights, render: Callable[[Preprocessing], o
 
     `render` gives the format's own description of a preprocessing.
     """
-    spec = weights.spec.replace(**{field: getattr(noted.spec, field) for field in _TRAINING_FIELDS})
+    training = set(weights.spec.keys_of(Role.RUN, Role.INIT)) - {"pre_logits"}  # The tensors show that one.
+    spec = weights.spec.replace(**{field: getattr(noted.spec, field) for field in training})
     unchanged = render(noted.preprocessing) == render(weights.preprocessing)
     return dataclasses.replace(
         weights, spec=spec, preprocessing=(noted if unchanged else weights).preprocessing

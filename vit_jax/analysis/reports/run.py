@@ -1,6 +1,7 @@
 """The page about one run."""
 
 import base64
+import contextlib
 import datetime
 import json
 from collections.abc import Mapping, Sequence
@@ -21,8 +22,10 @@ from vit_jax.analysis.reports.page import (
     share,
 )
 from vit_jax.analysis.style import COLOURS
+from vit_jax.errors import UserError
 from vit_jax.runtime.journal import read_rows
 from vit_jax.runtime.progress import has_test_scores
+from vit_jax.runtime.saving import checkpoint_folders
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -39,9 +42,8 @@ _COLLAPSE = {
 
 def describe(folder: storage.Path) -> Page:
     rows = read_rows(folder / "metrics.jsonl")
-    config, summary, details = (
-        read_optional(folder / f"{name}.json") for name in ("config", "summary", "evaluation")
-    )
+    config = settings_of(folder)
+    summary, details = (read_optional(folder / f"{name}.json") for name in ("summary", "evaluation"))
     warnings = summary.get("warnings", [])
     has_test = any(map(has_test_scores, rows))
     splits = {prefix: name for prefix, name in _SPLITS.items() if has_test or prefix != "eval"}
@@ -55,7 +57,7 @@ def describe(folder: storage.Path) -> Page:
         config_section(config),
     ]
     state = "finished" if summary else "not finished" if rows else "nothing logged yet"
-    model = config.get("model", {}).get("name") or config.get("init_from")
+    model = summary.get("model") or config.get("model", {}).get("name") or config.get("init_from")
     facts = (model, config.get("objective", {}).get("name"), config.get("data", {}).get("source"), state)
     return Page(
         "Run", folder.name, " · ".join(filter(None, facts)), _headlines(rows, summary, splits), sections
@@ -64,6 +66,19 @@ def describe(folder: storage.Path) -> Page:
 
 def read_optional(path: storage.Path) -> dict[str, Any]:
     return storage.read_object(path) if path.exists() else {}
+
+
+def settings_of(folder: storage.Path) -> dict[str, Any]:
+    """A run's config, without the keys that did not apply to it."""
+    config, recorded = read_optional(folder / "config.json"), read_optional(folder / "summary.json")
+    if not recorded and (steps := checkpoint_folders.saved_steps(folder)):
+        newest = folder / checkpoint_folders.FOLDER / str(steps[-1]) / checkpoint_folders.METADATA_FILE
+        with contextlib.suppress(UserError, OSError):  # The run may be deleting it.
+            recorded = storage.read_object(newest, custom_metadata=dict)["custom_metadata"]
+    for name in recorded.get("unused_keys", ()):
+        section, _, key = name.partition(".")
+        config.get(section, {}).pop(key, None)
+    return config
 
 
 def config_section(config: Mapping[str, Any], title: str = "Config") -> Section:
@@ -76,7 +91,7 @@ def config_section(config: Mapping[str, Any], title: str = "Config") -> Section:
 
     groups = {"": config, **{key: value for key, value in config.items() if isinstance(value, Mapping)}}
     settings = {name: shown(values) for name, values in groups.items() if shown(values)}
-    return Section(title, "Keys that are not set are left out.", settings=settings)
+    return Section(title, "Keys that are not set, or do not apply, are left out.", settings=settings)
 
 
 def _headlines(rows: Rows, summary: Mapping[str, Any], splits: Mapping[str, str]) -> list[tuple[str, str]]:

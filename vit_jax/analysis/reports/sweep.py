@@ -53,7 +53,7 @@ def describe(folder: storage.Path) -> Page:
     if scored:
         scores = {f"Best {metric}": scored[0].row["mean"], "Its test score": scored[0].row["test_mean"]}
         headlines[:0] = [(name, _score(metric, x).text) for name, x in scores.items() if x is not None]
-        config = run.read_optional(folder / scored[0].trials[0]["workdir"] / "config.json")
+        config = run.settings_of(folder / scored[0].trials[0]["workdir"])
         best = run.config_section(config, "Config of the best trial")
     shown = f"The best {len(COLOURS)} of {len(entries)} settings. " if len(entries) > len(COLOURS) else ""
     sections = [

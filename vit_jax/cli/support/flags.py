@@ -71,6 +71,17 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--process_id", type=int)
 
 
+def add_imports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import your module first, to open weights whose backbone it defines",
+    )
+
+
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
 

@@ -4,19 +4,22 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from vit_jax import trees
+from vit_jax.components import Count
 from vit_jax.models import kernels
 from vit_jax.models.attention import MAPS, wants_maps
+from vit_jax.models.backbone import Role
 from vit_jax.models.execution import Execution
+from vit_jax.models.positions import stretch
 from vit_jax.models.resnets import residual
 from vit_jax.models.resnets.resnet import ResNet
-from vit_jax.models.spec import ModelSpec
 
 
 def by_offset(table: jax.Array) -> jax.Array:
@@ -40,7 +43,7 @@ class Lines:
     value_depth: int
 
     @classmethod
-    def of(cls, spec: ModelSpec, length: int, width: int) -> "Lines":
+    def of(cls, spec: Any, length: int, width: int) -> "Lines":
         heads = math.gcd(spec.num_heads, width)
         return cls(length, heads, max(width // heads // 2, 1), width // heads)
 
@@ -53,7 +56,7 @@ class Lines:
         return kernels.axial_obstacle(path, self.length, sum(self.depths), dtype)
 
 
-def all_lines(spec: ModelSpec, image_size: tuple[int, int]) -> set[Lines]:
+def all_lines(spec: Any, image_size: tuple[int, int]) -> set[Lines]:
     found = set()
     for stage, units in enumerate(spec.units):
         # A stage's first unit attends before it halves the grid.
@@ -93,7 +96,7 @@ def attend_along(
 class AxisAttention(nn.Module):
     """Attention along axis 1 or 2 of a feature map, with relative positions."""
 
-    spec: ModelSpec
+    spec: Any
     execution: Execution
     axis: int
     train: bool
@@ -136,4 +139,22 @@ def _halve(x: jax.Array) -> jax.Array:
 
 
 class AxialResNet(ResNet):
+    @dataclasses.dataclass(frozen=True)
+    class Config(residual.ResidualConfig):
+        num_heads: Annotated[Count, Role.SIZE] = 12
+
     unit: ClassVar[type[residual.Unit]] = AxialUnit
+
+    @nn.nowrap
+    def attention_shapes(self, image_size: tuple[int, int]) -> list[Any]:
+        return sorted(all_lines(self.config, image_size), key=dataclasses.astuple)
+
+    @nn.nowrap
+    def resized(
+        self, params: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int], shapes: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        flat, wanted = trees.flatten(params), trees.flatten(shapes)
+        for path, table in flat.items():  # These tables span an axis of the feature map.
+            if "/relative_" in path and path in wanted and len(table) != wanted[path].shape[0]:
+                flat[path] = stretch(table, wanted[path].shape[0])
+        return trees.unflatten(flat)

@@ -1,10 +1,12 @@
 """ResNet (BiT): pre-activation, with GroupNorm and standardised convolutions (arXiv 1912.11370)."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from vit_jax.models.backbone import Backbone, Features
+from vit_jax.models.backbone import Features
 from vit_jax.models.resnets import residual
 from vit_jax.models.resnets.residual import Conv, GroupNorm
 
@@ -21,16 +23,20 @@ class PreActivationUnit(residual.Unit):
         return x + Conv(spec, wide, name="conv3")(nn.relu(GroupNorm(spec, name="norm3")(y)))
 
 
-class BiT(Backbone):
+class BiT(residual.Residual):
+    @dataclasses.dataclass(frozen=True)
+    class Config(residual.GroupNormConfig):
+        zero_pad_pool: bool = False  # PyTorch's ports pad the max-pool with 0, and big_vision with -inf.
+
     @nn.compact
     def __call__(
         self, images: jax.Array, *, train: bool = False, keys: jax.Array | None = None, grid: bool = False
     ) -> Features:
-        x = residual.root_conv(self.spec, self.execution, images)
+        x = residual.root_conv(self.config, self.execution, images)
         # No ReLU comes first, so what the pool pads with shows at the borders.
-        if self.spec.zero_pad_pool:
+        if self.config.zero_pad_pool:
             x = nn.max_pool(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (2, 2))
         else:
             x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        x = residual.stages(self.spec, self.execution, PreActivationUnit, x, train)
-        return residual.pool(nn.relu(GroupNorm(self.spec, name="final_norm")(x)), grid)
+        x = residual.stages(self.config, self.execution, PreActivationUnit, x, train)
+        return residual.pool(nn.relu(GroupNorm(self.config, name="final_norm")(x)), grid)

@@ -5,11 +5,10 @@ import jax
 
 from vit_jax.models.execution import Execution
 from vit_jax.models.resnets import residual
-from vit_jax.models.spec import ModelSpec
 
 
 class ResNetStem(nn.Module):
-    spec: ModelSpec
+    spec: residual.GroupNormConfig
     execution: Execution = Execution()
 
     @nn.compact

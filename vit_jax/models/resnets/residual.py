@@ -1,16 +1,17 @@
 """What the convolutional backbones share: convolutions, norms and stages of residual units."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from vit_jax.models.backbone import Features
+from vit_jax.components import Above, Between, Count
+from vit_jax.models.backbone import Backbone, Features, Grid, ImageShape, Role
 from vit_jax.models.execution import REMAT_POLICIES, Execution
-from vit_jax.models.spec import ModelSpec
 
 BATCH_NORM_MOMENTUM = 0.9
 BATCH_NORM_EPS = 1e-5
@@ -18,14 +19,79 @@ EXPANSION = 4  # A unit's output is this many times as wide as its bottleneck.
 _CONVOLVED = "convolved"
 
 
-def root_width(spec: ModelSpec) -> int:
+@dataclasses.dataclass(frozen=True)
+class ResidualConfig(Backbone.Config):
+    is_standardised: ClassVar[bool] = False  # Its kernels are.
+    is_stem: ClassVar[bool] = False  # Of a hybrid.
+
+    units: Annotated[tuple[Count, ...], Role.SIZE] = ()  # Residual units in each stage.
+    width_factor: Annotated[float, Above(0), Role.SIZE] = 1.0
+
+    @property
+    def stride(self) -> int:
+        """Pixels along one side of a cell of the feature grid."""
+        return 4 * 2 ** max(len(self.units) - 1, 0)
+
+    def grid(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        """Rows and columns of the feature grid."""
+        return -(-image_size[0] // self.stride), -(-image_size[1] // self.stride)
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupNormConfig(ResidualConfig):
+    is_standardised: ClassVar[bool] = True
+
+    groups: Annotated[Count, Role.MEANING] = 32
+    group_norm_eps: Annotated[float, Between(0)] = 1e-6
+    conv_standardisation: Literal["std", "variance"] = "std"  # Divide by std + eps, or sqrt(variance + eps).
+    conv_eps: Annotated[float, Between(0)] = 1e-5
+
+
+def layer_names(units: tuple[int, ...], prefix: str = "") -> list[str]:
+    each = (f"stage_{i}/unit_{j}" for i, count in enumerate(units) for j in range(count))
+    return [prefix + name for name in ("root_conv", *each)]
+
+
+def abridged(units: tuple[int, ...]) -> tuple[dict[str, Any], dict[str, int]]:
+    """A stage's units after its first are alike."""
+    copies = {f"stage_{i}/unit_1": count - 1 for i, count in enumerate(units)}
+    return {"units": tuple(min(count, 2) for count in units)}, copies
+
+
+class Residual(Backbone):
+    """What the ResNets answer alike."""
+
+    Config: ClassVar[Any] = ResidualConfig
+
+    @nn.nowrap
+    def has_batch_statistics(self, image: ImageShape) -> bool:
+        return not self.config.is_standardised
+
+    @nn.nowrap
+    def layers_by_depth(self, image: ImageShape) -> list[str]:
+        return layer_names(self.config.units)
+
+    @nn.nowrap
+    def feature_grid(self, image: ImageShape) -> Grid:
+        return self.config.grid(image[:2])
+
+    @nn.nowrap
+    def abridged(self) -> tuple[dict[str, Any], dict[str, int]]:
+        return abridged(self.config.units)
+
+    @nn.nowrap
+    def outline(self) -> str:
+        return f"units {self.config.units}"
+
+
+def root_width(spec: ResidualConfig) -> int:
     return max(1, round(64 * spec.width_factor))
 
 
 class Conv(nn.Module):
     """A square convolution with no bias. Its kernel is standardised in the GroupNorm families."""
 
-    spec: ModelSpec
+    spec: ResidualConfig
     width: int
     size: int = 1
     stride: int = 1
@@ -33,14 +99,14 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         spec = self.spec
-        standardised = spec.is_transformer or spec.family == "bit"
+        standardised = spec.is_standardised
         he_fan_out = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
         init = nn.initializers.lecun_normal() if standardised else he_fan_out
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
         if standardised:
             kernel = _standardise(kernel, spec)
         # The hybrids pad as TensorFlow does, at the far edge first; the others pad evenly.
-        padding: Any = "SAME" if spec.is_transformer else [(self.size // 2, self.size // 2)] * 2
+        padding: Any = "SAME" if spec.is_stem else [(self.size // 2, self.size // 2)] * 2
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(
             x, kernel.astype(x.dtype), strides, padding, dimension_numbers=layout
@@ -48,7 +114,7 @@ class Conv(nn.Module):
         return checkpoint_name(y, _CONVOLVED)
 
 
-def _standardise(kernel: jax.Array, spec: ModelSpec) -> jax.Array:
+def _standardise(kernel: jax.Array, spec: Any) -> jax.Array:
     centred = kernel - kernel.mean((0, 1, 2))
     variance = jnp.square(centred).mean((0, 1, 2))
     if spec.conv_standardisation == "variance":
@@ -60,7 +126,7 @@ def _standardise(kernel: jax.Array, spec: ModelSpec) -> jax.Array:
 class GroupNorm(nn.Module):
     """With as many of `spec.groups` as divide the channels, and a two-pass float32 variance."""
 
-    spec: ModelSpec
+    spec: Any  # A `GroupNormConfig`.
     initial_scale: float = 1.0
 
     @nn.compact
@@ -107,7 +173,7 @@ class BatchNorm(nn.Module):
 class Unit(nn.Module):
     """A bottleneck unit: its input to a map that is `EXPANSION * width` wide."""
 
-    spec: ModelSpec
+    spec: ResidualConfig
     execution: Execution
     width: int
     stride: int
@@ -121,7 +187,7 @@ class PostActivationUnit(Unit):
     """The original ResNet's unit, with the stride on its middle layer. It starts as the identity."""
 
     def norm(self, name: str, initial_scale: float = 1.0) -> nn.Module:
-        if self.spec.is_transformer:
+        if self.spec.is_stem:
             return GroupNorm(self.spec, initial_scale, name=name)
         return BatchNorm(self.train, initial_scale, name=name)
 
@@ -140,7 +206,7 @@ class PostActivationUnit(Unit):
 
 
 class Stage(nn.Module):
-    spec: ModelSpec
+    spec: ResidualConfig
     execution: Execution
     unit: type[Unit]
     index: int
@@ -167,12 +233,14 @@ def _rematerialised(unit: type[Unit], remat: str) -> Any:
     return nn.remat(unit, policy=policy)
 
 
-def root_conv(spec: ModelSpec, execution: Execution, images: jax.Array) -> jax.Array:
+def root_conv(spec: ResidualConfig, execution: Execution, images: jax.Array) -> jax.Array:
     x = execution.shard_batch(images.astype(execution.dtype))
     return execution.shard_batch(Conv(spec, root_width(spec), 7, 2, name="root_conv")(x))
 
 
-def stages(spec: ModelSpec, execution: Execution, unit: type[Unit], x: jax.Array, train: bool) -> jax.Array:
+def stages(
+    spec: ResidualConfig, execution: Execution, unit: type[Unit], x: jax.Array, train: bool
+) -> jax.Array:
     for i in range(len(spec.units)):
         x = Stage(spec, execution, unit, i, train, name=f"stage_{i}")(x)
     return x

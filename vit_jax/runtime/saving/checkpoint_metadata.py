@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from vit_jax import storage
+from vit_jax.components import Unavailable
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
@@ -70,6 +71,8 @@ def read_weights(path: storage.Path) -> dict[str, Any]:
     try:
         _check(about, _WEIGHTS, "")
         _build(about)
+    except Unavailable:
+        raise
     except (ValueError, TypeError) as error:
         raise _not_ours(path, error) from None
     return about
@@ -88,6 +91,8 @@ def read_run(path: storage.Path) -> dict[str, Any]:
         Progress(**about["progress"])
         for architecture in filter(None, (about, about["inherited"])):
             _build(architecture)
+    except Unavailable:
+        raise
     except (ValueError, TypeError) as error:
         raise _not_ours(path, error) from None
     return about

@@ -57,7 +57,7 @@ def _read_checkpoint(path: storage.Path) -> Weights:
         raise checkpoint_folders.unreadable(path, "it lists no backbone")
     params = {names[name]: tree for name, tree in arrays[group].items()}
     spec = ModelSpec.from_dict(about["model"])
-    lacks_statistics = group == "average" and spec.has_batch_norm and "average_stats" not in stored
+    lacks_statistics = group == "average" and "batch_stats" in arrays.get("objective", {})
     # A probe's backbone never moves.
     if (
         lacks_statistics
@@ -87,7 +87,7 @@ def _best_step(workdir: storage.Path, newest: dict[str, Any]) -> int:
     if config["keep_best"] or config["early_stopping"]:
         for row in journal.read_rows(workdir / "metrics.jsonl"):
             if row["step"] == newest["step"] and config["select_by"] in row:
-                progress.select(row, config["select_by"])
+                progress.select(row, config["select_by"], newest.get("better"))
     if not progress.best:
         raise UserError(f"{workdir} has no best checkpoint; train with --config.keep_best=True.")
     return progress.best["step"]

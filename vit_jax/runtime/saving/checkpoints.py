@@ -76,6 +76,7 @@ def restore(
 
 
 def _restore_one(path: storage.Path, abstract: State, describe: _Describe) -> tuple[State, dict[str, Any]]:
+    abstract = abstract._replace(frozen={})
     wanted, problem = flatten(abstract), None
     try:
         about = describe(path)
@@ -188,7 +189,7 @@ class Saver:
     def save(self, step: int, state: State, progress: Mapping[str, Any], best_step: int | None) -> None:
         """Returns once the state has left the devices, so the next step may overwrite it."""
         self.check(wait=True)
-        arrays = flatten(state)
+        arrays = flatten(state._replace(frozen={}))
         checksums, finite = jax.device_get(_survey(arrays))
         if not finite:
             raise Diverged(f"The weights are not finite after step {step}.")
