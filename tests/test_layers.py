@@ -1,6 +1,8 @@
 """Imports point down, and heavy libraries stay where they belong."""
 
 import ast
+import collections
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,18 @@ import vit_jax
 
 PACKAGE = Path(vit_jax.__file__).parent
 LAYERS = [
-    *("main", "__main__", "cli", "doctor", "launch", "studies", "experiment", "configs", "settings"),
+    *(
+        "main",
+        "__main__",
+        "testing",
+        "cli",
+        "doctor",
+        "launch",
+        "studies",
+        "experiment",
+        "configs",
+        "settings",
+    ),
     *("evaluation", "analysis", "inference", "planning", "training", "runtime"),
     *("objectives", "weights", "data", "models", "components"),
     *("logs", "workdirs", "outputs", "uploads", "storage", "trees", "environment", "moved", "errors"),
@@ -34,6 +47,23 @@ def test_imports_point_down():
         if name.startswith("vit_jax.") and name.split(".")[1] in LAYERS[: LAYERS.index(layer)]
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    def name_of(path):
+        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+    modules, graph = set(map(name_of, PACKAGE.rglob("*.py"))), collections.defaultdict(set)
+    for path, _, name in imports():
+        if (target := name if name in modules else name.rpartition(".")[0]) in modules:
+            graph[name_of(path)].add(target)
+    assert len(graph) > 200
+    graphlib.TopologicalSorter(graph).prepare()  # Its error lists the cycle.
+
+
+def test_no_folder_is_crowded():
+    counts = collections.Counter(path.parent.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+    assert {str(folder): count for folder, count in counts.items() if count > 16}.keys() <= {"configs"}
 
 
 def test_libraries_stay_in_their_layers():

@@ -1,5 +1,6 @@
 """The ways a run can end other than by finishing, and the wording of 'did you mean'."""
 
+import collections
 import difflib
 import traceback
 from collections.abc import Iterable
@@ -41,7 +42,14 @@ def unknown_key(kind: str, given: str, valid: Iterable[str]) -> UserError:
     def likeness(first: str, second: str) -> float:
         return difflib.SequenceMatcher(None, first.casefold(), second.casefold()).ratio()
 
-    if close := [name for name in names if likeness(last, name.rpartition(".")[2]) >= 0.8]:
+    def is_slip(meant: str) -> bool:
+        """Two letters at most are missing or added. Another digit is another key, as in beta1 and beta2."""
+        letters = collections.Counter(last.casefold())
+        letters.subtract(meant)
+        wrong = "".join(letter * abs(count) for letter, count in letters.items())
+        return len(wrong) <= 2 and not wrong.isdigit() and likeness(last, meant) >= 0.75
+
+    if close := [name for name in names if is_slip(name.rpartition(".")[2])]:
         nearest = max(close, key=lambda name: likeness(given, name))
         return UserError(f"Unknown {kind} {given!r}. Did you mean {nearest!r}?")
     if beside := [name.rpartition(".")[2] for name in names if name.rpartition(".")[0] == section]:

@@ -196,9 +196,13 @@ DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
 
 def test_the_manual_names_every_key_and_config():
-    quoted = set(re.findall(r"`([\w.]+)`", (DOCS / "configs.md").read_text()))
-    assert not [key for key in schema.keys() if not {key, key.rpartition(".")[2]} & quoted]  # noqa: SIM118
-    assert not set(configs.names()) - quoted
+    text, listed = (DOCS / "configs.md").read_text(), set()
+    for part in text.partition("\n## Keys\n")[2].split("\n### ")[1:]:
+        section = re.match(r"(?:`(\w+\.)\*`)?", part)[1] or ""
+        first_cells = " ".join(re.findall(r"^\|(.*?)\|", part, re.MULTILINE))
+        listed |= {section + name for name in re.findall(r"`(\w+)`", first_cells)}
+    assert listed | set(re.findall(r"`(about\.\w+)`", text)) == set(schema.keys())
+    assert not set(configs.names()) - set(re.findall(r"`(\w+)`", text))
 
 
 def test_the_configs_in_the_table_of_the_papers_load():
