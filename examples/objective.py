@@ -16,10 +16,8 @@ class Focal(Supervised):
 
     def loss(self, params, state, examples, step):
         images, targets = self.images_and_targets(examples)
-        logits, updated = self.model.apply(
-            {"params": params, **state}, images, train=True, keys=examples["keys"], mutable=["batch_stats"]
-        )
+        logits, state = self.classify(params, state, images, examples["keys"])
         right = (jax.nn.softmax(logits) * targets).sum(-1)
         weights = (1 - right).clip(1e-6) ** self.config.gamma
         loss = (weights * self.example_losses(logits, targets)).mean()
-        return loss, Outcome({**state, **updated}, {"mean_weight": weights.mean()})
+        return loss, Outcome(state, {"mean_weight": weights.mean()})

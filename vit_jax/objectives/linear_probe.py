@@ -68,7 +68,7 @@ class LinearProbe(Supervised):
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
         images, targets = self.images_and_targets(examples)
-        logits = self.logits({"params": params, **state}, images)
+        logits = self.logits({"params": params, "batch_stats": state.get("batch_stats", {})}, images)
         each = jnp.broadcast_to(targets[:, None], logits.shape)
         losses = self.example_losses(logits, each).mean(0)
         accuracies = jnp.take_along_axis(targets, logits.argmax(-1), axis=1).mean(0)

@@ -79,18 +79,24 @@ class Supervised(Objective):
         images, targets = mixing.mix(examples["mix_key"][0], own, others, task.augmentation)
         return images.astype(task.execution.dtype), targets
 
+    def classify(
+        self, params: Tree, state: Tree, images: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, Tree]:
+        """The logits in training, and the state with its batch statistics moved."""
+        variables = {"params": params, "batch_stats": state.get("batch_stats", {})}
+        logits, updated = self.model.apply(variables, images, train=True, keys=keys, mutable=["batch_stats"])
+        return logits, {**state, **updated}
+
     def example_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         """One loss for each row of the [batch, classes] logits and targets."""
         return cross_entropy(logits, targets, self.config.loss, self.config.label_smoothing)
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
         images, targets = self.images_and_targets(examples)
-        logits, updated = self.model.apply(
-            {"params": params, **state}, images, train=True, keys=examples["keys"], mutable=["batch_stats"]
-        )
+        logits, state = self.classify(params, state, images, examples["keys"])
         loss = self.example_losses(logits, targets).mean()
         accuracy = (jax.nn.one_hot(logits.argmax(-1), logits.shape[-1]) * targets).sum(-1).mean()
-        return loss, Outcome({**state, **updated}, {"accuracy": accuracy})
+        return loss, Outcome(state, {"accuracy": accuracy})
 
 
 OBJECTIVE = Supervised

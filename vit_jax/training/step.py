@@ -126,7 +126,8 @@ class Learner:
             seed=seed,
             params=params,
             optimizer=self._optimizer.init(self._trainable(params)),
-            objective=self.objective.init_state(variables),
+            objective={"batch_stats": variables.get("batch_stats", {})}
+            | self.objective.init_state(variables),
             average=params if self._spec.polyak else {},
             queue={},
             average_stats=variables.get("batch_stats", {}) if self._spec.polyak else {},
