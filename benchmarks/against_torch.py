@@ -43,6 +43,15 @@ def inference_step(assembly: Assembly) -> Callable[[], Any]:
     return lambda: forward(variables, images)
 
 
+def time_steps(step: Callable[[], Any], steps: int) -> np.ndarray:
+    """Their seconds, by the clock and of CPU time."""
+    start = np.array([time.perf_counter(), time.process_time()])
+    for _ in range(steps):
+        result = step()
+    jax.block_until_ready(result)  # The earlier states were donated, and cannot be waited for.
+    return [time.perf_counter(), time.process_time()] - start
+
+
 def compare(model: str, train: bool, device: Any, args: argparse.Namespace) -> str:
     on_cpu = device.platform == "cpu"
     batch, steps = args.batch_size or (8 if on_cpu else 128), 1 if on_cpu else 20
@@ -63,9 +72,7 @@ def compare(model: str, train: bool, device: Any, args: argparse.Namespace) -> s
         ours, theirs = [], []
         for _ in range(1 + args.rounds):
             time.sleep(0.2)  # Idle worker threads spin for a while before they sleep.
-            start = np.array([time.perf_counter(), time.process_time()])
-            jax.block_until_ready([step() for _ in range(steps)])
-            ours.append([time.perf_counter(), time.process_time()] - start)
+            ours.append(time_steps(step, steps))
             time.sleep(0.2)
             print(steps, file=baseline.stdin, flush=True)
             theirs.append(np.array(baseline.stdout.readline().split(), float))
