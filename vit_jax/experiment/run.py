@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from vit_jax.objectives import objective_class
 from vit_jax.planning import out_of_memory
 from vit_jax.runtime import compilation, hardware, hosts, journal, lock
 from vit_jax.runtime.progress import Progress
+from vit_jax.runtime.reporting.callbacks import Callback, Callbacks
 from vit_jax.runtime.saving import checkpoint_metadata, checkpoints
 from vit_jax.training import feeding, sharding
 from vit_jax.training.loop import Loop
@@ -29,11 +31,14 @@ from vit_jax.training.state import TrainState
 log = logging.getLogger(__name__)
 
 
-def train(config: Any, workdir: storage.PathLike, *, overwrite: bool = False) -> dict[str, Any]:
+def train(
+    config: Any, workdir: storage.PathLike, *, overwrite: bool = False, callbacks: Iterable[Callback] = ()
+) -> dict[str, Any]:
     """Runs `config` (a ConfigDict or a config's name) to its end, and returns what summary.json holds.
 
     A workdir with checkpoints is resumed, and a finished one is left as it is. Files in the way that no
-    run of ours wrote are replaced only with `overwrite`.
+    run of ours wrote are replaced only with `overwrite`. Each of `callbacks`, a function or a CLU
+    `MetricWriter`, is called on the lead host with each logged row.
     """
     logs.show()
     recipe, folder = read_recipe(config), storage.as_path(workdir)
@@ -41,6 +46,7 @@ def train(config: Any, workdir: storage.PathLike, *, overwrite: bool = False) ->
         raise UserError("This config needs your data: pass --config.data.source=FOLDER, or tfds:NAME.")
     compilation.enable_cache()
     hosts.check_same({**resume.flat(recipe.values), **description.versions(), "workdir": str(folder)})
+    listeners = Callbacks(callbacks)
     mesh = sharding.create_mesh(recipe.mesh)
     recipe.microbatches(sharding.batch_shards(mesh))
     try:
@@ -49,7 +55,7 @@ def train(config: Any, workdir: storage.PathLike, *, overwrite: bool = False) ->
             hosts.on_lead(lambda: in_the_way.extend(workdirs.check(folder, overwrite=overwrite)))
             hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
             hosts.check_shared(folder)
-            return _run(recipe, folder, mesh, in_the_way)
+            return _run(recipe, folder, mesh, in_the_way, listeners)
     except Exception as error:  # Libraries that write, such as the profiler, have types of their own.
         if isinstance(error, RunFailed) or not storage.is_disk_full(error):
             raise
@@ -66,7 +72,11 @@ def has_same_data(config: Any, workdir: storage.Path) -> bool:
 
 
 def _run(
-    recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh, in_the_way: list[storage.Path]
+    recipe: Recipe,
+    workdir: storage.Path,
+    mesh: jax.sharding.Mesh,
+    in_the_way: list[storage.Path],
+    callbacks: Callbacks,
 ) -> dict[str, Any]:
     stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
@@ -129,7 +139,7 @@ def _run(
 
     peak = hardware.peak_flops(mesh.devices.flat[0])
     utilisation = peak and assembly.flops_per_image / (peak * mesh.size)
-    loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, utilisation)
+    loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, utilisation, callbacks)
     rows = data.train_batches(
         split,
         learner.objective.views,

@@ -22,6 +22,7 @@ from vit_jax.runtime.pacing import Pacer
 from vit_jax.runtime.profiling import profiling
 from vit_jax.runtime.progress import Progress
 from vit_jax.runtime.reporting import Reporter
+from vit_jax.runtime.reporting.callbacks import Callbacks
 from vit_jax.runtime.saving import checkpoints
 from vit_jax.training.loop_spec import Hook, LoopSpec
 from vit_jax.training.stability import StabilityWatch
@@ -42,6 +43,7 @@ class Loop:
     about: Mapping[str, Any]  # What checkpoints say about the run.
     warmup_steps: int = 0
     utilisation_per_image: float | None = None  # The share of all devices' peak that one image/s uses.
+    callbacks: Callbacks | None = None
 
     def run(self, state: TrainState, progress: Progress, batches: Iterator[Any]) -> dict[str, Any]:
         """Trains to the end, and returns the last row with the evaluators' details."""
@@ -162,6 +164,8 @@ class Loop:
         if self._reporter:
             self._reporter.write(row, self._progress.window)
             self._stability.observe(row, self._progress.window)
+        if self.callbacks and (failure := self.callbacks.give(row)) is not None:
+            self._fail(failure, before)
         self._progress.window = []
         self._restart_clock()
         if not (last or stopping):
@@ -206,6 +210,15 @@ class Loop:
         self._saver.check(wait=True)
         where = f"and saved at step {self._step}" if self._step else "before the first step"
         raise Interrupted(f"Stopped {where}. Rerun the same command to go on.")
+
+    def _fail(self, failure: BaseException, progress: dict[str, Any]) -> NoReturn:
+        """`progress` is from before this step's row, so the resumed run gives that row again."""
+        try:
+            raise failure
+        finally:  # If the save fails too, its traceback shows both errors.
+            self._save(progress)
+            self._saver.check(wait=True)
+            log.warning(f"A callback failed. The run is saved at step {self._step}; rerun it to go on.")
 
     def _fetch(self) -> None:
         """Waits until the devices are idle. Only logging and saving do this."""

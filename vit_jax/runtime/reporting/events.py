@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vit_jax import storage, uploads
+from vit_jax.runtime.reporting.callbacks import write_row
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Events:
     def write(self, row: Mapping[str, Any]) -> None:
         if self._writer:
             with self._guarded():
-                self._writer.write_scalars(row["step"], {key: row[key] for key in row if key != "step"})
+                write_row(self._writer, row)
 
     def flush(self) -> None:
         if self._writer:
