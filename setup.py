@@ -37,6 +37,7 @@ setup(
         "protobuf>=6.31.1",
         "beautifulsoup4",  # For its decoder of text files.
         "etils[epath]",
+        "filelock>=3.30",
         "gcsfs",
         "huggingface_hub",
         "jinja2",

@@ -10,6 +10,8 @@ import time
 import uuid
 from collections.abc import Iterator
 
+import filelock
+
 from vit_jax import storage
 from vit_jax.errors import UserError
 
@@ -42,14 +44,16 @@ def _lock_file(workdir: storage.Path, stack: contextlib.ExitStack) -> bool:
         workdir.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(open(workdir / ".lock", "a+", errors="replace"))  # noqa: SIM115
     try:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.seek(0)
-        raise _in_use(workdir, file.read()) from None
-    except (ImportError, OSError):
+        # Not FileLock: without flock, it falls back to a marker file that a kill would leave behind.
+        is_ours = filelock.lock_descriptor(file.fileno(), blocking=False)
+    except OSError:
         return False
+    if not is_ours:
+        holder = ""
+        with contextlib.suppress(OSError):  # Windows does not let others read a locked file.
+            file.seek(0)
+            holder = file.read()
+        raise _in_use(workdir, holder)
     with contextlib.suppress(OSError):  # The name is a courtesy, and the disk may be full.
         file.truncate(0)
         os.write(file.fileno(), _this_process().encode())
