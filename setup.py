@@ -58,6 +58,7 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda13]"],
         "onnx": ["onnx"],
+        "wandb": ["wandb>=0.32"],
         "heic": ["pillow-heif"],
         "dev": [
             "build",
@@ -76,6 +77,7 @@ setup(
             "timm",
             "torch",
             "transformers",
+            "wandb>=0.32",
         ],
     },
 )

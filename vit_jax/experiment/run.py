@@ -25,7 +25,7 @@ from vit_jax.runtime.progress import Progress
 from vit_jax.runtime.reporting.callbacks import Callback, Callbacks
 from vit_jax.runtime.saving import checkpoint_metadata, checkpoints
 from vit_jax.training import feeding, sharding
-from vit_jax.training.loop import Loop
+from vit_jax.training.loop import Loop, check_listeners
 from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def train(
         raise UserError("This config needs your data: pass --config.data.source=FOLDER, or tfds:NAME.")
     compilation.enable_cache()
     hosts.check_same({**resume.flat(recipe.values), **description.versions(), "workdir": str(folder)})
-    listeners = Callbacks(callbacks)
+    listeners = check_listeners(recipe.loop, callbacks)
     mesh = sharding.create_mesh(recipe.mesh)
     recipe.microbatches(sharding.batch_shards(mesh))
     try:

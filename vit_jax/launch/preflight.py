@@ -1,6 +1,7 @@
 """Finds the mistakes that would otherwise show only on machines that are being paid for."""
 
 import dataclasses
+import logging
 import os
 import posixpath
 import re
@@ -13,6 +14,8 @@ from vit_jax.errors import UserError
 from vit_jax.launch import bundle
 from vit_jax.launch.request import Job, Request
 
+log = logging.getLogger(__name__)
+_WANDB = "wandb==0.32.0"  # Not in constraints.txt, all of which every worker installs.
 _SOURCE_KEYS = ("data.source", "evaluators.fewshot_source")
 _PATH_KEYS = (*_SOURCE_KEYS, "data.data_dir", "data.exclude", "init_from")
 _BUILT_IN_SOURCES = ("synthetic", "digits")
@@ -53,7 +56,21 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
         request.machines.accelerator.check_tensor(run.mesh.tensor)
         experiment.check(run, num_devices=request.machines.accelerator.num_devices * request.slices_per_shard)
     check_paths(job, runs)
+    if not job.benchmark and any(run.wandb_project for run in runs):
+        request = dataclasses.replace(request, job=_with_wandb(request.job))
     return request, runs
+
+
+def _with_wandb(job: Job) -> Job:
+    """Installs the client. This machine's API key is never sent, since the bundle is stored."""
+    if "wandb" not in job.setup.lower() and not {"WANDB_API_KEY", "WANDB_MODE"} & job.env.keys():
+        log.warning(
+            "The workers get no Weights & Biases key from this machine, and without one they train but send"
+            " nothing. Let them log in with --setup; see docs/cloud-tpu.md."
+        )
+    if any(re.match(r"wandb(?![\w.-])", requirement, re.IGNORECASE) for requirement in job.pip):
+        return job
+    return dataclasses.replace(job, pip=[*job.pip, _WANDB])
 
 
 def _as_benchmarked(job: Job, config: Any, devices: int) -> dict[str, Any]:

@@ -19,6 +19,7 @@ NEUTRAL = (
     *("profile_at", "hang_minutes", "microbatch_size", "allow_changes", "data.data_dir"),
     *("mesh", "execution.remat", "execution.scan", "execution.attention", "about", "evaluators"),
     *("monitor.every", "monitor.queries", "monitor.neighbours", "monitor.temperature", "monitor.gradients"),
+    *("wandb_project", "wandb_entity"),
 )
 _STAMP = re.compile(r" \[recipe ([0-9a-f]+)\]$")
 

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import numbers
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -21,8 +21,8 @@ from vit_jax.runtime.guards import StopSignals, Watchdog
 from vit_jax.runtime.pacing import Pacer
 from vit_jax.runtime.profiling import profiling
 from vit_jax.runtime.progress import Progress
-from vit_jax.runtime.reporting import Reporter
-from vit_jax.runtime.reporting.callbacks import Callbacks
+from vit_jax.runtime.reporting import Reporter, tracking
+from vit_jax.runtime.reporting.callbacks import Callback, Callbacks
 from vit_jax.runtime.saving import checkpoints
 from vit_jax.training.loop_spec import Hook, LoopSpec
 from vit_jax.training.stability import StabilityWatch
@@ -32,6 +32,13 @@ from vit_jax.training.step import Learner
 log = logging.getLogger(__name__)
 _GO_ON, _SAVE, _STOP = range(3)
 _LONG_SILENCE_SECONDS = 10
+
+
+def check_listeners(spec: LoopSpec, callbacks: Iterable[Callback]) -> Callbacks:
+    """Refuses whatever could not receive the rows. Every host calls this, before any slow work."""
+    if spec.wandb_project:
+        hosts.on_lead(tracking.check_installed)
+    return Callbacks(callbacks)
 
 
 @dataclasses.dataclass
@@ -57,10 +64,9 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._signals = stack.enter_context(StopSignals())
             self._watchdog = stack.enter_context(Watchdog(self.spec.hang_minutes))
-            self._reporter = None
+            self._reporter: Reporter | None = None
             if hosts.is_lead():
-                self._reporter = Reporter(self.workdir, self._step, self._total, self.learner.batch_size)
-                stack.callback(self._reporter.close)
+                self._start_reporting(stack)
             self._saver = checkpoints.Saver(self.workdir, self.spec.keep_checkpoints, self.about)
             stack.callback(self._saver.close)
             profile_at = self.spec.profile_at if hosts.is_lead() else None
@@ -77,6 +83,17 @@ class Loop:
                     f"{error} {kept}. Try a lower optimizer.learning_rate, a longer warm-up"
                     " or optimizer.clip_norm."
                 ) from None
+
+    def _start_reporting(self, stack: contextlib.ExitStack) -> None:
+        project, entity, config = (
+            self.spec.wandb_project,
+            self.spec.wandb_entity,
+            self.about.get("config", {}),
+        )
+        writers, note = stack.enter_context(tracking.track(self.workdir, self._step, project, entity, config))
+        self.about = {**self.about, **note}  # The lead host writes the checkpoints' metadata.
+        self._reporter = Reporter(self.workdir, self._step, self._total, self.learner.batch_size, writers)
+        stack.callback(self._reporter.close)
 
     def _train(self, batches: Iterator[Any]) -> dict[str, Any]:
         self._stability = StabilityWatch(max(self.warmup_steps, self._total // 10), self._progress.warnings)

@@ -43,6 +43,8 @@ class LoopSpec:
     select_by: str = "validation/accuracy"
     profile_at: int | None = None  # Trace five steps from this one, for TensorBoard.
     hang_minutes: float | None = 30.0
+    wandb_project: str | None = None  # Also log to this Weights & Biases project.
+    wandb_entity: str | None = None  # Its team or user, if not the account's default.
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
@@ -60,6 +62,14 @@ class LoopSpec:
             )
         if self.selects and not self.eval_every:
             raise UserError("keep_best and early_stopping compare evaluations; set eval_every too.")
+        project = self.wandb_project or ""
+        if self.wandb_entity and not project:
+            raise UserError("wandb_entity does nothing without wandb_project; set that too.")
+        if len(project) > 128 or set(project) & set("/\\#?%:"):
+            raise UserError(
+                f"wandb_project={project} is not a project's name, which has at most 128 characters and none"
+                " of / \\ # ? % :. A team's name goes in wandb_entity."
+            )
 
     @property
     def selects(self) -> bool:

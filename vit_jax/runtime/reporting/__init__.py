@@ -1,4 +1,4 @@
-"""Where a run's metrics go: the terminal, metrics.jsonl and TensorBoard. Only the lead host has one."""
+"""Where a run's metrics go: the terminal, metrics.jsonl, TensorBoard and other writers. On the lead host."""
 
 import logging
 import sys
@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from vit_jax import storage
 from vit_jax.runtime.journal import Journal
+from vit_jax.runtime.reporting.callbacks import write_row
 from vit_jax.runtime.reporting.events import Events
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,16 @@ _HEADLINES = ("accuracy", "knn", "fewshot")
 
 
 class Reporter:
-    def __init__(self, workdir: storage.Path, start_step: int, total_steps: int, batch_size: int) -> None:
+    def __init__(
+        self,
+        workdir: storage.Path,
+        start_step: int,
+        total_steps: int,
+        batch_size: int,
+        writers: Sequence[Any] = (),
+    ) -> None:
+        """`writers` are CLU writers that never raise. The caller closes them."""
+        self._writers = writers
         self._workdir, self._total_steps, self._batch_size = workdir, total_steps, batch_size
         self._metrics = Journal(workdir / "metrics.jsonl", start_step)
         self._gradients: Journal | None = None
@@ -69,6 +79,8 @@ class Reporter:
             )
         self._metrics.add(row)
         self._events.write(row)
+        for writer in self._writers:
+            write_row(writer, row)
         self._show(row)
 
     def _show(self, row: Mapping[str, Any]) -> None:
@@ -96,7 +108,7 @@ class Reporter:
             self._printed_at = time.monotonic()
 
     def flush(self) -> None:
-        for sink in (self._metrics, self._gradients, self._events):
+        for sink in (self._metrics, self._gradients, self._events, *self._writers):
             if sink:
                 sink.flush()
 
