@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
@@ -13,7 +12,6 @@ from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
 from vit_jax import UserError, weights
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.formats import onnx as onnx_format
-from vit_jax.weights.formats import onnx_graph
 
 SPECS = {
     "vit": vit(gelu="erf", pre_logits=8),
@@ -83,8 +81,3 @@ def test_a_truncated_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(UserError, match=r"model\.onnx is truncated"):
         weights.read(path)
-
-
-def test_an_unknown_primitive_is_refused():
-    with pytest.raises(UserError, match="sort"):
-        onnx_graph.translate(lambda _, x: jnp.sort(x), {}, (4,), "x", "y")

@@ -1,10 +1,10 @@
 """Translates a JAX function to an ONNX graph, a primitive at a time, so that every model shares one exporter.
 
-The function is traced at a batch size that is a large prime. Any axis that the prime divides grows with
-the batch, and is left free in the graph.
+The function is traced at a batch size that is a large prime. Any number that the prime divides grows with
+the batch, and is left free in the graph. A second prime must give the same graph, which shows that the batch
+size is fixed nowhere else.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,23 +15,21 @@ from jax.extend import core
 from onnx import helper, numpy_helper
 
 from vit_jax.errors import UserError
+from vit_jax.weights.formats.onnx_operators import Operators, Shape, Unsupported, Value, element_type
+from vit_jax.weights.formats.onnx_rewrites import REWRITES
 
 OPSET = 17
-_BATCH = 1_000_003
-_SAME_OPERATOR = {
-    **{
-        name: name.title()
-        for name in ("add", "sub", "mul", "div", "max", "min", "neg", "exp", "tanh", "sqrt")
-    },
-    "erf": "Erf",
-    "logistic": "Sigmoid",
+_BATCHES = (1_000_003, 1_000_033)
+_NO_EFFECT = (
+    *("stop_gradient", "name", "copy", "copy_p", "optimization_barrier", "reduce_precision"),
+    *("device_put", "sharding_constraint", "layout_constraint"),
+)
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum},
+    **{"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"abs": np.abs, "and": np.bitwise_and, "select_n": lambda which, *cases: np.choose(which, cases)},
 }
-_NO_EFFECT = ("stop_gradient", "name", "copy", "copy_p", "optimization_barrier")
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
-_REARRANGEMENTS = ("gather", "rev", "tile")
-
-Value = str | np.ndarray  # A tensor of the graph, or a constant.
-Shape = Sequence[int]
 
 
 def translate(
@@ -42,235 +40,148 @@ def translate(
     output_name: str,
 ) -> onnx.GraphProto:
     """The graph of `function(weights, batch)`. The weights are its initializers, under their own names."""
-    batch = jax.ShapeDtypeStruct((_BATCH, *example_shape), np.float32)
-    traced = jax.make_jaxpr(function)(dict(weights), batch)
-    builder = _Builder(input_name)
-    (result,) = builder.run(traced, [*sorted(weights), input_name])
-    builder.nodes.append(helper.make_node("Identity", [builder.name(result)], [output_name]))
 
-    def port(name: str, shape: Shape) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+    def graph_at(batch: int) -> onnx.GraphProto:
+        examples = jax.ShapeDtypeStruct((batch, *example_shape), np.float32)
+        traced = jax.make_jaxpr(function)(dict(weights), examples)
+        builder = _Translator(input_name, batch)
+        (result,) = builder.run(traced, [*sorted(weights), input_name])
+        builder.nodes.append(helper.make_node("Identity", [builder.name(result)], [output_name]))
+        ports = [builder.port(input_name, examples)], [builder.port(output_name, traced.out_avals[0])]
+        return helper.make_graph(builder.nodes, "vit_jax", *ports, builder.constants.values())
 
-    ports = [port(input_name, example_shape)], [port(output_name, traced.out_avals[0].shape[1:])]
-    graph = helper.make_graph(builder.nodes, "vit_jax", *ports, builder.constants.values())
+    try:
+        graph, other = map(graph_at, _BATCHES)
+        if graph.SerializeToString() != other.SerializeToString():
+            raise Unsupported("a number computed from the batch size")
+    except Unsupported as error:
+        where = f" in {'/'.join(error.modules)}" if error.modules else ""
+        raise UserError(
+            f"This model uses {error}{where}, which the ONNX exporter cannot translate."
+            " Write that part with other operations, or try another format."
+        ) from None
     for name, array in weights.items():
         graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
     return graph
 
 
-def _grows(length: int) -> bool:
-    return length > 0 and length % _BATCH == 0
+def _constant(value: Any) -> Any:
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return value if is_key else np.asarray(value)
 
 
-def _ints(values: Any) -> np.ndarray:
-    return np.asarray(values, np.int64)
+def _compute(equation: Any, inputs: list[Any]) -> Any:
+    """JAX compiles a program for each primitive that it runs, so NumPy does the commonest."""
+    name, params, out = equation.primitive.name, equation.params, equation.outvars[0].aval
+    if all(isinstance(x, np.ndarray) for x in inputs) and out.dtype in (np.float32, np.int32, np.bool_):
+        if name in _IN_NUMPY:
+            with np.errstate(all="ignore"):
+                return np.asarray(_IN_NUMPY[name](*inputs), out.dtype)
+        if name == "broadcast_in_dim":
+            new_axes = [axis for axis in range(out.ndim) if axis not in params["broadcast_dimensions"]]
+            return np.broadcast_to(np.expand_dims(inputs[0], new_axes), out.shape)
+    return jax.tree.map(_constant, equation.primitive.bind(*inputs, **params))
 
 
-def _unsupported(what: str) -> UserError:
-    return UserError(f"This model uses {what}, which the ONNX exporter cannot translate; try another format.")
+def _needed(jaxpr: Any) -> list[Any]:
+    """The equations that the outputs depend on. The others need not be translatable."""
+    wanted, needed = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}, []
+    for equation in reversed(jaxpr.eqns):
+        if wanted.intersection(equation.outvars):
+            wanted.update(atom for atom in equation.invars if isinstance(atom, core.Var))
+            needed.append(equation)
+    return needed[::-1]
 
 
-class _Builder:
-    """Has an `op_NAME` method for each primitive that is not simply one ONNX operator."""
-
-    def __init__(self, input_name: str) -> None:
-        self.input_name = input_name
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: dict[Any, onnx.TensorProto] = {}
-
-    def name(self, value: Value) -> str:
-        if isinstance(value, str):
-            return value
-        key = value.dtype, value.shape, value.tobytes()
-        if key not in self.constants:
-            self.constants[key] = numpy_helper.from_array(value, f"constant_{len(self.constants)}")
-        return self.constants[key].name
-
-    def node(self, operator: str, *inputs: Value, **attributes: Any) -> str:
-        output = f"{operator}_{len(self.nodes)}"
-        self.nodes.append(
-            helper.make_node(operator, [*map(self.name, inputs)], [output], output, **attributes)
-        )
-        return output
+class _Translator(Operators):
+    """Walks a traced program, and computes at once whatever depends on no input or weight."""
 
     def run(self, traced: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr = traced.jaxpr
-        values = dict(
-            zip([*jaxpr.constvars, *jaxpr.invars], [*map(np.asarray, traced.consts), *arguments], strict=True)
-        )
+        jaxpr, constants = getattr(traced, "jaxpr", traced), map(_constant, getattr(traced, "consts", ()))
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(atom: Any) -> Value:
-            return values[atom] if isinstance(atom, core.Var) else np.asarray(atom.val, atom.aval.dtype)
+            if isinstance(atom, core.Var):
+                return values[atom]
+            number = np.asarray(atom.val, atom.aval.dtype)
+            if not number.ndim and 0 < float(number.real) < 2**31 and self.grows(float(number.real)):
+                return self.cast(self.reshape(self.lengths([int(number.real)]), ()), number.dtype)
+            return number
 
-        for equation in jaxpr.eqns:
-            results = self.apply(equation, [read(atom) for atom in equation.invars])
-            values.update(
-                zip(equation.outvars, results if isinstance(results, list) else [results], strict=True)
-            )
+        for equation in _needed(jaxpr):
+            try:
+                results = self.apply(equation, [read(atom) for atom in equation.invars])
+            except Unsupported as error:
+                error.modules[:0] = filter(None, [str(equation.source_info.name_stack)])
+                raise
+            results = results if isinstance(results, list | tuple) else [results]
+            values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def apply(self, equation: Any, inputs: list[Value]) -> Any:
-        name, params = equation.primitive.name, equation.params
-        shapes = [atom.aval.shape for atom in equation.invars]
-        out = equation.outvars[0].aval.shape
+        name, params = equation.primitive.name.replace("-", "_"), equation.params
+        types, outs = ([atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars))
         if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
+            return self.run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs)
         if name in _NO_EFFECT:
             return inputs
-        if not any(isinstance(x, str) for x in inputs) and not any(map(_grows, out)):
-            return jax.tree.map(np.asarray, equation.primitive.bind(*inputs, **params))
-        if name in _SAME_OPERATOR:
-            return self.node(_SAME_OPERATOR[name], *inputs)
-        if name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
-            return self.reshape(inputs[0], out)
-        if name in _REARRANGEMENTS:
-            return self.rearrange(equation, inputs)
-        if not hasattr(self, f"op_{name}"):
-            raise _unsupported(f"JAX's {name}")
-        return getattr(self, f"op_{name}")(*inputs, shapes=shapes, out=out, **params)
+        grows = any(self.grows(length) for out in outs for length in out.shape)
+        if not grows and not any(isinstance(x, str) for x in inputs):
+            return _compute(equation, inputs)
+        if len(outs) == 1 and 0 in outs[0].shape:  # Runtimes differ on how empty arrays broadcast.
+            return self.cast(self.node("ConstantOfShape", self.lengths(outs[0].shape)), outs[0].dtype)
+        if name in REWRITES:
+            return self.rewrite(lambda *arrays: REWRITES[name](*arrays, **params), inputs, types)
+        if name == "scan":
+            return self.scan(inputs, types, outs, **params)
+        return self.operate(name, inputs, types, outs[0], params)
 
-    def reshape(self, x: Value, shape: Shape) -> str:
-        return self.node("Reshape", x, _ints([-1 if _grows(length) else length for length in shape]))
+    def rewrite(self, function: Callable[..., Any], inputs: list[Value], types: list[Any]) -> list[Value]:
+        """Translates `function` in a primitive's place. It gets constants as NumPy arrays."""
+        live = [i for i, x in enumerate(inputs) if isinstance(x, str)]
 
-    def transpose(self, x: Value, order: Sequence[int]) -> Value:
-        order = [int(axis) for axis in order]
-        return x if order == sorted(order) else self.node("Transpose", x, perm=order)
+        def on_live(*arrays: jax.Array) -> Any:
+            given = dict(zip(live, arrays, strict=True))
+            return function(*(given.get(i, x) for i, x in enumerate(inputs)))
 
-    def rearrange(self, equation: Any, inputs: list[Value]) -> str:
-        """Runs a fixed shuffle of a position table on its row numbers, and looks those rows up."""
-        shape, (table, *rest) = equation.invars[0].aval.shape, inputs
-        if any(map(_grows, shape)) or any(isinstance(x, str) for x in rest):
-            raise _unsupported(f"JAX's {equation.primitive.name} on activations")
-        places = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
-        taken = _ints(equation.primitive.bind(places, *rest, **equation.params))
-        rows = taken[..., 0] // shape[-1]
-        if len(shape) != 2 or not np.array_equal(_ints(places)[rows], taken):
-            raise _unsupported(f"JAX's {equation.primitive.name} on parts of a table's rows")
-        return self.node("Gather", table, rows)
+        abstract = (jax.ShapeDtypeStruct(types[i].shape, types[i].dtype) for i in live)
+        return self.run(jax.make_jaxpr(on_live)(*abstract), [inputs[i] for i in live])
 
-    def op_convert_element_type(self, x: Value, new_dtype: Any, **_: Any) -> str:
-        return self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(new_dtype)))
+    def port(self, name: str, array: Any) -> onnx.ValueInfoProto:
+        shape = ["batch" if n == self.batch else None if self.grows(n) else int(n) for n in array.shape]
+        return helper.make_tensor_value_info(name, element_type(array.dtype), shape)
 
-    def op_rsqrt(self, x: Value, **_: Any) -> str:
-        return self.node("Reciprocal", self.node("Sqrt", x))
-
-    def op_erfc(self, x: Value, **_: Any) -> str:
-        return self.node("Sub", np.ones((), np.float32), self.node("Erf", x))
-
-    def op_square(self, x: Value, **_: Any) -> str:
-        return self.node("Mul", x, x)
-
-    def op_integer_pow(self, x: Value, y: int, **_: Any) -> str:
-        return self.node("Pow", x, np.asarray(y, np.float32))
-
-    def op_reduce_sum(self, x: Value, axes: Shape, **_: Any) -> str:
-        return self.node("ReduceSum", x, _ints(axes), keepdims=0, noop_with_empty_axes=1)
-
-    def op_reduce_max(self, x: Value, axes: Shape, **_: Any) -> str:
-        return self.node("ReduceMax", x, axes=list(axes), keepdims=0)
-
-    def op_transpose(self, x: Value, permutation: Shape, **_: Any) -> Value:
-        return self.transpose(x, permutation)
-
-    def op_concatenate(self, *parts: Value, dimension: int, **_: Any) -> str:
-        return self.node("Concat", *parts, axis=dimension)
-
-    def op_broadcast_in_dim(
-        self, x: Value, shapes: list[Shape], out: Shape, broadcast_dimensions: Shape, **_: Any
-    ) -> str:
-        kept = dict(zip(broadcast_dimensions, shapes[0], strict=True))
-        x = self.reshape(x, [kept.get(axis, 1) for axis in range(len(out))])
-        repeats = [length // kept.get(axis, 1) for axis, length in enumerate(out)]
-        if math.prod(repeats) == 1:
-            return x
-        target: Value = _ints([0 if _grows(count) else count for count in repeats])
-        if any(map(_grows, repeats)):
-            batch = self.node("Shape", self.input_name, start=0, end=1)
-            per_example = _ints([count // _BATCH if _grows(count) else 0 for count in repeats])
-            target = self.node("Add", target, self.node("Mul", batch, per_example))
-        return self.node("Expand", x, target)
-
-    def op_slice(
+    def scan(
         self,
-        x: Value,
-        shapes: list[Shape],
-        start_indices: Shape,
-        limit_indices: Shape,
-        strides: Shape | None,
+        inputs: list[Value],
+        types: list[Any],
+        outs: list[Any],
+        jaxpr: Any,
+        length: int,
+        reverse: bool,
         **_: Any,
-    ) -> str:
-        ends = [
-            np.iinfo(np.int64).max if end == length else end
-            for end, length in zip(limit_indices, shapes[0], strict=True)
-        ]
-        steps = strides or [1] * len(ends)
-        return self.node("Slice", x, _ints(start_indices), _ints(ends), _ints(range(len(ends))), _ints(steps))
-
-    def op_split(self, x: Value, sizes: Shape, axis: int, **_: Any) -> list[str]:
-        ends = np.cumsum(sizes)
-        return [
-            self.node("Slice", x, _ints([end - size]), _ints([end]), _ints([axis]))
-            for size, end in zip(sizes, ends, strict=True)
-        ]
-
-    def op_pad(self, x: Value, filler: Value, padding_config: Sequence[Shape], **_: Any) -> str:
-        before, after, between = zip(*padding_config, strict=True)
-        if any(between):
-            raise _unsupported("interior padding")
-        return self.node("Pad", x, _ints([*before, *after]), filler)
-
-    def op_dot_general(
-        self, x: Value, y: Value, shapes: list[Shape], out: Shape, dimension_numbers: Any, **_: Any
-    ) -> str:
-        """As a MatMul, which runtimes optimise and Einsum they do not."""
-        (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
-        x_free, y_free = (
-            [axis for axis in range(len(shape)) if axis not in (*summed, *batch)]
-            for shape, summed, batch in zip(shapes, *dimension_numbers, strict=True)
+    ) -> list[str]:
+        body = getattr(jaxpr, "jaxpr", jaxpr)
+        takes, gives = [atom.aval for atom in body.invars], [atom.aval for atom in body.outvars]
+        # Inputs are shared, carried, then scanned. JAX's versions state the counts differently; ranks tell.
+        scanned = sum(outer.ndim > inner.ndim for outer, inner in zip(types, takes, strict=True))
+        carried = sum(outer.ndim == inner.ndim for outer, inner in zip(outs, gives, strict=True))
+        shared = len(inputs) - scanned - carried
+        ports = [self.port(self.new_name("step"), array) for array in takes[shared:]]
+        outer, self.nodes = self.nodes, []
+        results = self.run(jaxpr, [*inputs[:shared], *(port.name for port in ports)])
+        ends = [self.port(self.node("Identity", x), array) for x, array in zip(results, gives, strict=True)]
+        inner, self.nodes = self.nodes, outer
+        if not scanned:  # ONNX takes the number of steps from a scanned input.
+            inputs, scanned = [*inputs, self.count_to(length)], 1
+            ports.append(self.port(self.new_name("step"), np.int64(0)))
+        stacked = len(outs) - carried
+        return self.node_with_outputs(
+            len(outs),
+            "Scan",
+            *inputs[shared:],
+            body=helper.make_graph(inner, self.new_name("body"), ports, ends),
+            num_scan_inputs=scanned,
+            scan_input_directions=[int(reverse)] * scanned,
+            scan_output_directions=[int(reverse)] * stacked or None,
         )
-        if len(shapes[1]) == 2 and (tuple(x_summed), tuple(y_summed), x_batch) == (
-            (len(shapes[0]) - 1,),
-            (0,),
-            (),
-        ):
-            return self.node("MatMul", x, y)
-
-        def as_matrices(value: Value, shape: Shape, *groups: Shape) -> str:
-            moved = self.transpose(value, [axis for group in groups for axis in group])
-            return self.reshape(moved, [math.prod(shape[axis] for axis in group) for group in groups])
-
-        x, y = (
-            as_matrices(x, shapes[0], x_batch, x_free, x_summed),
-            as_matrices(y, shapes[1], y_batch, y_summed, y_free),
-        )
-        return self.reshape(self.node("MatMul", x, y), out)
-
-    def op_conv_general_dilated(
-        self, x: Value, kernel: Value, dimension_numbers: Any, **params: Any
-    ) -> Value:
-        if set(params["lhs_dilation"]) != {1} or params["batch_group_count"] != 1:
-            raise _unsupported("a transposed convolution")
-        x_order, kernel_order, out_order = dimension_numbers
-        y = self.node(
-            "Conv",
-            self.transpose(x, x_order),
-            self.transpose(kernel, kernel_order),
-            strides=list(params["window_strides"]),
-            pads=_ints(params["padding"]).T.ravel().tolist(),
-            dilations=list(params["rhs_dilation"]),
-            group=params["feature_group_count"],
-        )
-        return self.transpose(y, np.argsort(out_order).tolist())
-
-    def op_reduce_window_max(
-        self, x: Value, window_dimensions: Shape, window_strides: Shape, padding: Any, **_: Any
-    ) -> Value:
-        """Over the rows and columns of an NHWC map."""
-        y = self.node(
-            "MaxPool",
-            self.transpose(x, (0, 3, 1, 2)),
-            kernel_shape=list(window_dimensions[1:3]),
-            strides=list(window_strides[1:3]),
-            pads=_ints(padding[1:3]).T.ravel().tolist(),
-        )
-        return self.transpose(y, (0, 2, 3, 1))
