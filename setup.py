@@ -37,6 +37,7 @@ setup(
         "protobuf>=6.31.1",
         "beautifulsoup4",  # For its decoder of text files.
         "etils[epath]",
+        "filelock>=3.30",
         "gcsfs",
         "huggingface_hub",
         "jinja2",
@@ -57,6 +58,7 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda13]"],
         "onnx": ["onnx"],
+        "wandb": ["wandb>=0.32"],
         "heic": ["pillow-heif"],
         "dev": [
             "build",
@@ -75,6 +77,7 @@ setup(
             "timm",
             "torch",
             "transformers",
+            "wandb>=0.32",
         ],
     },
 )

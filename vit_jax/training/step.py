@@ -156,8 +156,10 @@ class Learner:
         loss, outcome = frozen_norms.loss(
             self.objective, self._norms, params, held | frozen, examples, state.step
         )
-        kept = {name: value for name, value in outcome.state.items() if name not in frozen}
-        if differing := flatten(kept).keys() ^ flatten(held).keys() or held.keys() - kept.keys():
+        kept = {"batch_stats": {}} | {
+            name: value for name, value in outcome.state.items() if name not in frozen
+        }
+        if differing := flatten(kept).keys() ^ flatten(held).keys():
             raise UserError(
                 f"{type(self.objective).__name__}.loss must return a state with the entries that init_state"
                 f" made, but they differ in {min(differing)}. Return {{**state, ...}}."
