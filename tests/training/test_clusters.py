@@ -67,7 +67,7 @@ COMPILE = """
 import json
 import vit_jax, jax
 from jax._src import compiler
-from vit_jax.training import compilation, hosts
+from vit_jax.runtime import compilation, hosts
 
 hosts.start()
 compilation.enable_cache()

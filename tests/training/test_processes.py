@@ -137,7 +137,8 @@ def test_hosts_that_read_different_preprocessing_are_refused(tmp_path):
 CHOOSE_A_KERNEL = """
 import sys
 from vit_jax.models import Execution, kernels, model_spec
-from vit_jax.training import hosts, kernel_choice
+from vit_jax.runtime import hosts
+from vit_jax.training import kernel_choice
 
 address, index, broken = sys.argv[1:]
 hosts.start(address, 2, int(index))
