@@ -44,6 +44,7 @@ def distinct_shapes():
     """A (variant, config, shape) for each shape, under the first variant that has it."""
     found = {}
     for text in catalogue.VARIANTS:
+        assert catalogue.runs(text), text
         for config in catalogue.runs(text):
             if config.model.name is None:  # The weights would decide, and they are not here either.
                 config = configs.load_config(config, {"model.name": "B/16"})
@@ -59,13 +60,18 @@ def trace(config):
     assert jax.tree.structure(state) == jax.tree.structure(learner.abstract_state)
 
 
+# Many variants share a step, and finding out which would slow down every collection. So the cases are parts.
+PARTS = 16
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("text", catalogue.VARIANTS)
-def test_every_shape_traces_at_full_size(text):
-    assert catalogue.runs(text)
-    for first_seen_in, config, _ in distinct_shapes():
-        if first_seen_in == text:
-            trace(config)
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_shape_traces_at_full_size(part):
+    shapes = distinct_shapes()[part::PARTS]
+    assert shapes
+    for text, config, _ in shapes:
+        print(f"Tracing {text}")  # Shown if it fails.
+        trace(config)
 
 
 def one_layer_deep(config):
