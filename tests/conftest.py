@@ -5,6 +5,8 @@ import importlib.metadata
 import os
 from pathlib import Path
 
+import pytest
+
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
@@ -40,3 +42,11 @@ def pytest_runtest_setup():
     """Spares the full collections, which sweeps ask for, a walk through every library and earlier test."""
     gc.collect(1)
     gc.freeze()
+
+
+@pytest.fixture
+def one_device():
+    from tests import runs
+
+    with runs.on_one_device():
+        yield

@@ -1,5 +1,6 @@
 """The tiny run that tests share. Keeping its shapes lets them share its compiled step too."""
 
+import contextlib
 import json
 import os
 import socket
@@ -7,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+import pytest
 from PIL import Image
 
 import vit_jax
@@ -34,6 +37,19 @@ def tiny(overrides=None, **top_level):
 def tiny_flags(overrides=None, **top_level):
     values = {**TINY, **(overrides or {}), **top_level}
     return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in values.items())]
+
+
+@contextlib.contextmanager
+def on_one_device():
+    """Halves the cost of a run whose subject is not the mesh, and whose like is run on eight elsewhere."""
+    from vit_jax.training import sharding
+
+    def create_mesh(spec=None, devices=None, real=sharding.create_mesh):
+        return real(spec, devices or jax.devices()[:1])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharding, "create_mesh", create_mesh)
+        yield
 
 
 def tagged_photos(folder):

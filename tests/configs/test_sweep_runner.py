@@ -210,6 +210,7 @@ def test_six_real_trials_killed_halfway_give_the_same_table(tmp_path):
     assert (workdirs[0] / "summary.json").stat().st_mtime_ns == written_at
 
 
+@pytest.mark.usefixtures("one_device")
 def test_trials_on_changed_data_are_not_ranked_together(tmp_path):
     def write_data(seed):
         rng = np.random.default_rng(seed)

@@ -113,6 +113,7 @@ def test_blocks_are_chosen_only_for_enough_shuffled_records(prepared, stored):
     )
 
 
+@pytest.mark.usefixtures("one_device")
 def test_a_run_keeps_the_order_that_it_began_with(prepared, tmp_path, monkeypatch):
     orders, real = [], train_input._Feed.__init__
     monkeypatch.setattr(train_input._Feed, "__init__", lambda *args: orders.append(args[-1]) or real(*args))

@@ -17,6 +17,7 @@ from vit_jax.studies import initial_weights, protocols, vtab
 from vit_jax.studies import sweep as runner
 from vit_jax.weights.layout import variable_shapes
 
+pytestmark = pytest.mark.usefixtures("one_device")
 RATE = "optimizer.learning_rate"
 
 
@@ -24,7 +25,8 @@ RATE = "optimizer.learning_rate"
 def stages(tmp_path_factory):
     """One run with all of its checkpoints."""
     folder = tmp_path_factory.mktemp("stages")
-    vit_jax.train(runs.tiny(checkpoint_every=1, keep_checkpoints=9, log_every=1), folder)
+    with runs.on_one_device():
+        vit_jax.train(runs.tiny(checkpoint_every=1, keep_checkpoints=9, log_every=1), folder)
     return folder
 
 

@@ -11,6 +11,7 @@ from tests.runs import tagged_photos, tiny, tiny_flags
 from vit_jax import cli, weights
 from vit_jax.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("one_device")
 GREY = {"data.channels": 1}
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import vit_jax
-from tests.runs import rows, start, tiny
+from tests.runs import on_one_device, rows, start, tiny
 from tests.training.test_runs import everything, flip_bits, largest_file, steps, wrong_checksum
 from tests.trees import assert_close
 from vit_jax import inference, storage
@@ -14,11 +14,14 @@ from vit_jax.errors import UserError
 from vit_jax.runtime import journal, lock
 from vit_jax.runtime.saving import checkpoint_folders, checkpoint_metadata, checkpoints
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("finished")
-    vit_jax.train(tiny(checkpoint_every=1), workdir)
+    with on_one_device():
+        vit_jax.train(tiny(checkpoint_every=1), workdir)
     return workdir
 
 

@@ -27,6 +27,7 @@ def test_a_long_interval_shrinks_to_a_divisor_in_a_short_run(log_every, total_st
     assert LoopSpec(log_every=log_every).log_interval(total_steps) == interval
 
 
+@pytest.mark.usefixtures("one_device")
 def test_a_short_run_logs_a_curve_and_keeps_its_config(tmp_path):
     vit_jax.train(tiny(log_every=50), tmp_path)
     assert [row["step"] for row in rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
@@ -43,6 +44,7 @@ def test_the_time_left_is_said_before_the_first_row(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("name", "schedule"), [("moco_v3", "cosine"), ("byol", "constant")])
+@pytest.mark.usefixtures("one_device")
 def test_the_teachers_momentum_is_printed_and_logged(name, schedule, tmp_path, caplog):
     settings = {
         "name": name,
@@ -78,6 +80,7 @@ def test_each_probes_true_rate_is_printed_and_logged(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("optimizer", "peak"), [("sgd", 0.2), ("adamw", 0.4)])
+@pytest.mark.usefixtures("one_device")
 def test_a_lone_probes_rate_has_its_factor_where_that_counts(optimizer, peak, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         vit_jax.train(tiny(PROBE | {"objective.rate_factors": (0.5,), "optimizer.name": optimizer}), tmp_path)
@@ -109,6 +112,7 @@ def test_only_a_full_disk_under_the_events_ends_a_run(call, cause, tmp_path, mon
         assert caplog.text.count(cause) == 1
 
 
+@pytest.mark.usefixtures("one_device")
 def test_a_trace_that_the_end_of_the_run_cuts_short_is_written(tmp_path):
     vit_jax.train(tiny(profile_at=0), tmp_path)
     assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))

@@ -213,6 +213,7 @@ def test_a_non_finite_loss_stops_the_run_and_is_never_saved(tmp_path):
     assert steps(tmp_path) == [1, 2] and not (tmp_path / "summary.json").exists()
 
 
+@pytest.mark.usefixtures("one_device")
 def test_selection_uses_validation_data_and_survives_a_stop(tmp_path, monkeypatch):
     from vit_jax.experiment import evaluators
     from vit_jax.training.loop_spec import Hook
@@ -246,6 +247,7 @@ def test_selection_uses_validation_data_and_survives_a_stop(tmp_path, monkeypatc
         vit_jax.train(tiny(keep_best=True), tmp_path)
 
 
+@pytest.mark.usefixtures("one_device")
 def test_timed_saves_and_the_profile(tmp_path):
     vit_jax.train(tiny(checkpoint_minutes=1e-9, total_steps=8, profile_at=2), tmp_path)
     assert steps(tmp_path) == [6, 7, 8]
