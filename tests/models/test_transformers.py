@@ -113,12 +113,14 @@ def test_matches_the_equations(changes):
     assert_close(jax.jit(model.apply)(variables, IMAGES).pooled, expected, 2e-5)
 
 
-@pytest.mark.parametrize("name", ["B/4", "BN-B/4", "Axial-B/4"])
-def test_scanning_and_rematerialising_change_nothing(name):
+# Each scans two layers: a plain ViT's last computes the class token alone, outside the scan.
+@pytest.mark.parametrize(("name", "depth"), [("B/4", 3), ("BN-B/4", 2), ("Axial-B/4", 2)])
+def test_scanning_and_rematerialising_change_nothing(name, depth):
     keys = jax.random.split(jax.random.key(1), len(IMAGES))
 
     def run(**how):
-        model, variables = build(name, Execution(**how), dropout=0.1, attention_dropout=0.1, drop_path=0.3)
+        noise = dict(dropout=0.1, attention_dropout=0.1, drop_path=0.3)
+        model, variables = build(name, Execution(**how), depth=depth, **noise)
 
         def loss(params):
             out, stats = model.apply(
