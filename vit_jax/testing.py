@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from vit_jax import configs, experiment, inference, trees
 from vit_jax.data.augment import on_device
@@ -91,10 +90,12 @@ def _require(holds: Any, message: str) -> None:
 
 def _distance(given: Any, wanted: Any) -> float:
     """The largest, over a tuple's parts."""
-    pairs = zip(given, wanted, strict=True)
-    return float(
-        np.max([optax.tree.norm(optax.tree.sub(a, b)) / (optax.tree.norm(b) + 1e-12) for a, b in pairs])
-    )
+
+    def joined(tree: Any) -> np.ndarray:
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(np.float64)
+
+    pairs = zip(map(joined, given), map(joined, wanted), strict=True)
+    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-12) for a, b in pairs]))
 
 
 def _learner(config: Any, changes: Mapping[str, Any], devices: Any) -> Learner:

@@ -26,6 +26,11 @@ class _Choosing(type):
         given = dict(zip(cls.__dataclass_fields__, args, strict=False)) | values
         return type.__call__(cls.class_for(given), *args, **values)
 
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        """For `help`, which would otherwise show that of `__call__`."""
+        return inspect.signature(functools.partial(cls.__init__, None))
+
 
 class Section(metaclass=_Choosing):
     """Declare a subclass with `@section`."""
