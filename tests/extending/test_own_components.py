@@ -209,6 +209,7 @@ def test_multipliers_freezing_and_clipping_apply_to_any_optimizer():
         ("lion", {"b1": 0.8, "weight_decay": 0.5}),
         ("adamw", {"nesterov": True, "weight_decay": 0.5}),
         ("sgd", {"momentum": 0.7}),
+        ("noisy_sgd", {"key": 3}),
         ("adafactor", {"weight_decay_rate": 0.1}),
     ],
 )
@@ -217,7 +218,9 @@ def test_optaxs_optimizers_update_as_they_do_alone(name, keys):
     spec = OptimizerSpec(**vit_jax.load_config({}, flags).optimizer.to_dict())
     params = {"kernel": np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3), "bias": np.ones(3, np.float32)}
     decayed = {"kernel": True, "bias": False}
-    mask = {"sgd": {}, "adafactor": {"weight_decay_mask": decayed}}.get(name, {"mask": decayed})
+    mask = {"sgd": {}, "noisy_sgd": {}, "adafactor": {"weight_decay_mask": decayed}}.get(
+        name, {"mask": decayed}
+    )
 
     def twice(optimizer):
         state = optimizer.update(jax.tree.map(np.sin, params), optimizer.init(params), params)[1]
@@ -226,3 +229,10 @@ def test_optaxs_optimizers_update_as_they_do_alone(name, keys):
     ours = jax.jit(lambda: twice(create_optimizer(spec, lambda step: 0.1, ["kernel"])))()
     theirs = jax.jit(lambda: twice(getattr(optax, name)(0.1, **keys, **mask)))()
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), ours, theirs)
+
+
+def test_an_optimizers_random_key_is_stored_as_plain_numbers_and_its_faults_are_named():
+    state = learners.learner({**NET, "optimizer.name": "optax:noisy_sgd", "optimizer.key": 0}).abstract_state
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(state.optimizer)} == {"int32", "uint32"}
+    with pytest.raises(UserError, match=r"optimizer\.name=optax:lbfgs: .*'value'"):
+        learners.learner({**NET, "optimizer.name": "optax:lbfgs"}).lower()

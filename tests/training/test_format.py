@@ -22,10 +22,12 @@ def test_version_1_loads():
     np.testing.assert_allclose(vit_jax.load(FIXTURE).logits(pixels)[0], EXPECTED["logits"], atol=1e-5)
 
 
-def test_version_1_resumes_as_it_did_when_it_was_written(tmp_path):
-    workdir = shutil.copytree(FIXTURE, tmp_path / "run")
+@pytest.mark.parametrize("name", ["workdir-v1", "workdir-v1-moco"])
+def test_version_1_resumes_as_it_did_when_it_was_written(name, tmp_path):
+    expected = json.loads(FIXTURE.with_name(f"{name}.json").read_text())
+    workdir = shutil.copytree(FIXTURE.with_name(name), tmp_path / "run")
     vit_jax.train(vit_jax.load_config(workdir / "config.json"), workdir)
-    assert [row["train/loss"] for row in rows(workdir)] == pytest.approx(EXPECTED["losses"], rel=1e-5)
+    assert [row["train/loss"] for row in rows(workdir)] == pytest.approx(expected["losses"], rel=1e-5)
 
 
 def test_an_average_without_statistics_of_its_own_opens_and_resumes(tmp_path, caplog):

@@ -4,14 +4,17 @@ An optimizer is a function that takes `learning_rate` and returns an optax trans
 parameters are `optimizer.*` keys, but for `mask` or `weight_decay_mask`, which is given `decay_on`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from vit_jax.components import Between, Kind, Section, keys, section
@@ -212,19 +215,47 @@ def create_optimizer(
         return {name: name in decayed for name in params}
 
     masks = {mask: decay_mask for mask in _MASKS if mask in _parameters(function)}
-    try:
+    with _naming(name):
         inner = function(learning_rate=schedule, **masks, **vars(config))
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"optimizer.name={name}: {in_users_code(error, name.partition(':')[0])}") from error
     if not isinstance(inner, optax.GradientTransformation):
         raise UserError(f"optimizer.name={name} must return an optax transformation, not {inner!r}.")
     clip = optax.clip_by_global_norm(spec.clip_norm) if spec.clip_norm else optax.identity()
 
+    @_naming(name)
+    def init(params: Any) -> Any:
+        return jax.tree.map(_key_to_bits, inner.init(params))
+
+    @_naming(name)
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         updates: Any
+        if any(leaf.dtype == "uint32" for leaf in jax.tree.leaves(state)):
+            state = jax.tree.map(_bits_to_key, state, jax.eval_shape(inner.init, params))
         updates, state = inner.update(clip.update(gradients, clip.init(params))[0], state, params)
-        return {k: x if factors.get(k, 1) == 1 else factors[k] * x for k, x in updates.items()}, state
+        scaled = {k: x if factors.get(k, 1) == 1 else factors[k] * x for k, x in updates.items()}
+        return scaled, jax.tree.map(_key_to_bits, state)
 
-    return optax.GradientTransformation(inner.init, update)
+    return optax.GradientTransformation(init, update)
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"optimizer.name={name}: {in_users_code(error, name.partition(':')[0])}") from error
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _key_to_bits(leaf: Any) -> jax.Array:
+    """Checkpoints hold plain arrays."""
+    leaf = jnp.asarray(leaf)
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _bits_to_key(leaf: jax.Array, made: Any) -> jax.Array:
+    return jax.random.wrap_key_data(leaf) if _is_key(made) else leaf

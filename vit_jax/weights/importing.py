@@ -48,7 +48,8 @@ def _at_size(weights: Weights, size: tuple[int, int]) -> Weights:
     has_tables = (
         spec.position not in ("none", *FIXED) if spec.is_transformer else spec.family == "axial_resnet"
     )
-    if not all(spec.grid(size)) or (has_tables and spec.grid(size) != spec.grid(own)):
+    grid, own_grid = (spec.backbone.feature_grid((*x, weights.preprocessing.channels)) for x in (size, own))
+    if not all(grid or ()) or (has_tables and grid != own_grid):
         raise UserError(
             f"{weights.origin} is for images of {own[0]}x{own[1]}; leave #{size[0]}x{size[1]} out."
         )
