@@ -32,7 +32,7 @@ def position_similarity(weights: Weights) -> np.ndarray:
         )
     grid = spec.grid(weights.preprocessing.size)
     owner = backbone["block_0"] if spec.position_at == "each_layer" else backbone
-    table = np.asarray(PositionTable(spec, grid).apply({"params": owner.get("position", {})}))
+    table = np.asarray(PositionTable(spec.backbone.config, grid).apply({"params": owner.get("position", {})}))
     table = table[-grid[0] * grid[1] :]
     unit = table / np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-12)
     return (unit @ unit.T).reshape(*grid, *grid)

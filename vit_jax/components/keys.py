@@ -118,4 +118,5 @@ def check(name: str, hint: Any, value: Any) -> None:
 
 def narrow(config: type[_Config], values: Any) -> _Config:
     """A component's `Config`, from an object that has its keys among other attributes."""
-    return config(**{name: getattr(values, name) for name in declared(config) if hasattr(values, name)})
+    names = declared(typing.cast(Any, config))
+    return config(**{name: getattr(values, name) for name in names if hasattr(values, name)})

@@ -89,7 +89,7 @@ class Section(metaclass=_Choosing):
         used = list(self.COMMON)
         for _, component, config in self.chosen():
             off = component.unused_keys(config) if hasattr(component, "unused_keys") else ()
-            used += [name for name in keys.declared(type(config)) if name not in off]
+            used += [name for name in keys.keys_of(type(config)) if name not in off]
         return list(dict.fromkeys(used))
 
     def describe_choice(self) -> str:

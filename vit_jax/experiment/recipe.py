@@ -76,7 +76,7 @@ class Recipe:
         """
         sections = {name: getattr(self, name) for name in configs.SECTIONS}
         sections["model"] = model or (self.model() if self.model_name else None)
-        unused = {}
+        unused: dict[str, str] = {}
         for prefix, section in sections.items():
             if isinstance(section, Section):
                 used, choice = section.used_keys(), section.describe_choice()

@@ -58,7 +58,10 @@ class Classifier(nn.Module):
         for path, calls in traverse_util.flatten_dict(kept.get("intermediates", {})).items():
             found["/".join(path[:-1])] = calls[-1]
         for name in set(names) - found.keys():
-            raise unknown("layer", name, dict.fromkeys([*found, *backbone.layers_by_depth(images.shape[1:])]))
+            _, height, width, channels = images.shape
+            raise unknown(
+                "layer", name, dict.fromkeys([*found, *backbone.layers_by_depth((height, width, channels))])
+            )
         return {name: found[name] for name in names}
 
     def _head_input(self, pooled: jax.Array) -> jax.Array:

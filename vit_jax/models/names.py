@@ -46,7 +46,7 @@ def model_spec(name: str, **overrides: Any) -> ModelSpec:
     fields = _transformer(plain) or _hybrid(plain) or _resnet(plain)
     if not fields:
         raise unknown("model", name, MODEL_NAMES)
-    if components.is_external(family := overrides.get("family")):
+    if components.is_external(family := overrides.get("family", "")):
         # The name sets only the keys that the backbone inherits from the named one.
         named, own = (BACKBONES.find(each).Config for each in (fields.get("family", "vit"), family))
         fields = {key: x for key, x in fields.items() if _field(own, key) is _field(named, key) is not None}

@@ -156,7 +156,7 @@ class Learner:
         loss, outcome = frozen_norms.loss(
             self.objective, self._norms, params, held | frozen, examples, state.step
         )
-        kept = {"batch_stats": {}} | {
+        kept: Tree = {"batch_stats": {}} | {
             name: value for name, value in outcome.state.items() if name not in frozen
         }
         if differing := flatten(kept).keys() ^ flatten(held).keys():

@@ -30,7 +30,9 @@ def as_table(weights: Weights) -> np.ndarray:
     if spec.position == "none":
         return np.zeros((math.prod(grid) + (spec.pool == "token"), spec.width), np.float32)
     return np.asarray(
-        PositionTable(spec, grid).apply({"params": weights.params["backbone"].get("position", {})})
+        PositionTable(spec.backbone.config, grid).apply(
+            {"params": weights.params["backbone"].get("position", {})}
+        )
     )
 
 

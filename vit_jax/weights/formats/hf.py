@@ -210,7 +210,7 @@ def _vit_config(weights: Weights) -> tuple[str, dict[str, Any]]:
 
 
 def _resnet_config(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
-    root = root_width(spec)
+    root = root_width(spec.backbone.config)
     config: dict[str, Any] = {
         "embedding_size": root,
         "depths": list(spec.units),
