@@ -4,6 +4,7 @@ from vit_jax import moved
 from vit_jax.data import images
 from vit_jax.data.augment import mixing
 from vit_jax.data.augment import on_device as device
+from vit_jax.data.augment.base import Crop, DeviceOperation, HostOperation
 from vit_jax.data.listing import find_images
 from vit_jax.data.pipeline.eval_input import eval_batches
 from vit_jax.data.pipeline.train_input import choose_shuffle, train_batches
@@ -13,6 +14,9 @@ from vit_jax.data.splits import Source, Split
 
 __all__ = [
     "Augmentation",
+    "Crop",
+    "DeviceOperation",
+    "HostOperation",
     "Preprocessing",
     "Source",
     "SourceSpec",

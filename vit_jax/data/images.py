@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from vit_jax import storage
 from vit_jax.data import depth
-from vit_jax.data.specs import Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import RunFailed, UserError
 
 Picture = Image.Image | np.ndarray

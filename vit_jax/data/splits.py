@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vit_jax.data import depth, images, order
-from vit_jax.data.specs import Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 
 Ids = range | np.ndarray  # A range wherever possible, since a split may have 300 million examples.
@@ -46,6 +46,7 @@ class Store(abc.ABC):
     """Undecoded examples, numbered from 0. A new kind of source implements this."""
 
     count: int
+    shape: tuple[int, ...] | None = None  # [H, W, C], if the examples are arrays of one shape.
     random_access = True
     stores_pictures = True  # Whether encoded content is the picture as it stands, with no transform.
     remote = False  # Whether reading waits for a bucket.

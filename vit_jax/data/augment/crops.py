@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.components import Section
 from vit_jax.data import images
+from vit_jax.data.augment.base import OnHost
 from vit_jax.data.libraries import tensorflow
-from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.splits import Encoding
+from vit_jax.errors import UserError
 
 tf = tensorflow()
 Tensor = Any
@@ -22,37 +25,55 @@ _SCALES = (1, 2, 4, 8)
 def make_views(
     example: dict[str, Tensor],
     picture: Callable[[bytes], images.Picture],
-    views: Sequence[Augmentation],
+    views: Sequence[Section],
     preprocessing: Preprocessing,
     seeds: Tensor,
+    failures: list[UserError] | None = None,
 ) -> tuple[Tensor, ...]:
-    """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot."""
-    size, channels = preprocessing.size, preprocessing.channels
-    whole = functools.partial(decode, example, picture, channels)
-    view_seeds = tf.unstack(seeds)
+    """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot.
+
+    tf.data turns every error into one of its own, so those of users' operations are added to `failures`.
+    """
+    whole = functools.partial(decode, example, picture, preprocessing.channels)
+    steps = [view.host_operations() for view in views]
+    targets = [view.preprocessing_from(preprocessing) for view in views]
     # Several views share one decoding of the whole image, which is cheaper than a crop for each.
     fused = "content" in example and all(
-        view.crop == "inception" and (len(views) == 1 or view.fast_decode) for view in views
+        crop.while_decoding and (len(views) == 1 or view.fast_decode)
+        for view, (crop, *_) in zip(views, steps, strict=True)
     )
-    pixels = None if fused else whole(size if all(view.fast_decode for view in views) else None)
+    largest = max(each.size[0] for each in targets), max(each.size[1] for each in targets)
+    pixels = None if fused else whole(largest if all(view.fast_decode for view in views) else None)
     made = []
-    for view, seed in zip(views, view_seeds, strict=True):
+    for view, (crop, *rest), target, seed in zip(views, steps, targets, tf.unstack(seeds), strict=True):
         if fused:
-            crop = tf.cond(
-                tf.equal(example["encoding"], int(Encoding.JPEG)),
-                functools.partial(_decode_crop, example["content"], view, preprocessing, seed),
-                lambda view=view, seed=seed: _inception_crop(whole(None), view, size, seed),
-            )
-            image = resize(crop, size, view.interpolation, view.antialias_above)
+            image = crop.while_decoding(example, whole, target, seed, view.fast_decode)
         else:
-            image = _crop(pixels, view, preprocessing, seed)
-        image.set_shape([*size, channels])
-        if view.randaugment_ops:
-            from vit_jax.data.augment import randaugment
-
-            image = randaugment.apply(image, view, preprocessing, seed + 1)
+            image = _apply(crop, pixels, target, seed, failures)
+        image.set_shape([*target.size, target.channels])
+        for operation in rest:
+            image = _apply(operation, image, target, seed, failures)
         made.append(image)
     return tuple(made)
+
+
+def _apply(
+    operation: OnHost, pixels: Tensor, target: Preprocessing, seed: Tensor, failures: list[UserError] | None
+) -> Tensor:
+    if operation.in_graph:
+        return operation.in_graph(pixels, target, seed)
+
+    def call(image: np.ndarray, seed: np.ndarray) -> np.ndarray:
+        try:
+            return operation.on_array(image, target, seed)
+        except UserError as error:
+            if failures is not None:
+                failures.append(error)
+            raise
+
+    image = tf.numpy_function(call, [pixels, seed], tf.uint8, stateful=False)
+    image.set_shape([*target.size, target.channels])
+    return image
 
 
 def decode(
@@ -128,17 +149,17 @@ def inception_box(
     return begin, extent
 
 
-def _inception_crop(pixels: Tensor, view: Augmentation, size: tuple[int, int], seed: Tensor) -> Tensor:
-    crop = tf.slice(pixels, *inception_box(tf.shape(pixels), view.min_area, size, seed))
+def inception_crop(pixels: Tensor, min_area: float, size: tuple[int, int], seed: Tensor) -> Tensor:
+    crop = tf.slice(pixels, *inception_box(tf.shape(pixels), min_area, size, seed))
     crop.set_shape([None, None, pixels.shape[2]])
     return crop
 
 
-def _decode_crop(content: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
+def decode_crop(
+    content: Tensor, min_area: float, preprocessing: Preprocessing, seed: Tensor, fast: bool
+) -> Tensor:
     """Decodes only the part of a JPEG that the crop needs."""
-    begin, extent = inception_box(
-        tf.image.extract_jpeg_shape(content), view.min_area, preprocessing.size, seed
-    )
+    begin, extent = inception_box(tf.image.extract_jpeg_shape(content), min_area, preprocessing.size, seed)
     window = tf.gather(tf.concat([begin, extent], 0), [0, 1, 3, 4])
 
     def crop_at(scale: int) -> Tensor:
@@ -148,31 +169,15 @@ def _decode_crop(content: Tensor, view: Augmentation, preprocessing: Preprocessi
             scaled = tf.concat([start, stop - start], 0)
         return tf.io.decode_and_crop_jpeg(content, scaled, preprocessing.channels, ratio=scale, **_JPEG)
 
-    return _at_reduced_scale(crop_at, extent[:2], preprocessing.size) if view.fast_decode else crop_at(1)
+    return _at_reduced_scale(crop_at, extent[:2], preprocessing.size) if fast else crop_at(1)
 
 
-def _crop(pixels: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
-    size = preprocessing.size
-    if view.crop == "inception":
-        return resize(
-            _inception_crop(pixels, view, size, seed), size, view.interpolation, view.antialias_above
-        )
-    if view.crop == "resize_crop":
-        larger = images.enlarged(size, view.crop_fraction)
-        return _window(resize(pixels, larger, view.interpolation, view.antialias_above), larger, size, seed)
-    pixels = _fit(pixels, preprocessing)
-    if view.crop == "none":
-        return pixels
-    padded = tf.pad(pixels, [[view.padding] * 2, [view.padding] * 2, [0, 0]])
-    return _window(padded, (size[0] + 2 * view.padding, size[1] + 2 * view.padding), size, seed)
-
-
-def _window(pixels: Tensor, larger: tuple[int, int], size: tuple[int, int], seed: Tensor) -> Tensor:
+def random_window(pixels: Tensor, larger: tuple[int, int], size: tuple[int, int], seed: Tensor) -> Tensor:
     choices = [larger[0] - size[0] + 1, larger[1] - size[1] + 1, 1]
     return tf.slice(pixels, tf.gather(seed, [0, 1, 0]) % choices, np.array([*size, -1], np.int64))
 
 
-def _fit(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+def fit(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     """`images.fit`, to within a level of rounding, without holding the interpreter's lock."""
     size = preprocessing.size
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from vit_jax.data.specs import Augmentation
+from vit_jax.data.augment.spec import Augmentation
 
 Labelled = tuple[jax.Array, jax.Array]  # Images [batch, H, W, C] and their targets [batch, classes].
 

@@ -1,17 +1,23 @@
 """The device's share of augmentation, in JAX, so that hosts only decode and crop and send uint8.
 
-Each operation takes one image, float32 [H, W, C] in [0, 1], and follows Pillow's of the same name.
+Each function takes one image, float32 [H, W, C] in [0, 1], and follows Pillow's of the same name.
 """
 
+import abc
+import dataclasses
 import functools
 import math
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.components import Probability, Section
+from vit_jax.data.augment.base import DeviceOperation
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.errors import UserError
 
 _ERASE_AREA = (0.02, 1 / 3)
 _ERASE_ASPECT = 1 / 0.3
@@ -27,42 +33,139 @@ def _standardise(image: jax.Array, preprocessing: Preprocessing) -> jax.Array:
 
 
 def augment(
-    keys: jax.Array, pixels: ArrayLike, augmentation: Augmentation, preprocessing: Preprocessing
+    keys: jax.Array, pixels: ArrayLike, augmentation: Section, preprocessing: Preprocessing
 ) -> jax.Array:
     """uint8 [batch, H, W, C] to augmented, normalised float32. Each image depends on its own key alone."""
-    one = functools.partial(_augment_one, augmentation=augmentation, preprocessing=preprocessing)
+    operations = augmentation.device_operations()
+    one = functools.partial(_augment_one, operations=operations, preprocessing=preprocessing)
     return jax.vmap(one)(keys, jnp.asarray(pixels))
 
 
 def _augment_one(
-    key: jax.Array, pixels: jax.Array, augmentation: Augmentation, preprocessing: Preprocessing
+    key: jax.Array, image: jax.Array, operations: list[DeviceOperation], preprocessing: Preprocessing
 ) -> jax.Array:
-    # One draw for everything: each call of the generator is a loop to compile and run.
-    draws = jax.random.uniform(key, (19,))
-    flips, jitters, greys, blurs, solarises, erases, sigma = (draws[index] for index in range(7))
-    if augmentation.flip:
-        pixels = jnp.where(flips < 0.5, pixels[:, ::-1], pixels)
-    image = pixels.astype(jnp.float32) / 255
-    if augmentation.jitter:
-        strength = np.array(augmentation.jitter_strength, np.float32)
+    draws = _draws(key)
+
+    def apply(operation: DeviceOperation, image: jax.Array) -> jax.Array:
+        if isinstance(operation, _Drawn) and operation.is_built_in:
+            return operation.drawn(draws, key, image)
+        return operation.on_array(key, image)
+
+    waiting = list(operations)
+    while waiting and type(waiting[0]) is Flip:  # Bytes are cheaper to move than floats.
+        image = apply(waiting.pop(0), image)
+    image = image.astype(jnp.float32) / 255
+    while waiting and not waiting[0].normalised:
+        image = apply(waiting.pop(0), image)
+    image = _standardise(image, preprocessing)
+    for operation in waiting:
+        image = apply(operation, image)
+    return image
+
+
+def _draws(key: jax.Array) -> jax.Array:
+    return jax.random.uniform(key, (19,))
+
+
+class _Drawn(DeviceOperation):
+    """Built-ins have fixed places in one draw: each call of the generator is a loop to compile and run."""
+
+    def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:
+        return self.drawn(_draws(key), key, image)
+
+    @abc.abstractmethod
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array: ...
+
+    @property
+    def is_on(self) -> bool:
+        """The key that switches a built-in on has its name."""
+        return not self.is_built_in or bool(getattr(self.config, self.name))
+
+
+class Flip(_Drawn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        flip: Literal[False, True] = False
+
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
+        return jnp.where(draws[0] < 0.5, image[:, ::-1], image)
+
+
+class Jitter(_Drawn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        jitter: Probability = 0.0
+        jitter_strength: tuple[float, ...] = (0.4, 0.4, 0.2, 0.1)  # Brightness, contrast, saturation, hue.
+
+        def __post_init__(self) -> None:
+            strength = self.jitter_strength
+            if len(strength) != 4 or min(strength) < 0 or strength[3] > 0.5:
+                raise UserError(
+                    "augment.jitter_strength is brightness, contrast, saturation and hue: four values from"
+                    f" 0, with hue at most 0.5, not {strength}."
+                )
+
+    @classmethod
+    def unused_keys(cls, config: Any) -> tuple[str, ...]:
+        return () if config.jitter else ("jitter_strength",)
+
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
+        strength = np.array(self.config.jitter_strength, np.float32)
         neutral = np.array([1, 1, 1, 0], np.float32)
         low = np.maximum(neutral - strength, [0, 0, 0, -0.5])
         amounts = low + draws[7:11] * (neutral + strength - low)
         turns = jnp.sum(draws[11:15, None] > draws[11:15], axis=1)
-        image = jnp.where(jitters < augmentation.jitter, jitter(image, amounts, turns), image)
-    if augmentation.greyscale:
-        image = jnp.where(greys < augmentation.greyscale, greyscale(image), image)
-    if augmentation.blur:
-        lowest, highest = augmentation.blur_sigma
-        blurred = blur(image, lowest + sigma * (highest - lowest), highest)
-        image = jnp.where(blurs < augmentation.blur, blurred, image)
-    if augmentation.solarise:
-        image = jnp.where(solarises < augmentation.solarise, solarise(image), image)
-    image = _standardise(image, preprocessing)
-    if augmentation.erase:
+        return jnp.where(draws[1] < self.config.jitter, jitter(image, amounts, turns), image)
+
+
+class Greyscale(_Drawn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        greyscale: Probability = 0.0
+
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
+        return jnp.where(draws[2] < self.config.greyscale, greyscale(image), image)
+
+
+class Blur(_Drawn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        blur: Probability = 0.0
+        blur_sigma: tuple[float, ...] = (0.1, 2.0)
+
+        def __post_init__(self) -> None:
+            if len(self.blur_sigma) != 2 or not 0 < self.blur_sigma[0] <= self.blur_sigma[1]:
+                raise UserError(f"augment.blur_sigma is a positive (lowest, highest), not {self.blur_sigma}.")
+
+    @classmethod
+    def unused_keys(cls, config: Any) -> tuple[str, ...]:
+        return () if config.blur else ("blur_sigma",)
+
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
+        lowest, highest = self.config.blur_sigma
+        blurred = blur(image, lowest + draws[6] * (highest - lowest), highest)
+        return jnp.where(draws[3] < self.config.blur, blurred, image)
+
+
+class Solarise(_Drawn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        solarise: Probability = 0.0
+
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
+        return jnp.where(draws[4] < self.config.solarise, solarise(image), image)
+
+
+class Erase(_Drawn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        erase: Probability = 0.0
+
+    normalised = True
+
+    def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
         noise = jax.random.normal(jax.random.fold_in(key, 1), image.shape)
-        image = jnp.where((erases < augmentation.erase) & _erased(image.shape, draws[15:19]), noise, image)
-    return image
+        return jnp.where((draws[5] < self.config.erase) & _erased(image.shape, draws[15:19]), noise, image)
 
 
 def greyscale(image: jax.Array) -> jax.Array:

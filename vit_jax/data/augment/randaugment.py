@@ -9,13 +9,14 @@ from typing import Any
 
 from vit_jax.data.augment import pixel_ops as ops
 from vit_jax.data.libraries import tensorflow
-from vit_jax.data.specs import Augmentation, Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 
 tf = tensorflow()
 Tensor = Any
 
 
-def apply(image: Tensor, view: Augmentation, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
+def apply(image: Tensor, view: Any, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
+    """`view` has the `randaugment_*` keys."""
     draws = tf.random.stateless_uniform([view.randaugment_ops, 5], seed)
     magnitudes = tf.fill([view.randaugment_ops], float(view.randaugment_magnitude))
     if view.randaugment_std:
@@ -36,7 +37,7 @@ def apply(image: Tensor, view: Augmentation, preprocessing: Preprocessing, seed:
 
 def operations(
     image: Tensor,
-    view: Augmentation,
+    view: Any,
     preprocessing: Preprocessing,
     level: Tensor,
     negate: Tensor,

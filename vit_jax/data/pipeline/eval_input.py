@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from vit_jax.data import images, order, threads
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources.arrays import ArrayStore
-from vit_jax.data.specs import Preprocessing
 from vit_jax.data.splits import Example, Split, as_array
 
 Result = TypeVar("Result")

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data import images, order, threads
+from vit_jax.data.augment.spec import Augmentation
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.pipeline import eval_input
 from vit_jax.data.pipeline.blocks import BlockOrder, BlockReader
-from vit_jax.data.sources.arrays import ArrayStore
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources.tfds import records
-from vit_jax.data.specs import Augmentation, Preprocessing
 from vit_jax.data.splits import Split, as_array, take
 from vit_jax.errors import RunFailed, UserError
 
@@ -125,6 +125,7 @@ class _Feed:
         self.preprocessing = preprocessing
         self.batch_size = batch_size
         self.seed = seed
+        self.failures: list[UserError] = []
         self.rows = rows
         self.repeats = max(view.repeats for view in views)
         plan, store = BlockOrder(split.count, _distinct(batch_size, views), seed), split.store
@@ -159,24 +160,25 @@ class _Feed:
         return {**rows, **self.seeds(step), "index": positions.astype(np.int32)}
 
     def only_gathers(self) -> bool:
-        """Whether batches are rows of an array, at most shifted, which NumPy does a batch at a time."""
-        store = self.split.store
-        return (
-            isinstance(store, ArrayStore)
-            and images.is_prepared(store.shape, self.preprocessing)
-            and all(view.crop in ("none", "pad") and not view.randaugment_ops for view in self.views)
+        """Whether the images are arrays that NumPy can turn into every view, with no TensorFlow."""
+        shape = self.split.store.shape
+        return shape is not None and all(
+            operation.takes_arrays(shape, view.preprocessing_from(self.preprocessing))
+            for view in self.views
+            for operation in view.host_operations()
         )
 
     def gathered(self, start_step: int) -> Generator[Batch, None, None]:
+        steps = [(view.host_operations(), view.preprocessing_from(self.preprocessing)) for view in self.views]
         for step in itertools.count(start_step):
-            rows = self.read(step)
-            views = tuple(
-                _shift(rows["pixels"], view.padding, rows["seeds"][:, number])
-                if view.crop == "pad"
-                else rows["pixels"]
-                for number, view in enumerate(self.views)
-            )
-            yield {"views": views, "label": self.split.shape_labels(rows["label"]), "index": rows["index"]}
+            rows, views = self.read(step), []
+            for number, (operations, target) in enumerate(steps):
+                pixels = rows["pixels"]
+                for operation in operations:
+                    pixels = operation.on_arrays(pixels, target, rows["seeds"][:, number])
+                views.append(pixels)
+            label = self.split.shape_labels(rows["label"])
+            yield {"views": tuple(views), "label": label, "index": rows["index"]}
 
     def decoded(self, start_step: int) -> Generator[Batch, None, None]:
         tf = tensorflow()
@@ -188,6 +190,8 @@ class _Feed:
                 yield {**batch, "label": self.split.shape_labels(batch["label"])}
                 step += 1
         except (tf.errors.OpError, images.UnreadableImage) as error:
+            if self.failures:
+                raise self.failures[0] from self.failures[0].__cause__
             if self.split.random_access:  # Decoding the batch again names the file.
                 list(eval_input.map_pictures(self.split.select(self.positions(step)), lambda _: None))
             reason = records.summarise(error) if isinstance(error, tf.errors.OpError) else error
@@ -204,7 +208,9 @@ class _Feed:
 
         def prepare(row: dict[str, Any]) -> Batch:
             example = store.parse(row)
-            views = crops.make_views(example, store.picture, self.views, self.preprocessing, row["seeds"])
+            views = crops.make_views(
+                example, store.picture, self.views, self.preprocessing, row["seeds"], self.failures
+            )
             return {"views": views, "label": example["label"], "index": row["index"]}
 
         if store.random_access:
@@ -266,10 +272,3 @@ def _by_step(
         return {key: tf.ensure_shape(value, shapes[key]) for key, value in zip(shapes, values, strict=True)}
 
     return tf.data.Dataset.range(start_step, 2**62).map(unconverted(call), at_once)
-
-
-def _shift(pixels: np.ndarray, padding: int, seeds: np.ndarray) -> np.ndarray:
-    padded = np.pad(pixels, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
-    windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
-    top, left = (seeds % (2 * padding + 1)).T
-    return windows[np.arange(len(pixels)), top, left, 0]

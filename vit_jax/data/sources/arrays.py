@@ -16,6 +16,7 @@ from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
 class ArrayStore(Store):
     """Images of one shape. Any that are not uint8 are scaled as they are read."""
 
+    shape: tuple[int, ...]
     usual_range: depth.PixelRange = (0, 255)  # For weights that name none.
 
     def __init__(self, split: str, pixels: np.ndarray, labels: np.ndarray, checksum: int | None = None):

@@ -1,0 +1,137 @@
+"""The built-in crops and host operations. Their TensorFlow code is imported when a graph is built."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from vit_jax.components import Between
+from vit_jax.data import images
+from vit_jax.data.augment.base import Arrays, OnHost
+from vit_jax.data.libraries import tensorflow
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.splits import Encoding
+
+Tensor = Any
+
+
+def _crops() -> Any:
+    from vit_jax.data.augment import crops
+
+    return crops
+
+
+class NoCrop(OnHost):
+    """Evaluation's resize."""
+
+    def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
+        return _crops().fit(pixels, target)
+
+    def takes_arrays(self, shape: tuple[int, ...], target: Preprocessing) -> bool:
+        return images.is_prepared(shape, target)
+
+    def on_arrays(self, batch: Arrays, target: Preprocessing, seeds: np.ndarray) -> np.ndarray:
+        return batch if isinstance(batch, np.ndarray) else np.stack([images.fit(x, target) for x in batch])
+
+
+class Pad(NoCrop):
+    """Shifts the image."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        padding: Annotated[int, Between(0)] = 4  # Pixels on each side.
+
+    def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
+        padding, (height, width) = self.config.padding, target.size
+        padded = tensorflow().pad(super().in_graph(pixels, target, seed), [[padding] * 2] * 2 + [[0, 0]])
+        return _crops().random_window(padded, (height + 2 * padding, width + 2 * padding), target.size, seed)
+
+    def on_arrays(self, batch: Arrays, target: Preprocessing, seeds: np.ndarray) -> np.ndarray:
+        pixels, padding = super().on_arrays(batch, target, seeds), self.config.padding
+        padded = np.pad(pixels, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
+        top, left = (seeds % (2 * padding + 1)).T
+        return windows[np.arange(len(pixels)), top, left, 0]
+
+
+class _Resizing(OnHost):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        interpolation: Literal["bilinear", "bicubic", "area"] = "bilinear"
+        # A crop that shrinks by more than this factor is antialiased.
+        antialias_above: Annotated[float, Between(1)] = 3.0
+
+    @classmethod
+    def unused_keys(cls, config: Any) -> tuple[str, ...]:
+        return ("antialias_above",) if config.interpolation == "area" else ()
+
+    def resized(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
+        return _crops().resize(pixels, size, self.config.interpolation, self.config.antialias_above)
+
+
+class Inception(_Resizing):
+    """A box of random area and aspect ratio."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Config(_Resizing.Config):
+        min_area: Annotated[float, Between(0.001, 1)] = 0.08
+
+    def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
+        return self.resized(
+            _crops().inception_crop(pixels, self.config.min_area, target.size, seed), target.size
+        )
+
+    def while_decoding(
+        self,
+        example: dict[str, Tensor],
+        whole: Callable[[], Tensor],
+        target: Preprocessing,
+        seed: Tensor,
+        fast: bool,
+    ) -> Tensor:
+        tf, crops, min_area = tensorflow(), _crops(), self.config.min_area
+        crop = tf.cond(
+            tf.equal(example["encoding"], int(Encoding.JPEG)),
+            lambda: crops.decode_crop(example["content"], min_area, target, seed, fast),
+            lambda: crops.inception_crop(whole(), min_area, target.size, seed),
+        )
+        return self.resized(crop, target.size)
+
+
+class ResizeCrop(_Resizing):
+    """BiT's: squashes to size / crop_fraction, then crops at random."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Config(_Resizing.Config):
+        crop_fraction: Annotated[float, Between(0.01, 1)] = 0.875
+
+    def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
+        larger = images.enlarged(target.size, self.config.crop_fraction)
+        return _crops().random_window(self.resized(pixels, larger), larger, target.size, seed)
+
+
+class RandAugment(OnHost):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        randaugment_ops: Annotated[int, Between(0)] = 0
+        randaugment_magnitude: Annotated[float, Between(0, 30)] = 10.0
+        randaugment_std: Annotated[float, Between(0)] = 0.0
+        randaugment_style: Literal["big_vision", "timm"] = "big_vision"  # DeiT uses timm's.
+
+    @classmethod
+    def unused_keys(cls, config: Any) -> tuple[str, ...]:
+        return (
+            ()
+            if config.randaugment_ops
+            else ("randaugment_magnitude", "randaugment_std", "randaugment_style")
+        )
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.config.randaugment_ops)
+
+    def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
+        from vit_jax.data.augment import randaugment
+
+        return randaugment.apply(pixels, self.config, target, seed + 1)

@@ -1,0 +1,111 @@
+"""The `augment.*` keys, and the built-in operations' names."""
+
+import dataclasses
+import itertools
+from typing import Annotated, Any, Literal
+
+from vit_jax.components import Between, Count, Kind, Probability, Section, section
+from vit_jax.data.augment import on_device, on_host
+from vit_jax.data.augment.base import Crop, DeviceOperation, HostOperation, OnHost
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.users_code import blamed
+from vit_jax.errors import UserError
+
+
+class _Operations(Kind):
+    """A list in order. One that names no built-in follows them all, so that a recipe keeps its own."""
+
+    def chosen(self, value: Any) -> tuple[str, ...]:
+        names = super().chosen(value)
+        return (*self.built_in, *names) if names and self.built_in.keys().isdisjoint(names) else names
+
+
+CROPS = Kind(
+    "augment.crop",
+    dict(none=on_host.NoCrop, inception=on_host.Inception, resize_crop=on_host.ResizeCrop, pad=on_host.Pad),
+    Crop,
+)
+HOST_OPERATIONS = _Operations("augment.host", dict(randaugment=on_host.RandAugment), HostOperation)
+DEVICE_OPERATIONS = _Operations(
+    "augment.device",
+    dict(
+        flip=on_device.Flip,
+        jitter=on_device.Jitter,
+        greyscale=on_device.Greyscale,
+        blur=on_device.Blur,
+        solarise=on_device.Solarise,
+        erase=on_device.Erase,
+    ),
+    DeviceOperation,
+)
+
+
+@section(
+    CROPS,
+    HOST_OPERATIONS,
+    DEVICE_OPERATIONS,
+    positional="crop min_area crop_fraction padding interpolation antialias_above randaugment_ops"
+    " randaugment_magnitude randaugment_std randaugment_style repeats fast_decode flip jitter jitter_strength"
+    " greyscale blur blur_sigma solarise erase mixup cutmix cutmix_share",
+)
+class Augmentation(Section):
+    """How one training view is made. The defaults change nothing."""
+
+    crop: str = "none"
+    host: tuple[str, ...] = tuple(HOST_OPERATIONS.built_in)
+    device: tuple[str, ...] = tuple(DEVICE_OPERATIONS.built_in)
+    size: object | None = None  # Given as image_size is, and kept as (height, width). None is the run's.
+    repeats: Count = 1  # Repeated augmentation: differently augmented copies of each image in a batch.
+    fast_decode: Literal[False, True] = False  # Decode large JPEGs at reduced scale. It changes pixels.
+    # These work on the whole batch and its labels, so the objective applies them.
+    mixup: Annotated[float, Between(0)] = 0.0  # Beta's alpha, as is cutmix.
+    cutmix: Annotated[float, Between(0)] = 0.0
+    cutmix_share: Probability = 0.5  # Of batches, when both are on.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size is not None:
+            sides = self.size if isinstance(self.size, tuple) else (self.size, self.size)
+            if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+                raise UserError(
+                    f"augment.size must be a number of pixels, or height and width, not {self.size!r}."
+                )
+            object.__setattr__(self, "size", sides)
+        for kind in (HOST_OPERATIONS, DEVICE_OPERATIONS):
+            names = [choice.name for choice in self.chosen(kind)]
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise UserError(f"{kind.key} names {twice[0]} twice.")
+        listed = [choice for choice in self.chosen(DEVICE_OPERATIONS) if choice.name in self.device]
+        for first, second in itertools.pairwise(listed):
+            if first.component.normalised and not second.component.normalised:
+                raise UserError(
+                    f"{first.name} works on the normalised image, so augment.device must list it after"
+                    f" {second.name}."
+                )
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    def used_keys(self) -> list[str]:
+        return [key for key in super().used_keys() if key != "cutmix_share" or (self.mixup and self.cutmix)]
+
+    def preprocessing_from(self, run: Preprocessing) -> Preprocessing:
+        """The run's preprocessing at this view's size."""
+        size: Any = self.size
+        return dataclasses.replace(run, size=size) if size else run
+
+    def host_operations(self) -> list[OnHost]:
+        """The crop, and then those that are switched on, in order."""
+        return self._operations(CROPS) + self._operations(HOST_OPERATIONS)
+
+    def device_operations(self) -> list[DeviceOperation]:
+        return sorted(self._operations(DEVICE_OPERATIONS), key=lambda operation: operation.normalised)
+
+    def _operations(self, kind: Kind) -> list[Any]:
+        operations = []
+        for name, component, config in self.chosen(kind):
+            with blamed(f"The augmentation {name}", component):
+                operations.append(component(config))
+            operations[-1].name = name
+        return [operation for operation in operations if operation.is_on]

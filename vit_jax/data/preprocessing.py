@@ -1,0 +1,70 @@
+"""How a picture becomes model input outside training."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax.errors import UserError, check_choice, check_range
+
+INTERPOLATIONS = ("bilinear", "bicubic", "area")
+
+
+def check_pixel_range(values: tuple[float, ...] | None) -> None:
+    if values and not (len(values) == 2 and -math.inf < values[0] < values[1] < math.inf):
+        raise UserError(f"pixel_range is the values of black and white, as in 0,4095, not {values}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """How evaluation and prediction turn a picture into model input. It travels with the weights."""
+
+    size: tuple[int, int] = (224, 224)  # Height and width.
+    channels: int = 3
+    resize: str = "squash"  # "squash" ignores the aspect ratio; "short_side" keeps it.
+    crop_fraction: float = 1.0  # Resize to size / crop_fraction, then take the centre.
+    interpolation: str = "bilinear"  # Or "bicubic", "area". Antialiased, as Pillow's.
+    mean: tuple[float, ...] = (0.5,)  # Of pixels in [0, 1]: one value, or one a channel.
+    std: tuple[float, ...] = (0.5,)
+    # Black and white in images of more than 8 bits. None takes the data set's, and () each file's usual ones.
+    pixel_range: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.size) != 2 or min(self.size) < 1:
+            raise UserError(f"An image size is a positive height and width, not {self.size}.")
+        check_range("channels", self.channels, 1)
+        check_choice("resize", self.resize, ("squash", "short_side"))
+        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        check_range("crop_fraction", self.crop_fraction, 0.01, 1)
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channels):
+                raise UserError(
+                    f"The pixels' {name} has {len(values)} values, but the images have {self.channels} "
+                    "channel(s). Give one value, or one a channel."
+                )
+        if not min(self.std) > 0:
+            raise UserError(f"The pixels' std must be above 0, but is {self.std}.")
+        check_pixel_range(self.pixel_range)
+
+    def cautions(self, unseen: tuple[int, int] = (0, 0)) -> list[str]:
+        """Settings that run, but are seldom meant. `unseen` is the model's `unseen_edge`."""
+        found = []
+        if max(map(abs, (*self.mean, *self.std))) > 2:
+            found.append(
+                f"preprocess.mean={self.mean} and std={self.std} apply to pixels from 0 to 1. If they are on"
+                " the scale from 0 to 255, divide them by 255."
+            )
+        if any(unseen):
+            found.append(
+                f"Whole patches do not cover {self.size[0]}x{self.size[1]} images, so the last {unseen[0]}"
+                f" row(s) and {unseen[1]} column(s) are never seen. Make image_size a multiple of the patch"
+                " size."
+            )
+        return found
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Preprocessing":
+        """From JSON, which has lists for tuples."""
+        fields: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in stored.items()}
+        # Weights that were stored without the key were trained on each file's usual range.
+        return cls(**{"pixel_range": (), **fields})
