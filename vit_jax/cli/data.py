@@ -12,7 +12,9 @@ from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SOURCE = "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, or synthetic"
+_SOURCE = (
+    "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, synthetic, or module:Name"
+)
 # The `data.*` keys that say how to read a source.
 _DECLARATIONS = {
     "label_key": "the feature, field or column with the label; or several columns, with commas between",
@@ -32,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
     def add(name: str, summary: str, source: str = _SOURCE) -> argparse.ArgumentParser:
-        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        epilog = "Set the keys of your own source, module:Name, with --config.data.KEY=VALUE."
+        action = actions.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+        action.set_defaults(config=None)  # Lets --config.KEY flags through.
         action.add_argument("source", help=source)
         action.add_argument("--data_dir", help="where TFDS keeps its data sets")
         for key, meaning in _DECLARATIONS.items():
@@ -114,12 +120,27 @@ def run(args: argparse.Namespace) -> None:
 def _spec(args: argparse.Namespace, **changes: Any) -> Any:
     from vit_jax.data import SourceSpec
 
-    given = {
-        field.name: getattr(args, field.name)
-        for field in dataclasses.fields(SourceSpec)
-        if field.name in args
+    # A flag that is not given leaves the key to the source's own default.
+    flagged = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(SourceSpec)}
+    given = {key: value for key, value in flagged.items() if value is not None and value is not False}
+    return SourceSpec(**{**given, **_overrides(args), **changes})
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    if not (overrides := getattr(args, "overrides", None)):
+        return {}
+    from vit_jax.settings import values
+
+    for name in overrides:
+        if not name.startswith("data.") or name == "data.source":
+            raise UserError(
+                f"`vit-jax data` takes no --config.{name}, only the source's --config.data.KEY flags."
+            )
+    chosen = {"data.source": args.source}
+    return {
+        name.removeprefix("data."): values.convert(name, value, values.key_of(name, chosen))
+        for name, value in overrides.items()
     }
-    return SourceSpec(**{**given, **changes})
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@ from vit_jax.data.listing import find_images
 from vit_jax.data.pipeline.eval_input import eval_batches
 from vit_jax.data.pipeline.train_input import choose_shuffle, train_batches
 from vit_jax.data.sources import open_source
+from vit_jax.data.sources.base import Reader
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.data.splits import Source, Split
 
@@ -18,6 +19,7 @@ __all__ = [
     "DeviceOperation",
     "HostOperation",
     "Preprocessing",
+    "Reader",
     "Source",
     "SourceSpec",
     "Split",

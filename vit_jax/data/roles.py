@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from vit_jax.data.specs import SourceSpec
+from vit_jax.components import Section
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError
 
@@ -49,7 +49,7 @@ def role_of_path(path: str) -> str | None:
     return next(filter(None, map(role_of, reversed(path.split("/")))), None)
 
 
-def requested(spec: SourceSpec) -> dict[str, str]:
+def requested(spec: Section) -> dict[str, str]:
     """The `data.*_split` keys that are set, by role."""
     asked = {"train": spec.train_split, "validation": spec.validation_split, "test": spec.test_split}
     return {role: text for role, text in asked.items() if text}
@@ -60,11 +60,11 @@ def parts(text: str) -> list[str]:
     return [re.sub(r"\[.*\]$", "", part.strip()).casefold() for part in text.split("+")]
 
 
-def named(spec: SourceSpec) -> set[str]:
+def named(spec: Section) -> set[str]:
     return {part for text in requested(spec).values() for part in parts(text)}
 
 
-def split_names(spec: SourceSpec, found: Collection[str]) -> dict[str, str]:
+def split_names(spec: Section, found: Collection[str]) -> dict[str, str]:
     """What to call each split that a source has: by its role, if only it could play that role.
 
     A name that the user gave is kept, and those joined by + in one key become one split.

@@ -54,6 +54,7 @@ class Store(abc.ABC):
     contiguous = False  # Whether neighbouring examples cost little more to fetch together than one does.
     multi_label = False
     labels_at_hand = True  # Whether reading every label is quick.
+    can_stratify = True  # Whether a held-out split is worth reading every label for.
     pixel_range: depth.PixelRange | None = None  # Black and white, in images of more than 8 bits.
     range_is_settled = False  # By the user, or by `data prepare`. Otherwise the weights' own range wins.
     looked_at = False  # Whether a batch has been checked for blank images.

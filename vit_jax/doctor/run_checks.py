@@ -19,6 +19,11 @@ def check_config_and_data(
 ) -> Iterator[Finding]:
     from vit_jax.data.specs import SourceSpec
 
+    try:
+        named = SourceSpec(data or "")
+    except UserError as error:
+        yield _trouble("data", error, "")
+        return
     recipes = []
     if config:
         try:
@@ -29,7 +34,11 @@ def check_config_and_data(
             from vit_jax.studies import sweep
 
             jax.config.update("jax_platforms", "cpu")  # A broken accelerator has been reported already.
-            loaded = configs.load_config(config, overrides)
+            # A source of the user's own brings keys that the overrides may set.
+            is_own = type(named) is not SourceSpec
+            loaded = configs.load_config(
+                config, overrides | ({"data.source": named.source} if is_own else {})
+            )
             runs = [trial.config for trial in sweep.check(loaded)] if configs.is_sweep(loaded) else [loaded]
             experiment.check(runs[0])
             recipes = [read_recipe(run) for run in runs]
@@ -38,11 +47,11 @@ def check_config_and_data(
         else:
             yield Finding("ok", "config", config)
     if data and not recipes:
-        yield check_data(SourceSpec(data))
+        yield check_data(named)
     # A sweep may have hundreds of trials, but few sources.
     users: dict[SourceSpec, list[Any]] = collections.defaultdict(list)
     for recipe in recipes:
-        users[dataclasses.replace(recipe.data, source=data or recipe.data.source)].append(recipe)
+        users[recipe.data.replace(source=data or recipe.data.source)].append(recipe)
     findings = [finding for spec, group in users.items() for finding in _check_recipes_data(spec, group)]
     probed = {
         SourceSpec(recipe.evaluators.fewshot_source, recipe.data.data_dir): None

@@ -15,7 +15,6 @@ from vit_jax.launch.request import Job, Request
 
 _SOURCE_KEYS = ("data.source", "evaluators.fewshot_source")
 _PATH_KEYS = (*_SOURCE_KEYS, "data.data_dir", "data.exclude", "init_from")
-_BUILT_IN_SOURCES = ("synthetic", "digits")
 
 
 def check(request: Request) -> Request:
@@ -82,6 +81,8 @@ def check_workdir(job: Job) -> None:
 
 def check_paths(job: Job, runs: Iterable[Any]) -> None:
     """A path on this machine means nothing on a worker."""
+    from vit_jax.data.sources.spec import is_path
+
     shipped = list(bundle.included(job))
     if data_dir := job.env.get("TFDS_DATA_DIR"):
         _check_path("--env=TFDS_DATA_DIR", data_dir, job, shipped)
@@ -96,7 +97,7 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
             if key in _SOURCE_KEYS and value.startswith("tfds:"):
                 if not run["data.data_dir"] and not data_dir:
                     unprepared.add(value.removeprefix("tfds:"))
-            elif not (value in _BUILT_IN_SOURCES if key in _SOURCE_KEYS else _is_on_the_hub(key, value)):
+            elif is_path(value) if key in _SOURCE_KEYS else not _is_on_the_hub(key, value):
                 _check_path(key, _without_choices(value) if key == "init_from" else value, job, shipped)
     if unprepared:
         raise _not_prepared(sorted(unprepared), job)

@@ -38,7 +38,7 @@ def evaluate(
         if protocol not in (takers := [p for p, run in PROTOCOLS.items() if name in _options_of(run)]):
             cure = f"It is for --protocol={' or '.join(takers)}." if takers else "See `vit-jax eval --help`."
             raise UserError(f"The protocol {protocol} has no --{name}. {cure}")
-    chosen = values.choices(overrides := overrides or {})
+    chosen = values.choices(overrides := overrides or {}) | {"data.source": str(source or "")}
     converted = {name: values.convert(name, x, values.key_of(name, chosen)) for name, x in overrides.items()}
     for name, flag in (("init_from", "--weights"), ("data.source", "--data")):
         if name in converted:

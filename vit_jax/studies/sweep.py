@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from vit_jax import configs, experiment, logs, outputs, storage, workdirs
+from vit_jax.data.sources.spec import is_path
 from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.runtime import hosts
@@ -198,8 +199,7 @@ def _check_runnable(trials: Sequence[Trial]) -> None:
             data, fsdp, _ = recipe.mesh.shape(jax.device_count())
             recipe.microbatches(data * fsdp)
             source = recipe.data.source
-            is_path = source not in ("digits", "synthetic") and not source.startswith("tfds:")
-            if is_path and not storage.as_path(source).exists():
+            if is_path(source) and not storage.as_path(source).exists():
                 raise UserError(f"The data source {source} does not exist.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import configs, outputs, storage, workdirs
+from vit_jax.components import only_imported
 from vit_jax.data.sources.tfds.vtab import GROUPS, TASKS
 from vit_jax.errors import UserError, check_choice
 from vit_jax.experiment.recipe import read_recipe
@@ -79,7 +80,8 @@ def _publish(folder: storage.Path, runs: Mapping[str, ConfigDict]) -> dict[str, 
         if not summary.exists() or not outputs.recognised(stored, workdirs.is_config):
             continue
         # The workdir has one set of weights, whether a task names the original or the copy.
-        theirs = configs.load_config(stored, {"init_from": config.init_from})
+        with only_imported():
+            theirs = configs.load_config(stored, {"init_from": config.init_from})
         if provenance.recipe(theirs) == provenance.recipe(config):
             scores = development.scores(storage.read_object(summary), summary)
             tasks.append(

@@ -172,8 +172,11 @@ class _Feed:
         steps = [(view.host_operations(), view.preprocessing_from(self.preprocessing)) for view in self.views]
         for step in itertools.count(start_step):
             rows, views = self.read(step), []
+            whole: Any = (
+                rows["pixels"] if "pixels" in rows else [*map(self.split.store.picture, rows["content"])]
+            )
             for number, (operations, target) in enumerate(steps):
-                pixels = rows["pixels"]
+                pixels = whole
                 for operation in operations:
                     pixels = operation.on_arrays(pixels, target, rows["seeds"][:, number])
                 views.append(pixels)

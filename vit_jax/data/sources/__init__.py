@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import difflib
 import logging
-import os
 import re
 from collections.abc import Collection
 from typing import Any
@@ -12,17 +10,15 @@ from typing import Any
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import listing, roles
-from vit_jax.data.sources import arrays, audit, folders, tables
-from vit_jax.data.sources.packed import inventory
-from vit_jax.data.sources.tfds import tfds_source
-from vit_jax.data.specs import SourceSpec
+from vit_jax.data import roles
+from vit_jax.data.sources import audit
+from vit_jax.data.sources.base import Request
+from vit_jax.data.sources.spec import SourceSpec
 from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source, Split, as_array
 from vit_jax.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
 
-_KINDS = "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, or synthetic"
 HOLDOUT = "holdout"  # As data.test_split: the examples that a plain run would hold out to validate on.
 _SLICE = re.compile(r"(?P<name>.+?)\[(?P<start>-?[\d.]+%|-?\d+)?:(?P<stop>-?[\d.]+%|-?\d+)?\]")
 
@@ -41,7 +37,8 @@ def open_source(
     one, or if a labelled source has nothing else to evaluate on; `spec.holdout = 0` turns the latter off.
     `verify=False` skips the scan. Only `synthetic` reads `image_size`.
     """
-    source = _open(_without_holdout(spec), image_size, need_labels, verify)
+    request = Request(spec.source, image_size, need_labels, verify)
+    source = _without_holdout(spec).reader_for(request).open(request)
     return with_roles(source, spec, need_validation=need_validation)
 
 
@@ -122,9 +119,11 @@ def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
             return source
     except UserError as error:
         refusal = error
+    literal = {
+        key: x for key, x in {"layout": "plain", "unlabelled": "keep"}.items() if key in spec.used_keys()
+    }
     with contextlib.suppress(UserError):
-        plain = open_source(dataclasses.replace(spec, layout="plain", unlabelled="keep"), **options)
-        if plain.fingerprint == fingerprint:
+        if literal and (plain := open_source(spec.replace(**literal), **options)).fingerprint == fingerprint:
             logger.warning(
                 f"This run goes on reading {spec.source} as it began to, but a new run would read it "
                 "differently. See what `vit-jax data check` says."
@@ -141,64 +140,6 @@ def open_with_any_labels(spec: SourceSpec) -> Source:
         return open_source(spec)
     except NoLabels:
         return open_source(spec, need_labels=False)
-
-
-def _open(spec: SourceSpec, image_size: tuple[int, int], need_labels: bool, verify: bool) -> Source:
-    name = spec.source
-    if name == "synthetic":
-        return arrays.open_synthetic(spec, image_size)
-    if name == "digits":
-        return arrays.open_digits()
-    if name.startswith("tfds:"):
-        return tfds_source.open_tfds(spec, None, need_labels)
-    if not name:
-        raise UserError(f"No data was given. Set data.source to {_KINDS}.")
-    path = storage.as_path(name)
-    if path.is_dir():
-        if (path / "dataset_info.json").exists() and (path / "features.json").exists():
-            return tfds_source.open_tfds(spec, str(path), need_labels)
-        found, others = listing.list_files(str(path))
-        if packs := inventory.in_folder(str(path), len(found), others):
-            raise inventory.NeedsPreparing(spec, packs)
-        ignored = [file.path for file in others]
-        if found:
-            return folders.open_folder(
-                spec, str(path), found, ignored, need_labels=need_labels, verify=verify
-            )
-        prepared = [os.path.dirname(other) for other in ignored if other.endswith("/dataset_info.json")]
-        if len(prepared) > 1:
-            raise UserError(f"{name} holds several TFDS data sets. Name one: {', '.join(prepared[:10])}.")
-        if not prepared and any(os.path.basename(other) == "prepared_from.json" for other in ignored):
-            raise UserError(
-                f"{name} is not finished. Rerun the `vit-jax data prepare` command that began it."
-            )
-        if not prepared and (arrays_inside := [other for other in ignored if other.endswith(".npz")]):
-            raise UserError(f"{name} holds no images. Give a file in it as the source: {arrays_inside[0]}.")
-        if not prepared:
-            raise listing.no_images(name)
-        return tfds_source.open_tfds(spec, str(path / prepared[0]), need_labels)
-    if not path.exists():
-        raise UserError(f"The data source {name} does not exist.{_suggestion(name)} A source is {_KINDS}.")
-    if path.suffix.lower() == ".npz":
-        return arrays.open_npz(spec, need_labels)
-    if path.suffix.lower() in tables.SUFFIXES:
-        return tables.open_table(spec, need_labels=need_labels, verify=verify)
-    if inventory.is_pack(path.name):
-        raise inventory.NeedsPreparing(spec, [inventory.alone(path)])
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise UserError(f"{name} is a spreadsheet. Save it as CSV, and give that as the source.")
-    raise UserError(f"{name} is not a kind of data source. A source is {_KINDS}.")
-
-
-def _suggestion(name: str) -> str:
-    parent = os.path.dirname(name.rstrip("/"))
-    nearby = ["digits", "synthetic"]
-    if not storage.is_remote(name) and os.access(parent or ".", os.R_OK) and os.path.isdir(parent or "."):
-        nearby += [os.path.join(parent, entry) for entry in os.listdir(parent or ".")]
-    by_base = {os.path.basename(entry): entry for entry in nearby}
-    if close := difflib.get_close_matches(os.path.basename(name.rstrip("/")), by_base, n=1, cutoff=0.75):
-        return f" Did you mean {by_base[close[0]]}?"
-    return f" Did you mean tfds:{name}?" if re.fullmatch(r"\w+", name) else ""
 
 
 def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
@@ -261,7 +202,7 @@ def _hold_out(split: Split, share: float, gone: float = 0.0) -> tuple[Split, Spl
     if split.store.shuffled:
         kept = max(split.count - max(round(share * split.count), 1), 1)
         return split.select(range(kept)), split.select(range(kept, split.count))
-    if not split.random_access:  # Stratifying would read every label, which here means every byte.
+    if not (split.random_access and split.store.can_stratify):  # Every label would mean every byte.
         kept = max(split.count - max(round(share * split.count), 1), 1)
         return split.sample(0, kept), split.sample(kept, split.count)
     labels = split.labels()

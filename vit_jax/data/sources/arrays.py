@@ -1,5 +1,6 @@
 """Sources held as arrays: .npz files, scikit-learn's digits and synthetic images."""
 
+import dataclasses
 import functools
 import hashlib
 import zlib
@@ -7,9 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vit_jax.components import Section
 from vit_jax.data import depth, order, splits
 from vit_jax.data.sources import npz
-from vit_jax.data.specs import SourceSpec
+from vit_jax.data.sources.base import BuiltIn, Named, Request, Unlabelled
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
 
 
@@ -88,7 +90,7 @@ class SyntheticStore(ArrayStore):
         return f"{self.count} {self.shape} {self._num_classes}".encode()
 
 
-def open_synthetic(spec: SourceSpec, image_size: tuple[int, int]) -> Source:
+def open_synthetic(spec: Section, image_size: tuple[int, int]) -> Source:
     num_classes, count, channels = spec.num_classes or 10, spec.num_examples or 10_000, spec.channels or 3
     counts = {"train": count, "test": min(-(-count // 4), 256)}
     stores = {
@@ -114,7 +116,7 @@ def open_digits() -> Source:
     return Source("digits", whole, splits.numbered_classes(10), channels=1)
 
 
-def open_npz(spec: SourceSpec, need_labels: bool) -> Source:
+def open_npz(spec: Section, need_labels: bool) -> Source:
     arrays = npz.read(spec, need_labels)
     whole = {}
     for name, (pixels, labels, checksum, rows) in arrays.parts.items():
@@ -123,3 +125,30 @@ def open_npz(spec: SourceSpec, need_labels: bool) -> Source:
         whole[name] = Split.whole(store) if len(rows) == len(pixels) else Split(store, rows)
     channels, multi_label = pixels.shape[3], labels.ndim == 2
     return Source(spec.source, whole, arrays.class_names, channels, multi_label, notes=tuple(arrays.notes))
+
+
+class Synthetic(Named):
+    word = "synthetic"
+
+    def open(self, request: Request) -> Source:
+        return open_synthetic(self.spec, request.image_size)
+
+
+class Digits(Named):
+    word = "digits"
+
+    def open(self, request: Request) -> Source:
+        return open_digits()
+
+
+class Npz(BuiltIn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        unlabelled: Unlabelled = "refuse"
+
+    @classmethod
+    def is_named_by(cls, text: str) -> bool:
+        return text.lower().endswith(".npz")
+
+    def open(self, request: Request) -> Source:
+        return open_npz(self.spec, request.need_labels)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax import storage
+from vit_jax.components import Section
 from vit_jax.data import images, listing, order, roles, threads
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.sources import scan
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array, pad_labels
 from vit_jax.errors import UserError
 
@@ -96,7 +96,7 @@ def _download(path: str) -> bytes:
 
 
 def file_source(
-    spec: SourceSpec, root: str, entries: Sequence[Entry], ignored: Sequence[str], *, verify: bool
+    spec: Section, root: str, entries: Sequence[Entry], ignored: Sequence[str], *, verify: bool
 ) -> Source:
     """Checks the files, and numbers the classes of all splits from one sorted list."""
     # Which files are skipped decides the order of the rest, so a resumed run has to know as well.
@@ -132,7 +132,7 @@ def file_source(
     )
 
 
-def read_source(spec: SourceSpec, root: str, reading: Reading, *, verify: bool) -> Source:
+def read_source(spec: Section, root: str, reading: Reading, *, verify: bool) -> Source:
     source = file_source(spec, root, reading.entries, reading.ignored, verify=verify)
     return dataclasses.replace(
         source, notes=(*reading.notes, *source.notes), cautions=tuple(reading.cautions)
@@ -145,7 +145,7 @@ def _sort_key(entries: Sequence[Entry]) -> Any:
     return (lambda name: (int(name), name)) if numeric else None
 
 
-def _report(problems: Sequence[str], total: int, spec: SourceSpec) -> None:
+def _report(problems: Sequence[str], total: int, spec: Section) -> None:
     shown = "".join(f"\n  {problem}" for problem in problems[:10])
     if len(problems) > 10:
         shown += f"\n  ... `vit-jax data check` lists the other {len(problems) - 10:,}."

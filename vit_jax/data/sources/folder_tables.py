@@ -5,9 +5,9 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from vit_jax.components import Section
 from vit_jax.data import listing, roles
 from vit_jax.data.sources import files, tables
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
@@ -18,7 +18,7 @@ _OTHER_FORMATS = (".json", ".xlsx", ".xls", ".ods", ".mat", ".xml", ".parquet", 
 
 
 def consult(
-    spec: SourceSpec,
+    spec: Section,
     root: str,
     found: Sequence[listing.File],
     others: Sequence[str],
@@ -62,7 +62,7 @@ class _Shelf:
 
     def __init__(
         self,
-        spec: SourceSpec,
+        spec: Section,
         root: str,
         found: Sequence[listing.File],
         others: Sequence[str],
@@ -99,7 +99,7 @@ def _stem(path: str) -> str:
     return posixpath.splitext(posixpath.basename(path))[0]
 
 
-def _from_tables(spec: SourceSpec, shelf: _Shelf, need_labels: bool) -> files.Reading | None:
+def _from_tables(spec: Section, shelf: _Shelf, need_labels: bool) -> files.Reading | None:
     read = {path: listed for path in shelf.paths if (listed := shelf.read(path))}
     by_role: dict[str | None, list[str]] = collections.defaultdict(list)
     for path, listed in read.items():
@@ -182,7 +182,7 @@ def _with_listed_splits(reading: files.Reading, lists: dict[str, tables.Listed])
     )
 
 
-def _unread(spec: SourceSpec, path: str) -> str:
+def _unread(spec: Section, path: str) -> str:
     return (
         f"{path} lists images with other labels or splits, but is not read. To use it, give "
         f"{listing.join(spec.source, path)} as the source. data.layout=plain silences this."

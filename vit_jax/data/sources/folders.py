@@ -4,9 +4,10 @@ import collections
 import logging
 from collections.abc import Collection, Sequence
 
+from vit_jax.components import Section
 from vit_jax.data import listing, roles
-from vit_jax.data.sources import files, folder_tables
-from vit_jax.data.specs import SourceSpec
+from vit_jax.data.sources import files, folder_tables, tables
+from vit_jax.data.sources.base import BuiltIn, Request
 from vit_jax.data.splits import NoLabels, Source
 from vit_jax.errors import UserError
 
@@ -17,7 +18,7 @@ _ILLUSTRATIONS = 5  # Pictures that may lie beside the folder that holds a data 
 
 
 def open_folder(
-    spec: SourceSpec,
+    spec: Section,
     root: str,
     found: Sequence[listing.File],
     ignored: Sequence[str],
@@ -35,7 +36,7 @@ def open_folder(
 
 
 def classify(
-    spec: SourceSpec, root: str, found: Sequence[listing.File], *, need_labels: bool
+    spec: Section, root: str, found: Sequence[listing.File], *, need_labels: bool
 ) -> tuple[list[files.Entry], list[listing.File]]:
     """Each image with its split and class, and the images that lie outside them all."""
     entries = labelled_only(root, read(spec, found, need_labels=need_labels), need_labels).entries
@@ -43,7 +44,7 @@ def classify(
     return entries, [file for file in found if file not in used]
 
 
-def read(spec: SourceSpec, found: Sequence[listing.File], *, need_labels: bool) -> files.Reading:
+def read(spec: Section, found: Sequence[listing.File], *, need_labels: bool) -> files.Reading:
     """What the folders alone say. An image in no class folder has an entry with no class."""
     guess = spec.layout == "auto"
     depth = _wrappers(found, past_loose=guess and need_labels)
@@ -132,7 +133,7 @@ def _roles(names: Collection[str]) -> set[str]:
     return set(filter(None, map(roles.role_of, names)))
 
 
-def _split_folders(spec: SourceSpec, tree: Tree, depth: int) -> list[str]:
+def _split_folders(spec: Section, tree: Tree, depth: int) -> list[str]:
     """The folders that are splits: none if "train" is a class, beside "bus" and "car"."""
 
     def has_folders(name: str) -> bool:
@@ -179,7 +180,7 @@ def _splits_inside_classes(tree: Tree, depth: int) -> dict[str, Tree]:
     return dict(splits) if len(_roles(splits)) > 1 else {}
 
 
-def _doubts(spec: SourceSpec, tree: Tree, depth: int) -> list[str]:
+def _doubts(spec: Section, tree: Tree, depth: int) -> list[str]:
     """Signs that the folders which were taken as classes are something else."""
     inner = {name: _by_folder(tree[name], depth + 1).keys() - {""} for name in tree if name}
     holders = [name for name in inner if len(_roles([*filter(roles.is_only_a_role, inner[name])])) > 1]
@@ -216,3 +217,18 @@ def _some(names: Collection[str]) -> str:
 
 def _ignoring(stray: Sequence[listing.File], where: str) -> str:
     return f"Ignoring {len(stray):,} image(s) {where}, such as {stray[0].path}."
+
+
+class Folder(BuiltIn):
+    Config = tables.TableFile.Config  # A folder may hold tables.
+
+    @classmethod
+    def recognises(cls, request: Request) -> bool:
+        return bool(request.listed[0])
+
+    def open(self, request: Request) -> Source:
+        found, others = request.listed
+        root, ignored = str(request.path), [file.path for file in others]
+        return open_folder(
+            self.spec, root, found, ignored, need_labels=request.need_labels, verify=request.verify
+        )

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from vit_jax.components import Section
 from vit_jax.data import roles
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
@@ -15,7 +15,7 @@ WORDS = frozenset(
 )
 
 
-def words_for_none(spec: SourceSpec, trained: set[str]) -> frozenset[str]:
+def words_for_none(spec: Section, trained: set[str]) -> frozenset[str]:
     """`trained` is the training labels. With only 1 beside it, -1 is a binary problem's other class."""
     if spec.unlabelled == "keep":
         return frozenset()
@@ -23,7 +23,7 @@ def words_for_none(spec: SourceSpec, trained: set[str]) -> frozenset[str]:
 
 
 def labelled_rows(
-    spec: SourceSpec,
+    spec: Section,
     unlabelled: Mapping[str, Sequence[bool] | np.ndarray],
     problem: Callable[[str, int], str],
 ) -> tuple[dict[str, np.ndarray], list[str]]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from vit_jax import storage
+from vit_jax.components import Section
 from vit_jax.data import depth, roles, splits
 from vit_jax.data.sources import missing
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
@@ -35,7 +35,7 @@ class Arrays(NamedTuple):
     notes: list[str]
 
 
-def read(spec: SourceSpec, need_labels: bool) -> Arrays:
+def read(spec: Section, need_labels: bool) -> Arrays:
     path = spec.source
     arrays, checksums = _read_npz(path)
     x_keys, y_keys = (_keys_by_split(path, arrays, kind) for kind in "xy")
@@ -150,9 +150,7 @@ def _shaped(path: str, key: str, array: np.ndarray) -> np.ndarray:
     return array if array.ndim == 4 else array[..., None]
 
 
-def _ranges(
-    spec: SourceSpec, arrays: dict[str, np.ndarray]
-) -> tuple[depth.PixelRange | None, depth.PixelRange]:
+def _ranges(spec: Section, arrays: dict[str, np.ndarray]) -> tuple[depth.PixelRange | None, depth.PixelRange]:
     """The range that fits every split that is not uint8, and the one that their type suggests."""
     deep = {key: array for key, array in arrays.items() if array.dtype != np.uint8 and not spec.pixel_range}
     found = []
@@ -169,7 +167,7 @@ def _ranges(
 
 
 def _labelled_rows(
-    spec: SourceSpec, labels: dict[str, np.ndarray], keys: dict[str, str]
+    spec: Section, labels: dict[str, np.ndarray], keys: dict[str, str]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     trained = [np.unique(given) for split, given in labels.items() if roles.role_of(split) == "train"]
     absent = missing.words_for_none(

@@ -23,6 +23,7 @@ from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.sources.packed import inventory, spooled
 from vit_jax.data.sources.packed.store import PackedStore, open_packs
+from vit_jax.data.sources.spec import is_path
 from vit_jax.data.sources.tfds import shard_writer
 from vit_jax.data.sources.tfds.shard_writer import Item
 from vit_jax.data.specs import SourceSpec
@@ -97,7 +98,7 @@ def prepare_spec(
 
 def _packs_around(spec: SourceSpec, folder: storage.Path) -> list[inventory.Pack]:
     """With --out inside the source, the finished data set must not pass for the source on a rerun."""
-    if spec.source.startswith("tfds:") or not spec.source:
+    if not spec.source or not is_path(spec.source):
         return []
     root = str(storage.as_path(spec.source))
     if not str(folder).startswith(f"{root}/") or not (folder / PLAN).exists():

@@ -1,6 +1,7 @@
 """Tells from names alone which files are packs of images, which split each is, and whether one is missing."""
 
 import collections
+import dataclasses
 import logging
 import os
 import re
@@ -9,9 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vit_jax import storage
+from vit_jax.components import Section
 from vit_jax.data import listing
-from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import ROLE_NAMES
+from vit_jax.data.sources.base import BuiltIn, Layout, Request
+from vit_jax.data.splits import ROLE_NAMES, Source
 from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -90,12 +92,12 @@ def _pack(root: str, file: listing.File) -> Pack:
 class NeedsPreparing(UserError):
     """The source is packs, which nothing but `data prepare` reads."""
 
-    def __init__(self, spec: SourceSpec, packs: Sequence[Pack]):
+    def __init__(self, spec: Section, packs: Sequence[Pack]):
         super().__init__(_advice(spec, packs))
         self.packs = packs
 
 
-def _advice(spec: SourceSpec, packs: Sequence[Pack]) -> str:
+def _advice(spec: Section, packs: Sequence[Pack]) -> str:
     parquet = any(pack.is_parquet for pack in packs)
     imagenet = any(pack.is_official or pack.stem.startswith("imagenet1k-") for pack in packs)
     name = "imagenet2012" if imagenet else listing.default_name(spec.source)
@@ -207,3 +209,31 @@ def _missing(source: str, count: int, example: str) -> UserError:
 
 def damaged(path: str, problem: object) -> UserError:
     return UserError(f"{path} is cut short or damaged ({str(problem).rstrip('.')}). Download it again.")
+
+
+def at(request: Request) -> list[Pack]:
+    """The packs that a path stands for."""
+    if request.is_folder:
+        return in_folder(str(request.path), len(request.listed[0]), request.listed[1])
+    return [alone(request.path)] if request.is_file and is_pack(request.path.name) else []
+
+
+class Packed(BuiltIn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        image_key: str | None = None  # A Parquet column, or a WebDataset extension, as is label_key.
+        label_key: str | None = None
+        layout: Layout = "auto"
+        skip_unreadable: bool = False
+        data_dir: str | None = None  # Where the advice says to prepare them.
+
+    @classmethod
+    def is_named_by(cls, text: str) -> bool:
+        return is_pack(os.path.basename(text))
+
+    @classmethod
+    def recognises(cls, request: Request) -> bool:
+        return bool(at(request))
+
+    def open(self, request: Request) -> Source:
+        raise NeedsPreparing(self.spec, at(request))

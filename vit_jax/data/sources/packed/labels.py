@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vit_jax.components import Section
 from vit_jax.data import listing
 from vit_jax.data.sources import folders
 from vit_jax.data.sources.packed.index import Index
 from vit_jax.data.sources.packed.inventory import Pack
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import NoLabels, numbered_classes, pad_labels
 from vit_jax.errors import UserError
 
@@ -35,7 +35,7 @@ def is_missing(label: Any) -> bool:
     return label is None or label == "" or label == -1
 
 
-def assign(spec: SourceSpec, indexed: Indexed) -> Labelling:
+def assign(spec: Section, indexed: Indexed) -> Labelling:
     if any(index.labels is not None for _, index in indexed) or indexed[0][0].is_parquet:
         (rows, values), remarks = _as_given(indexed), ((), ())
     else:
@@ -68,7 +68,7 @@ def _as_given(indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
     return dict(rows), values
 
 
-def _by_folder(spec: SourceSpec, indexed: Indexed) -> tuple[dict[str, list[int]], list[Any], Any]:
+def _by_folder(spec: Section, indexed: Indexed) -> tuple[dict[str, list[int]], list[Any], Any]:
     """As if the archives were unpacked. With several, one that has no folders is a class, as cat.tar."""
     by_role: dict[str | None, list[listing.File]] = collections.defaultdict(list)
     series_in = collections.Counter(role for role, _ in {(pack.role, pack.series) for pack, _ in indexed})

@@ -12,12 +12,12 @@ import numpy as np
 from tqdm import tqdm
 
 from vit_jax import storage
+from vit_jax.components import Section
 from vit_jax.data import depth, images, order, processes, roles, threads
 from vit_jax.data.sources.packed import imagenet, inventory, labels, parquet, webdataset
 from vit_jax.data.sources.packed.extents import Extent
 from vit_jax.data.sources.packed.index import Index, Keys
 from vit_jax.data.sources.packed.inventory import Pack
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
 from vit_jax.errors import UserError
 
@@ -98,9 +98,7 @@ class _Table:
         return Extent(self.holders[self._packs[row]], offset, size, checksum, upright)
 
 
-def open_packs(
-    spec: SourceSpec, packs: Sequence[Pack], scratch: storage.Path, image_key: str | None
-) -> Source:
+def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path, image_key: str | None) -> Source:
     """Reads each pack that `scratch` has no index of. The source reads from `scratch` too."""
     if broken := [pack.path for pack in packs if pack.size < 0]:
         raise UserError(f"{broken[0]} cannot be read. Is it a broken link?")
@@ -205,7 +203,7 @@ def _index(job: _Job) -> int:
     return pack.size
 
 
-def _report(problems: Sequence[str], spec: SourceSpec) -> None:
+def _report(problems: Sequence[str], spec: Section) -> None:
     shown = "".join(f"\n  {problem}" for problem in problems[:10]) + "\n  ..." * (len(problems) > 10)
     if not spec.skip_unreadable:
         raise UserError(

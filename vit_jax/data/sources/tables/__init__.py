@@ -1,19 +1,21 @@
 """Tables of images and their labels: CSV and its kin, lists separated by spaces, and JSON Lines."""
 
 import collections
+import dataclasses
 import os
 import posixpath
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from vit_jax import storage
+from vit_jax.components import Section
 from vit_jax.data import listing, roles
 from vit_jax.data.sources import files, missing
+from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
 from vit_jax.data.sources.tables import cells, columns, labels
 from vit_jax.data.sources.tables.cells import SUFFIXES, NamesNoImages, Row
 from vit_jax.data.sources.tables.columns import Columns
 from vit_jax.data.sources.tables.locating import Finder, tidy
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import NoLabels, Source
 from vit_jax.errors import UserError
 
@@ -41,14 +43,14 @@ class Listed(NamedTuple):
         return any(item.labels for item in self.items)
 
 
-def open_table(spec: SourceSpec, *, need_labels: bool, verify: bool) -> Source:
+def open_table(spec: Section, *, need_labels: bool, verify: bool) -> Source:
     root, name = os.path.split(storage.as_path(spec.source))
     listed = read(spec, root, name)
     return files.read_source(spec, root, combine(spec, [listed], need_labels=need_labels), verify=verify)
 
 
 def read(
-    spec: SourceSpec,
+    spec: Section,
     root: str,
     path: str,
     found: Sequence[listing.File] | None = None,
@@ -100,7 +102,7 @@ def _locate(
     return [next(located[split]) for split in splits], sorted(folders)
 
 
-def _splits_in_paths(spec: SourceSpec, located: Sequence[listing.File]) -> list[str] | None:
+def _splits_in_paths(spec: Section, located: Sequence[listing.File]) -> list[str] | None:
     """A table with no column of splits may list train/1.jpg and test/2.jpg."""
     if spec.split_key or spec.layout == "plain":
         return None
@@ -113,7 +115,7 @@ def _splits_in_paths(spec: SourceSpec, located: Sequence[listing.File]) -> list[
     return folders if "train" in found and len(found) > 1 and None not in found else None
 
 
-def combine(spec: SourceSpec, tables: Sequence[Listed], *, need_labels: bool) -> files.Reading:
+def combine(spec: Section, tables: Sequence[Listed], *, need_labels: bool) -> files.Reading:
     """One entry for each image. An image on several rows has the labels of them all."""
     by_split: dict[str, list[Item]] = collections.defaultdict(list)
     for item in sorted(_merged(spec, tables), key=lambda item: files.composed(item.file.path)):
@@ -147,7 +149,7 @@ def _no_label(item: Item) -> str:
     return f"{item.where}: {item.file.path} has no label{f', only {item.said[:60]!r}' * bool(item.said)}."
 
 
-def _merged(spec: SourceSpec, tables: Sequence[Listed]) -> list[Item]:
+def _merged(spec: Section, tables: Sequence[Listed]) -> list[Item]:
     merged: dict[str, Item] = {}
     for item in (item for table in tables for item in table.items):
         path = files.composed(item.file.path)
@@ -163,3 +165,24 @@ def _merged(spec: SourceSpec, tables: Sequence[Listed]) -> list[Item]:
             )
         merged[path] = earlier._replace(labels=tuple(dict.fromkeys([*(earlier.labels or ()), *item.labels])))
     return list(merged.values())
+
+
+class TableFile(BuiltIn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        # None works these out, and refuses if there is doubt.
+        image_key: str | None = None  # The column that names the images.
+        image_dir: str | None = None  # The folder that they are in, relative to the table.
+        label_key: str | None = None  # A column, or several with commas between.
+        split_key: str | None = None  # The column with each row's split, or "none".
+        label_separator: str | None = None  # Between the labels in one cell: any text, "space" or "none".
+        unlabelled: Unlabelled = "refuse"
+        layout: Layout = "auto"
+        skip_unreadable: bool = False
+
+    @classmethod
+    def is_named_by(cls, text: str) -> bool:
+        return text.lower().endswith(SUFFIXES)
+
+    def open(self, request: Request) -> Source:
+        return open_table(self.spec, need_labels=request.need_labels, verify=request.verify)

@@ -6,10 +6,10 @@ import string
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from vit_jax.components import Section
 from vit_jax.data import roles
 from vit_jax.data.sources import missing
 from vit_jax.data.sources.tables.cells import LABEL_TITLE, Table
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError, unknown
 
@@ -33,7 +33,7 @@ class Columns(NamedTuple):
     one_per_class: bool = False  # Whether each of `labels` is a class, with yes or no below it.
 
 
-def choose(spec: SourceSpec, table: Table, classes: Collection[str] = ()) -> Columns:
+def choose(spec: Section, table: Table, classes: Collection[str] = ()) -> Columns:
     """`classes` are those that the labels must be among, if they are known from elsewhere."""
     width = max(len(row.cells) for row in table.rows)
     filled = [column for column in range(width) if any(table.values(column))]
@@ -56,7 +56,7 @@ def choose(spec: SourceSpec, table: Table, classes: Collection[str] = ()) -> Col
     return Columns(table.path, labels, split, flags)
 
 
-def _declared_labels(spec: SourceSpec, table: Table) -> list[int]:
+def _declared_labels(spec: Section, table: Table) -> list[int]:
     if not spec.label_key:
         return []
     is_one_title = table.header and spec.label_key.casefold() in map(str.casefold, table.header.cells)
@@ -83,7 +83,7 @@ def _titled(table: Table, columns: Collection[int]) -> list[int]:
 
 
 def _split_columns(
-    spec: SourceSpec, table: Table, values: dict[int, list[str]]
+    spec: Section, table: Table, values: dict[int, list[str]]
 ) -> tuple[int | None, tuple[int, ...]]:
     def is_flag(column: int) -> bool:
         title = table.title(column)
@@ -125,7 +125,7 @@ def _holds_splits(cells: Sequence[str], alone: bool) -> bool:
     return len(distinct) > 1 or (not alone and all(value.casefold() in roles.EXACT for value in set(cells)))
 
 
-def _likely_labels(spec: SourceSpec, table: Table, others: dict[int, list[str]]) -> list[int]:
+def _likely_labels(spec: Section, table: Table, others: dict[int, list[str]]) -> list[int]:
     count = len(table.rows)
     # Row numbers and ids are no labels. In a handful of rows, chance makes labels look like them.
     repeating = [column for column, cells in others.items() if len(set(cells)) < count or count < 10]
@@ -189,7 +189,7 @@ def _listed(table: Table, columns: Sequence[int]) -> str:
     return ", ".join(repr(table.title(column)) for column in columns)
 
 
-def splits(spec: SourceSpec, table: Table, columns: Columns) -> list[str] | None:
+def splits(spec: Section, table: Table, columns: Columns) -> list[str] | None:
     """Each row's split, if the table says."""
     if columns.flags:
         flagged = {str(roles.role_of(table.title(column))): column for column in columns.flags}

@@ -4,11 +4,11 @@ import collections
 import re
 from collections.abc import Collection, Sequence
 
+from vit_jax.components import Section
 from vit_jax.data import roles
 from vit_jax.data.sources import files, missing
 from vit_jax.data.sources.tables.cells import Table
 from vit_jax.data.sources.tables.columns import Columns, answer
-from vit_jax.data.specs import SourceSpec
 from vit_jax.errors import UserError
 
 Labels = tuple[str, ...] | None  # None if the row is not labelled; empty if it rightly has no labels.
@@ -20,7 +20,7 @@ _QUOTED = re.compile(r"'((?:[^'\\]|\\.)*)'|\"((?:[^\"\\]|\\.)*)\"")
 _DOUBTFUL = {",": ",", "\n": "newline", "+": "+", "/": "/", "&": "&", " and ": "' and '", " ": "space"}
 
 
-def read(spec: SourceSpec, table: Table, columns: Columns, splits: Sequence[str]) -> tuple[list[Labels], str]:
+def read(spec: Section, table: Table, columns: Columns, splits: Sequence[str]) -> tuple[list[Labels], str]:
     """Each row's labels, and a note on how they were told apart."""
     if columns.one_per_class:
         names = [_class_name(table.title(column)) for column in columns.labels]
@@ -54,7 +54,7 @@ def _class_name(cell: str) -> str:
 
 
 def _as_lists(
-    spec: SourceSpec, name: str, texts: Collection[str], announced: bool
+    spec: Section, name: str, texts: Collection[str], announced: bool
 ) -> tuple[dict[str, list[str]], str]:
     """The class names in each text."""
 
@@ -139,9 +139,7 @@ def _combinations(lists: Collection[list[str]]) -> tuple[float, float]:
     return plainly / max(len(longer), 1), perhaps / max(len(longer), 1)
 
 
-def _from_indicators(
-    spec: SourceSpec, names: Sequence[str], columns: Sequence[Sequence[str]]
-) -> list[Labels]:
+def _from_indicators(spec: Section, names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[Labels]:
     """-1 is "no" in a table that has no 0, as CelebA's, and otherwise "not known"."""
     rows = [[*map(answer, row)] for row in zip(*columns, strict=True)]
     unknown = {"unknown", "-1"} if any("no" in row for row in rows) else {"unknown"}

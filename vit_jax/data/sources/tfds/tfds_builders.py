@@ -10,9 +10,9 @@ import textwrap
 from typing import Any
 
 from vit_jax import environment, storage
+from vit_jax.components import Section
 from vit_jax.data import listing, order
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets
-from vit_jax.data.specs import SourceSpec
 from vit_jax.errors import RunFailed, UserError, unknown
 
 # What the builders of our recipes' data sets import beyond our own requirements.
@@ -20,18 +20,21 @@ _MODULES = {"sun397": "cv2", "kitti": "cv2", "diabetic_retinopathy_detection": "
 _PACKAGES = {"cv2": "opencv-python-headless", "skimage": "scikit-image"}
 
 
-def open_prepared(spec: SourceSpec, folder: str | None) -> Any:
-    tfds = tensorflow_datasets()
+def open_prepared(spec: Section, folder: str | None) -> Any:
     if folder is not None:
-        return tfds.builder_from_directory(folder)
-    name = spec.source.removeprefix("tfds:")
-    data_dir = str(storage.as_path(spec.data_dir)) if spec.data_dir else None
+        return tensorflow_datasets().builder_from_directory(folder)
+    return _by_name(spec.source.removeprefix("tfds:"), spec.data_dir)
+
+
+def _by_name(name: str, data_dir: str | None) -> Any:
+    tfds = tensorflow_datasets()
+    data_dir = str(storage.as_path(data_dir)) if data_dir else None
     try:
         return tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
     except tfds.core.DatasetNotFoundError:
         raise _not_prepared(name, data_dir or str(tfds.core.constants.DATA_DIR)) from None
     except ValueError as error:
-        raise UserError(f"{spec.source} cannot be opened: {str(error).strip().splitlines()[0]}") from None
+        raise UserError(f"tfds:{name} cannot be opened: {str(error).strip().splitlines()[0]}") from None
 
 
 def _not_prepared(name: str, data_dir: str) -> UserError:
@@ -100,7 +103,7 @@ def download(
     tfds, base = tensorflow_datasets(), _base(name)
     root = storage.as_path(data_dir or tfds.core.constants.DATA_DIR)
     with contextlib.suppress(UserError):
-        return str(open_prepared(SourceSpec(f"tfds:{name}", str(root)), None).data_dir)
+        return str(_by_name(name, str(root)).data_dir)
     if base not in _catalogue():
         raise unknown("TFDS data set", base, _catalogue())
     if base == "imagenet2012":

@@ -1,19 +1,23 @@
 """TFDS data sets that have been prepared, as TFRecord or ArrayRecord. Nothing is downloaded."""
 
+import dataclasses
 import functools
 import hashlib
 import math
+import os
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from vit_jax.components import Count, Section
 from vit_jax.data import images, order
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.sources.arrays import ArrayStore
+from vit_jax.data.sources.base import BuiltIn, Layout, Request
+from vit_jax.data.sources.packed import inventory
 from vit_jax.data.sources.tfds import derived, records, tfds_builders
-from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import (
     ROLE_NAMES,
     Encoding,
@@ -39,7 +43,7 @@ _REMOTE_READS = 4  # Of that many records each, at once.
 class Schema:
     """Where a data set's records keep the image and the label."""
 
-    def __init__(self, info: Any, spec: SourceSpec, need_labels: bool):
+    def __init__(self, info: Any, spec: Section, need_labels: bool):
         tfds = tensorflow_datasets()
         self._features = dict(_leaves(info.features))
         self._specs = info.features.tf_example_spec
@@ -66,7 +70,7 @@ class Schema:
         self.prepared_range = tuple(metadata.get("pixel_range", ())) or None
         self.class_names = self._class_names(spec)
 
-    def _choose_label(self, spec: SourceSpec, supervised: list[str], need_labels: bool) -> str | None:
+    def _choose_label(self, spec: Section, supervised: list[str], need_labels: bool) -> str | None:
         tfds = tensorflow_datasets()
         whole_numbers = [
             key
@@ -90,7 +94,7 @@ class Schema:
             raise NoLabels(f"{spec.source} has no feature that is plainly its label.{choices}")
         return key if need_labels or key in classes else None
 
-    def _class_names(self, spec: SourceSpec) -> tuple[str, ...]:
+    def _class_names(self, spec: Section) -> tuple[str, ...]:
         if self.derived:
             return numbered_classes(self.derived.num_classes)
         if self._label_key is None:
@@ -297,7 +301,7 @@ class TfdsStore(Store):
         return picture
 
 
-def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source:
+def open_tfds(spec: Section, folder: str | None, need_labels: bool) -> Source:
     """Opens `tfds:NAME`, or the data set whose files are in `folder`."""
     info = tfds_builders.open_prepared(spec, folder).info
     if info.file_format is not None and info.file_format.value not in ("tfrecord", "array_record"):
@@ -343,3 +347,46 @@ def open_tfds(spec: SourceSpec, folder: str | None, need_labels: bool) -> Source
 def _withholds_labels(store: TfdsStore) -> bool:
     """ImageNet's test split, like those of other competitions, has -1 for every label."""
     return store.count > 0 and bool((store.labels(range(min(store.count, 8))) < 0).all())
+
+
+class Tfds(BuiltIn):
+    """`tfds:NAME`, a data set's own folder, or a folder that holds one."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        data_dir: str | None = None  # Where TFDS keeps its data sets.
+        label_key: str | None = None  # A feature, or a derived label.
+        max_labels: Count = 32  # The most that one example of a multi-label data set may have.
+        shuffle_buffer: Count | None = None  # Examples a host, for TFRecord. None holds 2 GiB of them.
+        layout: Layout = "auto"
+
+    @classmethod
+    def is_named_by(cls, text: str) -> bool:
+        return text.startswith("tfds:")
+
+    @classmethod
+    def is_at_path(cls, text: str) -> bool:
+        return not cls.is_named_by(text)
+
+    @classmethod
+    def recognises(cls, request: Request) -> bool:
+        return cls.is_named_by(request.name) or bool(_prepared_in(request))
+
+    def open(self, request: Request) -> Source:
+        if self.is_named_by(request.name):
+            return open_tfds(self.spec, None, request.need_labels)
+        if len(found := _prepared_in(request)) > 1:
+            raise UserError(
+                f"{request.name} holds several TFDS data sets. Name one: {', '.join(found[:10])}."
+            )
+        return open_tfds(self.spec, str(request.path / found[0]), request.need_labels)
+
+
+def _prepared_in(request: Request) -> list[str]:
+    """The data sets' folders, relative to the request's."""
+    if request.is_folder and all((request.path / x).exists() for x in ("dataset_info.json", "features.json")):
+        return [""]
+    pictures, others = request.listed
+    if pictures or inventory.at(request):  # Hugging Face writes a dataset_info.json too.
+        return []
+    return [os.path.dirname(file.path) for file in others if file.path.endswith("/dataset_info.json")]

@@ -1,0 +1,163 @@
+"""Reads the items of a list, or of a PyTorch, Hugging Face or Grain data set, without importing those."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from vit_jax.data import depth, images, threads
+from vit_jax.data.splits import Ids
+from vit_jax.data.users_code import blamed
+from vit_jax.errors import UserError
+
+Content = np.ndarray | bytes | str  # uint8 [H, W, C], an encoded image, or its path.
+Result = TypeVar("Result")
+
+LABEL_KEYS = ("label", "labels")
+_IMAGE_KEYS = ("image", "img")
+_CHUNK = 256
+_SLACK = 0.05  # Resizing can take floats a little outside [0, 1].
+_FORM = 'Each item must be (image, label), {"image": ..., "label": ...}, or an image alone'
+
+
+class Unusable(Exception):
+    """What is wrong with an item, in words that follow its name."""
+
+
+class Item(NamedTuple):
+    content: Any  # A `Content`, if the image was asked for.
+    label: Any  # As the data set gives it.
+
+
+@functools.cache
+def _reading_thread() -> ThreadPoolExecutor:
+    """One for all splits, which often share a file or a connection. Some of those refuse a second thread."""
+    return ThreadPoolExecutor(1, "vit-jax-items")
+
+
+class Items:
+    """One split's object. Unless it says that it is `thread_safe`, only one thread ever calls it."""
+
+    def __init__(self, split: str, given: Any, pixel_range: depth.PixelRange | None):
+        self.split, self.given, self._pixel_range = split, given, pixel_range
+        _check_indexable(split, given)
+        with blamed(f"len() of the {split} split", given):
+            self.count = self.call(lambda: len(given))
+        if not self.count:
+            raise UserError(f"The {split} split is empty.")
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        return _reading_thread().submit(function).result()
+
+    def name(self, id_: int) -> str:
+        return f"{self.split}[{id_}]"
+
+    def read(self, ids: Ids, *, with_images: bool = True, chunk: int = _CHUNK) -> Iterator[Item]:
+        one = functools.partial(self._read, with_image=with_images)
+        if getattr(self.given, "thread_safe", False):
+            yield from threads.map_ahead(one, map(int, ids))
+            return
+        for start in range(0, len(ids), chunk):
+            yield from self.call(functools.partial(list, map(one, map(int, ids[start : start + chunk]))))
+
+    def _read(self, id_: int, with_image: bool) -> Item:
+        with blamed(f"Reading {self.name(id_)}", self.given):
+            item = self.given[id_]
+            try:
+                image, label = _unpack(item)
+                return Item(_content(image, self._pixel_range) if with_image else None, label)
+            except Unusable as error:
+                raise UserError(f"{self.name(id_)} {error}.") from None
+
+
+def _check_indexable(split: str, given: Any) -> None:
+    if isinstance(given, str | bytes | os.PathLike):
+        cure = "To read a folder or a file, name it in data.source."
+    elif isinstance(given, Mapping) and 0 not in given:
+        cure = "Pair the images with their labels, as in list(zip(images, labels))."
+    elif not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
+        is_loader = hasattr(given, "dataset")
+        cure = "Give its .dataset instead." if is_loader else "A stream cannot be resumed; make it a list."
+    elif isinstance(given, tuple | list) and len(given) == 2 and _are_columns(*given):
+        cure = "These look like all images and all labels. Pair them, as in list(zip(images, labels))."
+    else:
+        return
+    raise UserError(
+        f"The {split} split must give one example for each index, through __len__ and __getitem__, but is a"
+        f" {type(given).__name__}. {cure}"
+    )
+
+
+def _are_columns(first: Any, second: Any) -> bool:
+    is_stack = getattr(first, "ndim", 0) >= 3 and isinstance(second, Iterable)
+    return is_stack and getattr(second, "ndim", 1) < first.ndim - 1
+
+
+def _unpack(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        if not (key := next((key for key in _IMAGE_KEYS if key in item), None)):
+            raise Unusable(f"has the keys {', '.join(map(repr, item))}. {_FORM}")
+        return item[key], next((item[key] for key in LABEL_KEYS if key in item), None)
+    if not isinstance(item, tuple | list):
+        return item, None
+    if len(item) not in (1, 2):
+        raise Unusable(f"has {len(item)} parts. {_FORM}")
+    return item[0], item[1] if len(item) == 2 else None
+
+
+def _content(image: Any, pixel_range: depth.PixelRange | None) -> Content:
+    if isinstance(image, Mapping):  # Hugging Face's image, not decoded.
+        image = image.get("bytes") or image.get("path")
+    if isinstance(image, str | os.PathLike):
+        return os.fspath(image)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, Image.Image):
+        return np.atleast_3d(np.asarray(images.as_seen(image, pixel_range=pixel_range)))
+    is_torch = hasattr(image, "detach")
+    if is_torch:
+        image = image.detach().cpu()
+        image = image.float() if image.is_floating_point() else image  # NumPy has no bfloat16.
+    array = np.asarray(image)
+    if array.dtype.kind not in "buif" or array.ndim not in (2, 3) or not array.size:
+        found = f"{array.dtype} {list(array.shape)}" if array.ndim else f"a {type(image).__name__}"
+        raise Unusable(
+            f"has {found} for its image. An image is a Pillow image, an array or tensor of 2 or 3 axes, a"
+            f" path, or a file's bytes. {_FORM}"
+        )
+    # A copy, since a data set may fill the same buffer again.
+    return np.array(_eight_bits(_channels_last(array, is_torch), pixel_range), order="C")
+
+
+def _channels_last(array: np.ndarray, is_torch: bool) -> np.ndarray:
+    if array.ndim == 2:
+        return array[..., None]
+    first, middle, last = array.shape
+    is_first = not last <= 4 < first if is_torch else first in (1, 3) and last > 4
+    if not is_torch and not is_first and last > 4 and 2 * first < min(middle, last):
+        raise Unusable(
+            f"has an image of shape {list(array.shape)}, which seems to have its channels first. Give arrays"
+            " as [height, width, channels]"
+        )
+    return array.transpose(1, 2, 0) if is_first else array
+
+
+def _eight_bits(array: np.ndarray, pixel_range: depth.PixelRange | None) -> np.ndarray:
+    """By type alone, so that one image is never scaled differently from the next."""
+    if array.dtype == np.uint8:
+        return array
+    if pixel_range:
+        return depth.to_eight_bits(array, pixel_range)
+    low, high, kind = array.min(), array.max(), array.dtype.kind
+    if kind == "b" or (kind == "f" and -_SLACK <= low <= high <= 1 + _SLACK):
+        return depth.to_eight_bits(array, (0, 1))
+    if kind == "i" and array.itemsize >= 4 and 0 <= low <= high <= 255:  # As Python's own integers become.
+        return array.astype(np.uint8)
+    cure = "Give uint8, or floats from 0 to 1, or set data.pixel_range to the values of black and white"
+    if kind == "f" and low < 0:
+        cure = f"If it is normalised, leave that out: preprocess.mean and preprocess.std do it later. {cure}"
+    raise Unusable(f"has a {array.dtype} image that runs from {low:g} to {high:g}. {cure}")

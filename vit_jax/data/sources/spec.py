@@ -1,0 +1,157 @@
+"""The `data.*` keys, and how `data.source` chooses a source."""
+
+import dataclasses
+import difflib
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from vit_jax import storage
+from vit_jax.components import Between, Count, Kind, Section, Unavailable, is_external, narrow, section
+from vit_jax.data import listing
+from vit_jax.data.preprocessing import check_pixel_range
+from vit_jax.data.sources import arrays, folders, tables
+from vit_jax.data.sources.base import BuiltIn, Reader, Request
+from vit_jax.data.sources.packed import inventory
+from vit_jax.data.sources.tfds import tfds_source
+from vit_jax.data.splits import Source
+from vit_jax.data.users_code import blamed
+from vit_jax.errors import UserError
+
+_KINDS = "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, synthetic, or module:Name"
+
+
+class AnyPath(BuiltIn):
+    """A path whose text does not say what it holds. It is opened only if no other source recognises it."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Config(folders.Folder.Config, tfds_source.Tfds.Config, inventory.Packed.Config):
+        pass
+
+    @classmethod
+    def recognises(cls, request: Request) -> bool:
+        return True
+
+    def open(self, request: Request) -> Source:
+        name, others = request.name, [file.path for file in request.listed[1]]
+        if not name:
+            raise UserError(f"No data was given. Set data.source to {_KINDS}.")
+        if any(os.path.basename(other) == "prepared_from.json" for other in others):
+            raise UserError(
+                f"{name} is not finished. Rerun the `vit-jax data prepare` command that began it."
+            )
+        if arrays_inside := [other for other in others if other.endswith(".npz")]:
+            raise UserError(f"{name} holds no images. Give a file in it as the source: {arrays_inside[0]}.")
+        if request.is_folder:
+            raise listing.no_images(name)
+        if not request.is_file:
+            raise UserError(
+                f"The data source {name} does not exist.{_suggestion(name)} A source is {_KINDS}."
+            )
+        if request.path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+            raise UserError(f"{name} is a spreadsheet. Save it as CSV, and give that as the source.")
+        raise UserError(f"{name} is not a kind of data source. A source is {_KINDS}.")
+
+
+def _suggestion(name: str) -> str:
+    parent = os.path.dirname(name.rstrip("/"))
+    nearby = ["digits", "synthetic"]
+    if not storage.is_remote(name) and os.access(parent or ".", os.R_OK) and os.path.isdir(parent or "."):
+        nearby += [os.path.join(parent, entry) for entry in os.listdir(parent or ".")]
+    by_base = {os.path.basename(entry): entry for entry in nearby}
+    if close := difflib.get_close_matches(os.path.basename(name.rstrip("/")), by_base, n=1, cutoff=0.75):
+        return f" Did you mean {by_base[close[0]]}?"
+    return f" Did you mean tfds:{name}?" if re.fullmatch(r"\w+", name) else ""
+
+
+class _Sources(Kind):
+    def chosen(self, value: Any) -> tuple[str, ...]:
+        text = str(value)
+        for name, reader in self.built_in.items():
+            if reader.is_named_by(text):
+                return (name,)
+        return (text,) if is_external(text) and not text.startswith("hf:") else ("path",)
+
+    def find(self, name: str) -> Any:
+        if is_external(name) and os.path.lexists(name):  # Such as photos:v2.
+            return AnyPath
+        try:
+            return super().find(name)
+        except Unavailable as error:
+            if not isinstance(error.__context__, ModuleNotFoundError) or error.__cause__:
+                raise
+            raise Unavailable(f"{error} Nor does a file or folder {name} exist.") from None
+
+    def objection(self, component: Any) -> str | None:
+        if objection := super().objection(component):
+            return objection
+        return (
+            "must define splits"
+            if (component.splits, component.open) == (Reader.splits, Reader.open)
+            else None
+        )
+
+
+# The first that recognises a source opens it.
+SOURCES = _Sources(
+    "data.source",
+    dict(
+        synthetic=arrays.Synthetic,
+        digits=arrays.Digits,
+        tfds=tfds_source.Tfds,
+        packed=inventory.Packed,
+        folder=folders.Folder,
+        npz=arrays.Npz,
+        table=tables.TableFile,
+        path=AnyPath,
+    ),
+    Reader,
+)
+
+
+def is_path(source: str) -> bool:
+    """Whether a value of `data.source` stands for a file or a folder."""
+    reader = SOURCES.find(*SOURCES.chosen(source))
+    return issubclass(reader, BuiltIn) and reader.is_at_path(source)
+
+
+@section(
+    SOURCES,
+    positional="source data_dir train_split validation_split test_split label_key fraction holdout exclude"
+    " skip_unreadable num_classes num_examples channels multi_label max_labels shuffle_buffer shuffle"
+    " image_key image_dir split_key label_separator unlabelled layout pixel_range",
+)
+class SourceSpec(Section):
+    source: str = "synthetic"
+    # Which of the source's splits play each role, in TFDS's slicing syntax. None finds it by name.
+    train_split: str | None = None
+    validation_split: str | None = None
+    test_split: str | None = None
+    fraction: float = 1.0  # A fixed random share of the training split.
+    holdout: float = 0.1  # The share held out of training when a validation split has to be made.
+    exclude: str | None = None  # A list of training examples to leave out, from `vit-jax data dedup`.
+    # What `synthetic` generates, and what planning assumes without opening the source.
+    num_classes: Annotated[int, Between(0)] | None = None
+    num_examples: Count | None = None
+    channels: Count | None = None  # None keeps an array's own; photos are RGB.
+    multi_label: bool | None = None
+    shuffle: Literal["auto", "full", "blocks"] = "auto"  # Blocks of neighbours are for large ArrayRecord.
+    pixel_range: tuple[float, ...] | None = None  # Black and white, beyond 8 bits. None measures them.
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fraction <= 1:
+            raise UserError(f"data.fraction must be above 0 and at most 1, but is {self.fraction}.")
+        if not 0 <= self.holdout < 1:
+            raise UserError(f"data.holdout must be at least 0 and below 1, but is {self.holdout}.")
+        super().__post_init__()
+        if self.label_separator == "":
+            raise UserError('data.label_separator is empty. Give some text, "space" or "none".')
+        check_pixel_range(self.pixel_range)
+
+    def reader_for(self, request: Request) -> Reader:
+        """Among the built-ins, what is on the disk decides: a folder may be called photos.csv."""
+        ((_, reader, _),) = self.chosen()
+        if issubclass(reader, BuiltIn):
+            reader = next(each for each in SOURCES.built_in.values() if each.recognises(request))
+        with blamed(f"The source {self.source}", reader):
+            return reader(narrow(reader.Config, self), self)
