@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from vit_jax import data, inference, logs, outputs, storage, weights, workdirs
+from vit_jax import configs, data, inference, logs, outputs, storage, weights, workdirs
 from vit_jax.data import sources
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import RunFailed, UserError
@@ -29,16 +29,26 @@ from vit_jax.training.state import TrainState
 log = logging.getLogger(__name__)
 
 
-def train(config: Any, workdir: storage.PathLike, *, overwrite: bool = False) -> dict[str, Any]:
+def train(
+    config: Any, workdir: storage.PathLike, *, data: Any = None, overwrite: bool = False
+) -> dict[str, Any]:
     """Runs `config` (a ConfigDict or a config's name) to its end, and returns what summary.json holds.
 
     A workdir with checkpoints is resumed, and a finished one is left as it is. Files in the way that no
     run of ours wrote are replaced only with `overwrite`.
+
+    `data` takes the place of `data.source`. It maps "train", "validation" and "test" to anything with
+    `__len__` and `__getitem__` that gives `(image, label)` or `{"image": ..., "label": ...}`.
     """
     logs.show()
+    if data is not None:
+        config = configs.load_config(config, {"data.source": sources.FROM_PYTHON})
     recipe, folder = read_recipe(config), storage.as_path(workdir)
     if not recipe.data.source:  # Said before any weights are downloaded.
-        raise UserError("This config needs your data: pass --config.data.source=FOLDER, or tfds:NAME.")
+        raise UserError(
+            "This config needs your data: pass --config.data.source=FOLDER, or tfds:NAME."
+            " In Python, data= works too."
+        )
     compilation.enable_cache()
     hosts.check_same({**resume.flat(recipe.values), **description.versions(), "workdir": str(folder)})
     mesh = sharding.create_mesh(recipe.mesh)
@@ -49,7 +59,7 @@ def train(config: Any, workdir: storage.PathLike, *, overwrite: bool = False) ->
             hosts.on_lead(lambda: in_the_way.extend(workdirs.check(folder, overwrite=overwrite)))
             hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
             hosts.check_shared(folder)
-            return _run(recipe, folder, mesh, in_the_way)
+            return _run(recipe, folder, mesh, in_the_way, data)
     except Exception as error:  # Libraries that write, such as the profiler, have types of their own.
         if isinstance(error, RunFailed) or not storage.is_disk_full(error):
             raise
@@ -66,7 +76,7 @@ def has_same_data(config: Any, workdir: storage.Path) -> bool:
 
 
 def _run(
-    recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh, in_the_way: list[storage.Path]
+    recipe: Recipe, workdir: storage.Path, mesh: jax.sharding.Mesh, in_the_way: list[storage.Path], given: Any
 ) -> dict[str, Any]:
     stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
@@ -80,7 +90,7 @@ def _run(
     base_model = ModelSpec.from_dict(inherited["model"]) if inherited else None
     base_preprocessing = Preprocessing.from_dict(inherited["preprocessing"]) if inherited else None
 
-    source = _open_source(recipe, base_preprocessing, stored)
+    source = _open_source(recipe, base_preprocessing, stored, given)
     recipe = _with_chosen_loss(recipe, source, stored)
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
     finished = stored and hosts.on_lead(lambda: _finished(workdir, stored["step"]))
@@ -157,9 +167,11 @@ def _inheritance(pretrained: weights.Weights) -> dict[str, Any]:
 
 
 def _open_source(
-    recipe: Recipe, inherited: Preprocessing | None, stored: dict[str, Any] | None
+    recipe: Recipe, inherited: Preprocessing | None, stored: dict[str, Any] | None, given: Any = None
 ) -> data.Source:
     spec = recipe.data
+    if stored and stored["config"]["data"]["source"] == sources.FROM_PYTHON:
+        spec = spec.replace(source=sources.FROM_PYTHON)  # Never the config's own source.
     if inherited and spec.channels is None:
         spec = dataclasses.replace(spec, channels=inherited.channels)
     reopen = stored and functools.partial(sources.reopen_source, fingerprint=stored["data"]["fingerprint"])
@@ -169,6 +181,7 @@ def _open_source(
         need_validation=recipe.need_validation,
         need_labels=objective_class(recipe.objective.name).needs_labels,
         verify=not stored,
+        data=given,
     )
     if "train" not in source.splits:
         raise UserError(

@@ -8,9 +8,8 @@ from PIL import Image
 
 from tests.data.samples import encoded, evaluate, open_source, photo, take_batches, write_photos
 from vit_jax import UserError, data
-from vit_jax.data import Augmentation, order, sources
+from vit_jax.data import Augmentation, order
 from vit_jax.data.pipeline import train_input
-from vit_jax.data.sources import indexed
 
 PIXELS = np.stack([photo(seed, 16, 16) for seed in range(20)])
 LABELS = np.arange(20) % 3
@@ -21,7 +20,7 @@ SMALL = data.Preprocessing((16, 16))
 def opened(given, need_labels=True, **keys):
     spec = data.SourceSpec(**{"holdout": 0, **keys})
     splits = given if isinstance(given, dict) else {"train": given}
-    return sources.with_roles(indexed.open_splits(spec, splits, need_labels), spec)
+    return data.open_source(spec, data=splits, need_labels=need_labels)
 
 
 def with_labels(labels, **keys):
@@ -121,10 +120,10 @@ def test_labels_may_be_missing_where_they_are_not_needed():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ([(PIXELS[0] / 127.5 - 1, 0)], r"train\[0\] has a float64 image that runs from -.*normalised"),
+        ([(PIXELS[0] / 127.5 - 1, 0)], r"train\[0\] has an image of float64 that runs from -.*normalised"),
         ([(PIXELS[0] * 1.0, 0)], "data.pixel_range"),
         ([(np.zeros((5, 16, 16), np.uint8), 0)], "channels first"),
-        ([(0, PIXELS[0])], "has a int for its image"),
+        ([(0, PIXELS[0])], "has an image of type int"),
         ([(*PAIRS[0], "path")], "has 3 parts"),
         ([{"picture": PIXELS[0]}], "has the keys 'picture'"),
         ([("absent.png", 0)], r"train\[0\], absent.png, does not exist"),
@@ -137,6 +136,7 @@ def test_labels_may_be_missing_where_they_are_not_needed():
         (iter(PAIRS), "make it a list"),
         ("photos/", "name it in data.source"),
         ([], "is empty"),
+        (Large(2**63 - 1), "seems endless"),
         ({"trian": PAIRS}, "Did you mean 'train'"),
         (Large(classes=["a", "b"]), "not among the data set's 2 classes"),
     ],

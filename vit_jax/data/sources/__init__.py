@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ import numpy as np
 from vit_jax import storage
 from vit_jax.data import roles
 from vit_jax.data.sources import audit
-from vit_jax.data.sources.base import Request
+from vit_jax.data.sources.base import FromPython, Request
 from vit_jax.data.sources.spec import SourceSpec
 from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source, Split, as_array
 from vit_jax.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
 
+FROM_PYTHON = FromPython.word
 HOLDOUT = "holdout"  # As data.test_split: the examples that a plain run would hold out to validate on.
 _SLICE = re.compile(r"(?P<name>.+?)\[(?P<start>-?[\d.]+%|-?\d+)?:(?P<stop>-?[\d.]+%|-?\d+)?\]")
 
@@ -30,14 +31,17 @@ def open_source(
     need_validation: bool = False,
     need_labels: bool = True,
     verify: bool = True,
+    data: Mapping[str, Any] | None = None,
 ) -> Source:
     """Opens `spec.source`, without decoding anything but for the scan of image files.
 
     A validation split is held out of the training data if there is none and `need_validation` asks for
     one, or if a labelled source has nothing else to evaluate on; `spec.holdout = 0` turns the latter off.
-    `verify=False` skips the scan. Only `synthetic` reads `image_size`.
+    `verify=False` skips the scan. Only `synthetic` reads `image_size`. `data` holds splits to open in
+    place of `spec.source`, as `vit_jax.train` takes them.
     """
-    request = Request(spec.source, image_size, need_labels, verify)
+    spec = spec if data is None else spec.replace(source=FROM_PYTHON)
+    request = Request(spec.source, image_size, need_labels, verify, data)
     source = _without_holdout(spec).reader_for(request).open(request)
     return with_roles(source, spec, need_validation=need_validation)
 

@@ -11,6 +11,7 @@ from vit_jax.data import listing
 from vit_jax.data.sources import indexed
 from vit_jax.data.splits import Source
 from vit_jax.data.users_code import blamed
+from vit_jax.errors import UserError
 
 # Keys that several built-in sources have.
 Layout = Literal["auto", "plain"]  # "plain" takes the names of folders and columns literally.
@@ -25,6 +26,7 @@ class Request:
     image_size: tuple[int, int]
     need_labels: bool
     verify: bool
+    data: Mapping[str, Any] | None = None  # Splits that the calling program gives.
 
     @functools.cached_property
     def path(self) -> storage.Path:
@@ -101,3 +103,18 @@ class Named(BuiltIn):
     @classmethod
     def is_at_path(cls, text: str) -> bool:
         return False
+
+
+class FromPython(Named):
+    """What a run records as its source when it is given `data=`, so that no other is taken for it."""
+
+    word = "<python>"
+
+    def open(self, request: Request) -> Source:
+        if request.data is None:
+            raise UserError(
+                "This run's data was given in Python, and is not stored with it. Go on with"
+                " vit_jax.train(config, workdir, data=...) and the same data. To train on a source"
+                " instead, set data.source and use a new workdir."
+            )
+        return indexed.open_splits(self.spec, request.data, request.need_labels)

@@ -11,7 +11,7 @@ from vit_jax.components import Between, Count, Kind, Section, Unavailable, is_ex
 from vit_jax.data import listing
 from vit_jax.data.preprocessing import check_pixel_range
 from vit_jax.data.sources import arrays, folders, tables
-from vit_jax.data.sources.base import BuiltIn, Reader, Request
+from vit_jax.data.sources.base import BuiltIn, FromPython, Reader, Request
 from vit_jax.data.sources.packed import inventory
 from vit_jax.data.sources.tfds import tfds_source
 from vit_jax.data.splits import Source
@@ -98,6 +98,7 @@ SOURCES = _Sources(
     dict(
         synthetic=arrays.Synthetic,
         digits=arrays.Digits,
+        python=FromPython,
         tfds=tfds_source.Tfds,
         packed=inventory.Packed,
         folder=folders.Folder,

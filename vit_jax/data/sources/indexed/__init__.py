@@ -51,7 +51,7 @@ def _checked(spec: Section, given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise UserError(
             f'The data of {spec.source} must be a dict of splits, such as {{"train": ..., "test": ...}},'
-            f" but is a {type(given).__name__}."
+            f" but its type is {type(given).__name__}."
         )
     named, splits = roles.named(spec), {str(name): x for name, x in given.items() if x is not None}
     if stray := [name for name in splits if not roles.role_of(name) and name.casefold() not in named]:

@@ -49,6 +49,10 @@ class Items:
             self.count = self.call(lambda: len(given))
         if not self.count:
             raise UserError(f"The {split} split is empty.")
+        if self.count >= 2**31:  # As after Grain's repeat().
+            raise UserError(
+                f"The {split} split seems endless. Give each example once; training repeats them."
+            )
 
     def call(self, function: Callable[[], Result]) -> Result:
         return _reading_thread().submit(function).result()
@@ -87,8 +91,8 @@ def _check_indexable(split: str, given: Any) -> None:
     else:
         return
     raise UserError(
-        f"The {split} split must give one example for each index, through __len__ and __getitem__, but is a"
-        f" {type(given).__name__}. {cure}"
+        f"The {split} split must give one example for each index, through __len__ and __getitem__, but its"
+        f" type is {type(given).__name__}. {cure}"
     )
 
 
@@ -124,9 +128,9 @@ def _content(image: Any, pixel_range: depth.PixelRange | None) -> Content:
         image = image.float() if image.is_floating_point() else image  # NumPy has no bfloat16.
     array = np.asarray(image)
     if array.dtype.kind not in "buif" or array.ndim not in (2, 3) or not array.size:
-        found = f"{array.dtype} {list(array.shape)}" if array.ndim else f"a {type(image).__name__}"
+        found = f"{array.dtype} {list(array.shape)}" if array.ndim else type(image).__name__
         raise Unusable(
-            f"has {found} for its image. An image is a Pillow image, an array or tensor of 2 or 3 axes, a"
+            f"has an image of type {found}. An image is a Pillow image, an array or tensor of 2 or 3 axes, a"
             f" path, or a file's bytes. {_FORM}"
         )
     # A copy, since a data set may fill the same buffer again.
@@ -160,4 +164,4 @@ def _eight_bits(array: np.ndarray, pixel_range: depth.PixelRange | None) -> np.n
     cure = "Give uint8, or floats from 0 to 1, or set data.pixel_range to the values of black and white"
     if kind == "f" and low < 0:
         cure = f"If it is normalised, leave that out: preprocess.mean and preprocess.std do it later. {cure}"
-    raise Unusable(f"has a {array.dtype} image that runs from {low:g} to {high:g}. {cure}")
+    raise Unusable(f"has an image of {array.dtype} that runs from {low:g} to {high:g}. {cure}")
