@@ -1,6 +1,7 @@
 """Works out what a folder of photos means: which folders are splits, and which are classes."""
 
 import collections
+import dataclasses
 import logging
 from collections.abc import Collection, Sequence
 
@@ -220,7 +221,9 @@ def _ignoring(stray: Sequence[listing.File], where: str) -> str:
 
 
 class Folder(BuiltIn):
-    Config = tables.TableFile.Config  # A folder may hold tables.
+    @dataclasses.dataclass(frozen=True)
+    class Config(tables.TableFile.Config):
+        """A folder may hold tables."""
 
     @classmethod
     def recognises(cls, request: Request) -> bool:
