@@ -29,10 +29,18 @@ LAYERS = [
 ]
 
 
-def imports():
+def running(node):
+    """A module's nodes, without those that only a type checker reads."""
+    yield node
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from running(child)
+
+
+def imports(walk=ast.walk):
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if layer != "__init__" else ():
+        for node in walk(ast.parse(path.read_text())) if layer != "__init__" else ():
             if isinstance(node, ast.Import):
                 yield from ((path, layer, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -54,7 +62,7 @@ def test_no_modules_import_each_other():
         return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
 
     modules, graph = set(map(name_of, PACKAGE.rglob("*.py"))), collections.defaultdict(set)
-    for path, _, name in imports():
+    for path, _, name in imports(running):
         if (target := name if name in modules else name.rpartition(".")[0]) in modules:
             graph[name_of(path)].add(target)
     assert len(graph) > 200

@@ -94,7 +94,7 @@ def test_every_printed_command_parses():
         "Run `vit-jax build cifar10`.",
         "Run `vit-jax data build cifar10`.",
         "vit-jax data prepare photos --output=x",
-        "Run `vit-jax data check photos --config.data.holdout=0`.",
+        "Run `vit-jax report runs/a --config.data.holdout=0`.",
         "Run `vit-jax data download cifar10 --file_format=zip`.",
     ],
 )

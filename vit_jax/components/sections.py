@@ -84,6 +84,13 @@ class Section(metaclass=_Choosing):
         """The components of one kind, or of all, each with its `Config`."""
         return [choice for each in ([kind] if kind else self.KINDS) for choice in self._chosen[each]]
 
+    def declared_keys(self) -> list[str]:
+        """The section's own keys, and all those of the chosen components."""
+        return [
+            *self.COMMON,
+            *(name for choice in self.chosen() for name in keys.keys_of(type(choice.config))),
+        ]
+
     def used_keys(self) -> list[str]:
         """A component's `unused_keys(config)`, if it has one, names keys that its other settings turn off."""
         used = list(self.COMMON)
@@ -155,7 +162,8 @@ def _extended(general: Any, chosen: tuple[tuple[Kind, str, Any], ...]) -> Any:
     fields: dict[str, tuple[Any, Any]] = {}
     for kind, name, component in chosen:
         for key, declaration in keys.declared(kind.config_class(component)).items():
-            is_ours = key in general.COMMON or (hasattr(general, key) and key not in keys.declared(general))
+            member = getattr(general, key, None)
+            is_ours = key in general.COMMON or callable(member) or isinstance(member, property)
             if is_ours or fields.setdefault(key, declaration) != declaration:
                 raise Unavailable(
                     f"{name} has a key {key}, but {general._prefix()}{key} already means something else."

@@ -14,7 +14,7 @@ from vit_jax.components.keys import as_tuples
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec, Role, model_spec
-from vit_jax.objectives import ObjectiveSpec, objective_class
+from vit_jax.objectives import Objective, ObjectiveSpec, objective_class
 from vit_jax.objectives.supervised import Unchosen
 from vit_jax.settings import schema
 from vit_jax.settings.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
@@ -76,11 +76,17 @@ class Recipe:
         """
         sections = {name: getattr(self, name) for name in configs.SECTIONS}
         sections["model"] = model or (self.model() if self.model_name else None)
+        makes_views = objective_class(self.objective.name).views is not Objective.views
+        also_read = {
+            "augment": self.augment.declared_keys() if makes_views else [],  # They may turn any operation on.
+            "data": ["data_dir", "skip_unreadable"] if self.evaluators.fewshot_source else [],
+            "model": ["name"],
+        }
         unused: dict[str, str] = {}
         for prefix, section in sections.items():
             if isinstance(section, Section):
-                used, choice = section.used_keys(), section.describe_choice()
-                unused |= {f"{prefix}.{k}": choice for k in self.values[prefix] if k not in (*used, "name")}
+                used, choice = [*section.used_keys(), *also_read.get(prefix, ())], section.describe_choice()
+                unused |= {f"{prefix}.{key}": choice for key in self.values[prefix] if key not in used}
         return unused
 
     def warn_of_unused_keys(self, model: ModelSpec | None = None) -> None:

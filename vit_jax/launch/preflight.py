@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from vit_jax import storage
-from vit_jax.components import is_external
 from vit_jax.errors import UserError
 from vit_jax.launch import bundle
 from vit_jax.launch.request import Job, Request
@@ -19,7 +18,6 @@ log = logging.getLogger(__name__)
 _WANDB = "wandb==0.32.0"  # Not in constraints.txt, all of which every worker installs.
 _SOURCE_KEYS = ("data.source", "evaluators.fewshot_source")
 _PATH_KEYS = (*_SOURCE_KEYS, "data.data_dir", "data.exclude", "init_from")
-_BUILT_IN_SOURCES = ("synthetic", "digits")
 
 
 def check(request: Request) -> Request:
@@ -103,7 +101,7 @@ def check_workdir(job: Job) -> None:
 
 def check_paths(job: Job, runs: Iterable[Any]) -> None:
     """A path on this machine means nothing on a worker."""
-    from vit_jax.settings import schema
+    from vit_jax.data.sources.spec import is_path
 
     shipped = list(bundle.included(job))
     if data_dir := job.env.get("TFDS_DATA_DIR"):
@@ -116,12 +114,10 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
             value = run[key]
             if not value or (key == "evaluators.fewshot_source" and not run["evaluators.fewshot"]):
                 continue
-            if key in _SOURCE_KEYS and value in schema.components_of(run) and is_external(value):
-                continue
             if key in _SOURCE_KEYS and value.startswith("tfds:"):
                 if not run["data.data_dir"] and not data_dir:
                     unprepared.add(value.removeprefix("tfds:"))
-            elif not (value in _BUILT_IN_SOURCES if key in _SOURCE_KEYS else _is_on_the_hub(key, value)):
+            elif is_path(value) if key in _SOURCE_KEYS else not _is_on_the_hub(key, value):
                 _check_path(key, _without_choices(value) if key == "init_from" else value, job, shipped)
     if unprepared:
         raise _not_prepared(sorted(unprepared), job)

@@ -1,5 +1,6 @@
 """What a model is (`ModelSpec`), apart from how it is run (`Execution`); and the built-in families' names."""
 
+import functools
 import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -49,7 +50,7 @@ class ModelSpec(Section):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """What the family's `Config` works out from its keys, such as `stride`."""
+            """What the family's `Config` has beside its keys, so that a layer takes either of the two."""
             if name.startswith("_"):
                 raise AttributeError(name)
             return getattr(self.chosen()[0].config, name)
@@ -66,6 +67,15 @@ class ModelSpec(Section):
     @property
     def has_batch_norm(self) -> bool:
         return self.backbone.has_batch_statistics((224, 224, 3))
+
+    @functools.cached_property
+    def stride(self) -> int:
+        """Pixels along one side of a cell of the feature grid, in the built-in families."""
+        return self.chosen()[0].config.stride
+
+    def grid(self, image_size: tuple[int, int]) -> Any:
+        """Rows and columns of the feature grid, if the backbone has one."""
+        return self.backbone.feature_grid((*image_size, 3))
 
     def unseen_edge(self, image_size: tuple[int, int]) -> tuple[int, int]:
         return self.backbone.unseen_edge(image_size)

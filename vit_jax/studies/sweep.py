@@ -11,6 +11,7 @@ import jax
 
 from vit_jax import configs, experiment, logs, outputs, storage, workdirs
 from vit_jax.components import is_external
+from vit_jax.data.sources.spec import is_path
 from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.objectives import objective_class
@@ -210,8 +211,7 @@ def _check_runnable(trials: Sequence[Trial]) -> None:
             data, fsdp, _ = recipe.mesh.shape(jax.device_count())
             recipe.microbatches(data * fsdp)
             source = recipe.data.source
-            is_path = source not in ("digits", "synthetic") and not source.startswith("tfds:")
-            if is_path and not storage.as_path(source).exists():
+            if is_path(source) and not storage.as_path(source).exists():
                 raise UserError(f"The data source {source} does not exist.")
 
 
