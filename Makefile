@@ -4,19 +4,35 @@ BIN := .venv/bin
 GCLOUD := .cache/gcloud
 INSTALL := $(BIN)/pip install --quiet --constraint vit_jax/launch/constraints.txt
 PYTEST := $(BIN)/pytest -q -rfEs -n 2 --dist loadfile
+# Paths, not a marker: collecting the whole suite would take a third of the time.
+QUICK := \
+	$(addprefix tests/configs/test_,numbers.py recipes.py references.py sweep_format.py) \
+	$(addprefix tests/data/test_,device.py tables.py) \
+	$(addprefix tests/evaluation/test_,classes.py ranking.py) \
+	tests/models/test_transformers.py::test_matches_the_equations \
+	tests/objectives/test_formulas.py \
+	$(addprefix tests/training/test_,format.py optimizers.py) \
+	tests/weights/test_google.py
 
-.PHONY: quickstart test test-all tpu-compiler lint clean
+.PHONY: quickstart test test-quick test-all bytecode tpu-compiler lint clean
 
 quickstart: .venv/.installed
 	$(BIN)/vit-jax train --config=quickstart --workdir=runs/quickstart
 	@echo "(Run 'source .venv/bin/activate' first, to put vit-jax on your PATH.)"
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev bytecode
 	@$(MAKE) --no-print-directory tpu-compiler || echo "WARNING: libtpu did not install, so the TPU compiler's tests are SKIPPED."
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/.installed-dev tpu-compiler $(GCLOUD)/bin/gcloud
+test-quick: .venv/.installed-dev
+	$(PYTEST) -m "not slow" $(QUICK)
+
+test-all: .venv/.installed-dev bytecode tpu-compiler $(GCLOUD)/bin/gcloud
 	$(PYTEST)
+
+# Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package again.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q vit_jax
 
 # libtpu is built for x86 Linux alone.
 tpu-compiler: $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv/.installed-tpu)
