@@ -4,7 +4,6 @@ import importlib.util
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests import wheel
 from tests.data import packs
 from tests.runs import TINY
 from tests.trees import randomised
@@ -59,18 +59,7 @@ def test_links_lead_somewhere():
 
 def install(source, folder):
     """Runs commands with only that copy of vit-jax, and this environment's other packages."""
-    site = folder / "site"
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-index",
-    ]
-    subprocess.run([*pip, f"--target={site}", source], check=True)
+    site = wheel.install(source, folder / "site")
     env = {**os.environ, "PYTHONPATH": str(site), "VIT_JAX_LAUNCHES": str(folder / "launches")}
     where = [sys.executable, "-c", "import vit_jax.configs as c; print(c.__file__)"]
     assert subprocess.check_output(where, cwd=folder, env=env, text=True).startswith(str(site))
@@ -88,12 +77,7 @@ def install(source, folder):
 
 @pytest.fixture
 def source(tmp_path):
-    """A copy, since building leaves files behind."""
-    copy = tmp_path / "source"
-    shutil.copytree(ROOT / "vit_jax", copy / "vit_jax", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, copy)
-    return copy
+    return wheel.copy_source(tmp_path / "source")
 
 
 def small(command):
@@ -106,10 +90,7 @@ def small(command):
 
 @pytest.mark.slow
 def test_the_commands_run_from_a_wheel(source, tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
-    )
-    run = install(next(source.glob("dist/*.whl")), tmp_path)
+    run = install(wheel.build_wheel(source), tmp_path)
     spec = ModelSpec(width=16, depth=1, mlp_dim=16, num_heads=2, patch_size=4)
     shapes = jax.eval_shape(Classifier(spec, 3).init, jax.random.key(0), np.zeros((1, 8, 8, 3)))
     weights.export(

@@ -116,6 +116,22 @@ class Taught(Supervised):
         return loss, super().loss(params, state, examples, step)[1]
 
 
+class TwoSizes(Supervised):
+    @property
+    def views(self):
+        return self.task.augmentation, self.task.augmentation.replace(crop="inception", size=12)
+
+    def prepare(self, batch, key):
+        return [Supervised.prepare(self, {**batch, "views": (view,)}, key) for view in batch["views"]]
+
+    def loss(self, params, state, examples, step):
+        small, large = (Supervised.loss(self, params, state, view, step) for view in examples)
+        sides = {
+            f"side_{index}": jnp.float32(x["own"]["pixels"].shape[1]) for index, x in enumerate(examples)
+        }
+        return small[0] + large[0], small[1]._replace(metrics=sides)
+
+
 class Undecorated(Supervised):
     class Config(Supervised.Config):
         gamma: float = 2.0

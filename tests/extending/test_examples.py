@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from tests.wheel import ROOT, copy_source, install_wheel
 
 from tests.runs import TINY, rows
+from tests.wheel import ROOT, build_wheel, copy_source, install
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 NAMED = re.compile(r"--config\.[\w.]+=[^\s\"]+")
@@ -24,7 +24,7 @@ def test_an_example_is_short_and_the_manual_shows_it(path):
 
 
 def test_the_examples_run_against_the_wheel(tmp_path):
-    site = install_wheel(copy_source(tmp_path / "source"), tmp_path / "site")
+    site = install(build_wheel(copy_source(tmp_path / "source")), tmp_path / "site")
     folder = Path(shutil.copytree(ROOT / "examples", tmp_path / "project"))
 
     def run(*command):

@@ -186,6 +186,13 @@ def test_an_objectives_state_passes_through_microbatches(microbatch_size):
     assert int(state.objective["seen"]) == 16
 
 
+def test_each_view_has_its_own_size(tmp_path):
+    summary = vit_jax.train(
+        tiny({"objective.name": f"{MINE}:TwoSizes", "evaluators.classify": False}), tmp_path
+    )
+    assert (summary["train/side_0"], summary["train/side_1"]) == (8, 12)
+
+
 def test_multipliers_freezing_and_clipping_apply_to_any_optimizer():
     keys = {"name": f"{MINE}:plain", "gain": "0.5", "clip_norm": 0.01, "freeze": "stem", "learning_rate": 2.0}
     keys |= {"rate_multipliers": "head=10,bias=0.5,narrow=0"}

@@ -11,6 +11,7 @@ import pytest
 
 from tests.launch.cloud import CHECKOUT, STAND_INS
 from tests.runs import tiny_flags
+from tests.wheel import build_wheel, copy_source
 from vit_jax import doctor
 from vit_jax.errors import UserError
 from vit_jax.launch import bundle
@@ -157,13 +158,8 @@ def test_set_up_really_installs_the_tested_versions_and_the_job_runs_on_them(tmp
 
 @pytest.mark.slow
 def test_a_wheel_ships_what_the_checkout_ships(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(CHECKOUT / "vit_jax", source / "vit_jax", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(CHECKOUT / name, source)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
-    (wheel,) = source.glob("dist/*.whl")
-    zipfile.ZipFile(wheel).extractall(site)
+    source, site = copy_source(tmp_path / "source"), tmp_path / "site"
+    zipfile.ZipFile(build_wheel(source)).extractall(site)
     flags = ["--config=quickstart", "--workdir=gs://b/run", "--tpu=v6e-8", "--emit=skypilot"]
     command = [sys.executable, "-m", "vit_jax", "launch", *flags, f"--out={tmp_path}/out"]
     (site / "vit_jax/from_the_wheel.txt").touch()
