@@ -15,7 +15,7 @@ model, variables = pretrained.trainable(num_classes=10, image_size=32)
 digits, preprocessing = load_digits(), pretrained.weights.preprocessing
 pixels = (digits.images / 16).repeat(4, axis=1).repeat(4, axis=2)[..., None]
 images = (pixels.repeat(preprocessing.channels, axis=3) - preprocessing.mean) / preprocessing.std
-optimizer = optax.sgd(0.01, momentum=0.9)
+optimizer = optax.adam(3e-4)
 
 
 def loss_of(params, images, labels):
@@ -31,6 +31,6 @@ def step(params, state, images, labels):
 
 
 params, state = variables["params"], optimizer.init(variables["params"])
-for rows in np.random.default_rng(0).integers(len(images), size=(30, 64)):
+for rows in np.random.default_rng(0).integers(len(images), size=(60, 32)):
     params, state, loss = step(params, state, images[rows], digits.target[rows])
     print(f"loss {loss:.4f}")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from vit_jax import storage, weights
+from vit_jax import storage, trees, weights
 from vit_jax.data import depth, images
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError, check_range
@@ -125,11 +125,10 @@ class Model:
         def create() -> Any:
             return module.init(jax.random.key(0), jnp.zeros((1, *size, preprocessing.channels)))
 
-        variables, report = weights.adapt(
-            loaded, jax.eval_shape(create), spec, size, keep_head, loaded.labels
-        )
-        variables["params"] |= jax.jit(lambda: {part: create()["params"][part] for part in report.new})()
-        return module, jax.device_put(variables)
+        variables, _ = weights.adapt(loaded, jax.eval_shape(create), spec, size, keep_head, loaded.labels)
+        given = trees.flatten(variables)
+        new = jax.jit(lambda: {name: x for name, x in trees.flatten(create()).items() if name not in given})()
+        return module, jax.device_put(trees.unflatten(given | new))
 
     def logits(self, pixels: Any) -> np.ndarray:
         """For images that are already resized and normalised: [batch, height, width, channels] floats."""

@@ -1,5 +1,6 @@
 """The contract that every backbone and objective must keep, as one check that your own tests can call."""
 
+import functools
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -173,10 +174,10 @@ def _check_save_and_load(config: Any, learner: Learner, workdir: Path, tolerance
     statistics = stored.get("objective", {}).get("batch_stats", {}).get("backbone", {})
     variables = {"params": stored["params"]["backbone"], "batch_stats": statistics}
     with jax.default_matmul_precision("highest"):
-        wanted = jax.jit(create_backbone(task.model).apply)(
+        wanted = jax.jit(functools.partial(create_backbone(task.model).apply, grid=True))(
             variables, on_device.normalise(pixels, task.preprocessing)
         )
     _require(
         _distance([inference.load(workdir).features(pixels)], [wanted.pooled]) <= tolerance,
-        "vit_jax.load gives other features than the trained backbone.",
+        "vit_jax.load gives other features than the trained backbone does with grid=True.",
     )

@@ -1,7 +1,7 @@
 """Components as a user would write them, some of them wrongly."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -11,8 +11,8 @@ import optax
 
 from vit_jax.components import Between
 from vit_jax.evaluation.evaluator import Evaluator
-from vit_jax.models import Backbone, Features, ViT, layers
-from vit_jax.objectives import Objective, Supervised
+from vit_jax.models import Backbone, Block, Features, ViT, layers
+from vit_jax.objectives import Objective, Siamese, Supervised
 
 TEACHER = {"scale": 1.0}
 
@@ -71,6 +71,44 @@ class Scaled(ViT):
     def pool(self, z):
         y, z = super().pool(z)
         return self.config.gain * y, z
+
+
+class GatedBlock(Block):
+    @nn.compact
+    def __call__(self, x, keys, path_rate, positions):
+        x = super().__call__(x, keys, path_rate, positions)
+        gate = nn.BatchNorm(name="gate_norm")(x, use_running_average=not self.train).mean(1, keepdims=True)
+        return layers.dropout(x * nn.sigmoid(nn.Dense(1, name="gate")(gate)), self.spec.gate_dropout, keys)
+
+
+class Gated(ViT):
+    @dataclasses.dataclass(frozen=True)
+    class Config(ViT.Config):
+        gate_dropout: float = 0.5
+        cap: float | None = 1.0
+
+    block = GatedBlock
+
+
+class WithFlaxDropout(Net):
+    def drop(self, x, keys):
+        return nn.Dropout(0.5)(x, deterministic=keys is None)
+
+
+class WithoutOptions(Backbone):
+    def __call__(self, images):
+        return Features(images.mean((1, 2)))
+
+
+class Agreeing(Siamese):
+    def compare(self, online, targets, params, step):
+        return -(online[0] * online[1]).sum(-1).mean(), {}
+
+
+class Verbose(Supervised):
+    def loss(self, params, state, examples, step):
+        loss, outcome = super().loss(params, state, examples, step)
+        return loss, outcome._replace(metrics={"each": examples["own"]["labels"]})
 
 
 class Counting(Supervised):
@@ -148,10 +186,10 @@ class Clashing(Supervised):
 
 
 class Demanding(Supervised):
-    @dataclasses.dataclass(frozen=True, kw_only=True)
+    @dataclasses.dataclass(frozen=True)
     class Config(Supervised.Config):
         teacher: str
-        extra: Any = None
+        extra: "OnlyForTypeCheckers" = None  # noqa: F821
 
 
 class Steps(Evaluator):
@@ -173,6 +211,10 @@ class Undirected(Evaluator):
 
 def plain(learning_rate, gain=1):
     return optax.chain(optax.scale(gain), optax.scale_by_learning_rate(learning_rate))
+
+
+def quoted(learning_rate, beta: "Annotated[float, Between(0, 1)]" = 0.9):
+    return optax.sgd(learning_rate, beta)
 
 
 def no_rate(rate):

@@ -51,6 +51,9 @@ def test_the_contract_holds(name):
         ({"model.family": f"{MINE}:Detached"}, "No gradient reaches the backbone"),
         ({"model.family": f"{MINE}:Mistaken"}, "has_batch_statistics gives True, but a trace gives False"),
         ({"objective.name": f"{MINE}:Forgetful"}, "they differ in seen"),
+        ({"model.family": f"{MINE}:WithFlaxDropout"}, r"Use vit_jax\.models\.layers\.dropout"),
+        ({"model.family": f"{MINE}:WithoutOptions"}, r"must take \(images, \*, train"),
+        ({"objective.name": f"{MINE}:Verbose"}, "The metric each must be one number"),
         ({"model.family": f"{MINE}:Bare"}, r"Bare must return Features\(pooled, grid\)"),
     ],
 )

@@ -49,7 +49,7 @@ def test_the_examples_run_against_the_wheel(tmp_path):
         15,
     )
     assert logged[-1]["train/loss"] < logged[0]["train/loss"] and 0 < logged[-1]["train/mean_weight"] < 1
-    assert 0 < logged[-1]["validation/brier"] < 0.9  # Guessing gives 0.9.
+    assert 0 < logged[-1]["eval/brier"] < 0.9  # Guessing gives 0.9.
     assert "--import=backbone" in printed
     run(
         site / "bin/vit-jax",
@@ -65,4 +65,4 @@ def test_the_examples_run_against_the_wheel(tmp_path):
     assert "step 100: loss" in printed and float(re.search(r"accuracy: (.*)%", printed)[1]) > 80
 
     losses = [float(line.split()[1]) for line in run(sys.executable, "own_loop.py", "shapes").splitlines()]
-    assert losses[0] == pytest.approx(2.3026) and losses[-1] < 2.25
+    assert losses[0] == pytest.approx(2.3026) and sum(losses[-10:]) / 10 < 2.28

@@ -6,6 +6,7 @@ import json
 import logging
 import pickle
 import sys
+import types
 
 import pytest
 
@@ -54,6 +55,24 @@ def test_a_config_file_can_assign_a_components_keys_and_refer_to_them(tmp_path):
     assert load_config(tmp_path / "config.json").to_dict() == loaded.to_dict()
 
 
+def test_a_stored_configs_defaults_do_not_outrank_a_components_own(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(configs.as_json(tiny())))
+    loaded = load_config(tmp_path / "config.json", {"optimizer.name": "optax:lars"})
+    assert (loaded.optimizer.trust_coefficient, loaded.optimizer.weight_decay) == (0.001, 0.1)
+    assert (
+        load_config(tmp_path / "config.json", {"optimizer.name": "optax:rmsprop"}).optimizer.momentum is None
+    )
+
+
+def test_a_stored_name_does_not_reach_a_modules_lazy_attributes(monkeypatch):
+    lazy, asked = types.ModuleType("lazy"), []
+    lazy.__getattr__ = asked.append
+    monkeypatch.setitem(sys.modules, "lazy", lazy)
+    with pytest.raises(UserError, match="Unknown name in lazy"):
+        ModelSpec.from_dict({"family": "lazy:submodule"})
+    assert asked == []
+
+
 def test_a_name_sets_only_the_keys_that_a_backbone_inherits_from_it():
     assert model_spec("S/16", family=f"{MINE}:Net").width == 8
     scaled = model_spec("S/16", family=f"{MINE}:Scaled")
@@ -90,6 +109,10 @@ def test_a_spec_with_own_keys_is_an_ordinary_dataclass():
         ({"optimizer.name": f"{MINE}:no_rate"}, "is not a function that takes learning_rate"),
         ({"optimizer.name": f"{MINE}:no_transformation"}, "must return an optax transformation"),
         ({"optimizer.name": "optax:lion", "optimizer.b1": "fast"}, r"optimizer\.b1 must be a number"),
+        ({"optimizer.name": f"{MINE}:quoted", "optimizer.beta": 7}, "beta must be between 0 and 1"),
+        ({"model.family": f"{MINE}:Gated", "model.cap": "None"}, "would leave it at its default, 1.0"),
+        ({"model.gain": 3}, r"once model\.family names it"),
+        ({"model.family": "__main__:Gone"}, "pass --import=MODULE"),
         ({"optimizer.rate_multipliers": "head:10"}, "PATTERN=NUMBER"),
         ({"evaluators.use": "fewshot"}, r"needs evaluators\.fewshot to be set"),
     ],
@@ -105,6 +128,12 @@ def test_a_module_is_found_in_the_current_folder_and_its_fault_is_placed(tmp_pat
     (tmp_path / "faulty.py").write_text("import math\nimport not_installed\n")
     with pytest.raises(UserError, match=r"faulty\.py, line 2: ModuleNotFoundError.*not_installed"):
         tiny({"model.family": "faulty:Net"})
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry != str(tmp_path)])
+    (tmp_path / "beside.py").write_text("STEPS = 7\n")
+    (tmp_path / "own.py").write_text(
+        "import beside\ndef get_config(): return {'total_steps': beside.STEPS}\n"
+    )
+    assert load_config("own.py").total_steps == 7
 
 
 @pytest.mark.parametrize(
@@ -165,6 +194,9 @@ def test_a_sweep_may_range_over_components_and_their_keys():
     found = [(trial.config.objective.get("by"), trial.config.objective.label_smoothing) for trial in trials]
     assert found == [(None, 0.0), (2, 0.25), (3, 0.25)]
     assert len({trial.id for trial in trials}) == 3
+    for pinned, expected in (({"objective.by": "7"}, [None, 7]), ({"objective.name": "supervised"}, [None])):
+        trials = expand(load_config(sweep("benchmark", grid(axes)), pinned))
+        assert [trial.config.objective.get("by") for trial in trials] == expected
 
 
 def test_a_sweep_over_a_key_that_does_not_apply_is_pointed_out(caplog):

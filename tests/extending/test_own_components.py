@@ -1,8 +1,10 @@
 """Users' components in the step, in runs and in every command."""
 
+import dataclasses
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -184,6 +186,58 @@ def test_an_objectives_state_passes_through_microbatches(microbatch_size):
     )
     state, _ = learner.step(learner.init(0), learners.random_batch(learner))
     assert int(state.objective["seen"]) == 16
+
+
+def test_a_changed_default_of_a_backbone_is_refused_on_resume(run, tmp_path, monkeypatch):
+    class Net(mine.Net):
+        @dataclasses.dataclass(frozen=True)
+        class Config(mine.Net.Config):
+            noise: float = 0.5
+
+    monkeypatch.setattr(mine, "Net", Net)
+    with pytest.raises(UserError, match=r"model\.noise: was 0\.0, is now 0\.5"):
+        vit_jax.train(tiny(OWN), interrupted(run, tmp_path))
+
+
+def test_a_vits_subclass_takes_none_of_the_built_in_shortcuts():
+    gated = {"model.family": f"{MINE}:Gated"}
+    with pytest.raises(UserError, match="BatchNorm"):
+        learners.learner({**gated, "microbatch_size": 8})
+    learner = learners.learner({**gated, "optimizer.freeze": "gate_norm"})
+    model, state = learner.objective.model, learners.random_state(learner)
+    images = np.random.default_rng(0).standard_normal((2, 8, 8, 3), np.float32)
+
+    @jax.jit
+    def outputs(params):
+        variables = {"params": params, "batch_stats": jax.tree.map(abs, state.objective["batch_stats"])}
+        trained = [
+            model.apply(variables, images, train=True, keys=keys, mutable=["batch_stats"])[0]
+            for keys in jax.random.split(jax.random.key(0), (2, 2))
+        ]
+        whole = model.apply(variables, images, "pooled", method="outputs")["pooled"]
+        return model.apply(variables, images, method="features")[0], whole, *trained
+
+    short, whole, first, second = outputs(state.params)
+    np.testing.assert_allclose(short, whole, atol=1e-5)
+    assert abs(first - second).max() > 0.01  # Its own dropout has keys.
+    _, outcome, _ = jax.jit(learner.gradients)(state, learners.random_batch(learner))
+    jax.tree.map(np.testing.assert_array_equal, outcome.state, state.objective)  # Its frozen norm stays.
+
+
+def test_a_vits_subclass_starts_from_a_plain_vits_weights(tmp_path):
+    start = Path(__file__).parents[1] / "fixtures/workdir-v1"
+    keys = {"init_from": str(start), "model.family": f"{MINE}:Gated", "optimizer.learning_rate": 0}
+    vit_jax.train(tiny({**keys, "evaluators.classify": False, "total_steps": 1}), tmp_path)
+    plain, trained = vit_jax.load(start), vit_jax.load(tmp_path).weights.params["backbone"]
+    own = plain.trainable(10, family=f"{MINE}:Gated")[1]["params"]["backbone"]
+    for backbone in (trained, own):
+        assert backbone["block_0"].pop("gate")["kernel"].any() and backbone["block_0"].pop("gate_norm")
+        jax.tree.map(np.testing.assert_array_equal, backbone, plain.weights.params["backbone"])
+
+
+def test_a_two_view_method_needs_only_its_comparison():
+    learner = learners.learner({**NET, "objective.name": f"{MINE}:Agreeing"})
+    assert set(learner.abstract_state.params) == {"backbone", "projector"} and learner.lower()
 
 
 def test_each_view_has_its_own_size(tmp_path):

@@ -79,7 +79,10 @@ def _dispatch(argv: list[str]) -> int:
     args.overrides = overrides
     logs.show()
     for module in args.imports:
-        components.import_module(module, f"--import={module}")
+        # As `from module import *` would, for weights whose class was made in a notebook.
+        for found, value in vars(components.import_module(module, f"--import={module}")).items():
+            if isinstance(value, type):
+                vars(sys.modules["__main__"]).setdefault(found, value)
     return command.run(args) or 0
 
 

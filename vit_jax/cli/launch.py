@@ -131,8 +131,10 @@ def _start(args: argparse.Namespace) -> None:
     request, runs = preflight.check_runs(_request(args))
     if not args.emit:
         request.check_for_gcloud()
+    outlook = forecast.make(
+        request, runs
+    )  # First, since tracing the step may import more of the user's code.
     files = bundle.build(request.job, own_code.named_by(runs))
-    outlook = forecast.make(request, runs)
     if not args.dry_run:
         if outlook.summary:
             log.info("%s", outlook.summary)

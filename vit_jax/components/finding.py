@@ -43,11 +43,18 @@ class Kind:
             raise UserError(f"{unknown(self.key, name, self.built_in)} Or name your own, as module:Name.")
         module_name, _, attribute = name.partition(":")
         module = import_module(module_name, f"{self.key}={name}")
-        if not hasattr(module, attribute):
+        # A module's own __getattr__ may import others.
+        component = getattr(module, attribute, None) if _MAY_IMPORT.get() else vars(module).get(attribute)
+        if component is None and module_name == "__main__":
+            raise Unavailable(
+                f"{self.key}={name} is not defined in this script or notebook. Define or import it here."
+                " For a command, put it in a module and pass --import=MODULE."
+            )
+        if component is None:
             offered = [n for n, value in vars(module).items() if n[0] != "_" and not self.objection(value)]
-            where = getattr(module, "__file__", None) or module_name
+            where = vars(module).get("__file__") or module_name
             raise Unavailable(f"{self.key}={name}: {unknown(f'name in {where}:', attribute, offered)}")
-        if objection := self.objection(component := getattr(module, attribute)):
+        if objection := self.objection(component):
             raise Unavailable(f"{self.key}={name} {objection}.")
         return component
 
@@ -82,9 +89,7 @@ def import_module(name: str, asked_by: str) -> ModuleType:
             f"This file needs {asked_by}, and vit-jax never imports code because a file names it. If you"
             f" trust that module, pass --import={name} to the command, or `import {name}` first in Python."
         )
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    importlib.invalidate_caches()  # A notebook may have just written the file.
+    search_current_folder()
     try:
         return importlib.import_module(name)
     except UserError:
@@ -96,6 +101,12 @@ def import_module(name: str, asked_by: str) -> ModuleType:
                 f"{asked_by}: there is no module {name} in {os.getcwd()} or on Python's path.{cure}"
             ) from None
         raise Unavailable(f"{asked_by}: {in_users_code(error, name.replace('.', os.sep))}") from error
+
+
+def search_current_folder() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()  # A notebook may have just written the file.
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def declared(config: type) -> dict[str, tuple[Any, Any]]:
     """Each key's type and default. A field whose default JSON cannot hold, such as a function, is no key."""
     if not dataclasses.is_dataclass(config):
         return {}
-    hints, found = typing.get_type_hints(config, include_extras=True), {}
+    hints, found = hints_of(config), {}
     for field in dataclasses.fields(config):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         if default is dataclasses.MISSING:
@@ -55,6 +55,18 @@ def declared(config: type) -> dict[str, tuple[Any, Any]]:
         elif field.init and is_plain(default := as_tuples(default)):
             found[field.name] = hints[field.name], default
     return found
+
+
+def hints_of(owner: Any) -> dict[str, Any]:
+    """A name that only a type checker imports stands for any type."""
+    missing: dict[str, Any] = {}
+    while True:
+        try:
+            return typing.get_type_hints(owner, localns=missing or None, include_extras=True)
+        except NameError as error:
+            if not error.name or error.name in missing:
+                raise
+            missing[error.name] = Any
 
 
 def as_tuples(value: Any) -> Any:

@@ -60,7 +60,7 @@ class Recipe:
         inherited = pretrained if self.keep_head else pretrained.for_new_run()
         spec = inherited.replace(**self.model_changes)
         named = model_spec(self.model_name, **self.model_changes) if self.model_name else spec
-        for field in ("family", *pretrained.keys_of(Role.SIZE)):
+        for field in (*(() if spec.extends(pretrained) else ["family"]), *pretrained.keys_of(Role.SIZE)):
             if getattr(named, field) != getattr(pretrained, field):
                 raise UserError(
                     f"The config's model ({self.model_name or 'as changed'}) has {field}"
@@ -152,8 +152,8 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
     values = config.to_dict()
     model = {key: value for key, value in values["model"].items() if value is not None}
     name = model.pop("name", None)
-    if not name and not values["init_from"] and is_external(model.get("family")):
-        name = model["family"]
+    if is_external(model.get("family")):  # Weights say more about such a model than a built-in name does.
+        name = None if values["init_from"] else name or model["family"]
     if not name and not values["init_from"]:
         raise UserError(
             "Set model.name (see `vit-jax list models`), or init_from to take the model from weights."

@@ -9,6 +9,7 @@ import numpy as np
 from flax import traverse_util
 
 from vit_jax import storage
+from vit_jax.components import is_external
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.runtime import hosts
 from vit_jax.settings import provenance, schema
@@ -51,11 +52,20 @@ def check_recipe(recipe: Recipe, about: Mapping[str, Any], fingerprint: str, wor
     return _allow(differences(recipe, about, fingerprint), recipe, workdir)
 
 
-def check_frozen(
+def check_components(
     recipe: Recipe, before: Mapping[str, Any], now: Mapping[str, Any], workdir: storage.Path
 ) -> None:
+    """What a user's code decides and no config shows: its backbone's defaults, and its frozen weights."""
+    changed = [
+        f"model.{key}: was {before['model'][key]!r}, is now {value!r}"
+        for key, value in json.loads(json.dumps(now["model"])).items()
+        if is_external(now["model"]["family"])
+        and recipe.values["model"][key] is None
+        and before["model"].get(key, value) != value
+    ]
     if before.get("frozen") != now["frozen"]:
-        _allow(["the objective's frozen weights are not those that the run had"], recipe, workdir)
+        changed.append("the objective's frozen weights are not those that the run had")
+    _allow(changed, recipe, workdir)
 
 
 def _allow(changed: list[str], recipe: Recipe, workdir: storage.Path) -> bool:

@@ -133,7 +133,7 @@ def _run(
     settings |= {"init_from's step": _step_of(pretrained), "the frozen weights": about["frozen"]}
     hosts.check_same(about["machine"] | settings)
     if stored:
-        resume.check_frozen(recipe, stored, about, workdir)
+        resume.check_components(recipe, stored, about, workdir)
     hooks = evaluators.create_hooks(assembly, source)
     about["better"] = directions(hooks)
     log.info(description.opening(assembly, source))

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from vit_jax import configs
-from vit_jax.errors import UserError
 from vit_jax.experiment import plan
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.launch.request import Request
@@ -55,7 +54,7 @@ def make(request: Request, runs: Sequence[Any]) -> Forecast:
     shapes = [by_key.setdefault(_key(run), _Shape(run, r)) for run, r in zip(runs, recipes, strict=True)]
     try:
         warnings = _find_rates(request, list(by_key.values()))
-    except UserError as error:  # An estimate that cannot be made must not stop a launch.
+    except Exception as error:  # It only guesses the data's shape, so its failure must not stop a launch.
         return Forecast("\n".join([*lines, f"No estimate: {error}"]), [])
     hours = [
         count * recipe.batch_size / shape.rate / 3600

@@ -58,6 +58,7 @@ def check_runs(request: Request) -> tuple[Request, list[Any]]:
     if not is_sweep:
         read_recipe(config).warn_of_unused_keys()
     check_paths(job, runs)
+    _warn_of_own_paths(job, runs)
     if not job.benchmark and any(run.wandb_project for run in runs):
         request = dataclasses.replace(request, job=_with_wandb(request.job))
     return request, runs
@@ -121,6 +122,19 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
                 _check_path(key, _without_choices(value) if key == "init_from" else value, job, shipped)
     if unprepared:
         raise _not_prepared(sorted(unprepared), job)
+
+
+def _warn_of_own_paths(job: Job, runs: Iterable[Any]) -> None:
+    """Nothing says which of a user's keys are paths, so those that look like one get a warning."""
+    from vit_jax.settings import schema
+
+    own = {(key, run[key]) for run in runs for key in schema.keys(run).keys() - schema.keys().keys()}
+    for key, value in sorted(own, key=str):
+        if isinstance(value, str) and (os.path.isabs(value) or ("/" in value and os.path.exists(value))):
+            try:
+                _check_path(key, value, job, list(bundle.included(job)))
+            except UserError as error:
+                log.warning(str(error))
 
 
 def _without_choices(location: str) -> str:

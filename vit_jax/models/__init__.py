@@ -3,6 +3,7 @@
 from vit_jax import moved
 from vit_jax.models import compatibility
 from vit_jax.models.backbone import Backbone, Features, Role
+from vit_jax.models.block import Block
 from vit_jax.models.classifier import Classifier, create_model
 from vit_jax.models.execution import Execution
 from vit_jax.models.names import MODEL_NAMES, model_spec
@@ -12,6 +13,7 @@ from vit_jax.models.vit import ViT
 __all__ = [
     "MODEL_NAMES",
     "Backbone",
+    "Block",
     "Classifier",
     "Execution",
     "Features",

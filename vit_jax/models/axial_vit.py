@@ -29,7 +29,7 @@ class AxialBlock(Block):
 
 
 class AxialViT(ViT):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(ViTConfig):
         def __post_init__(self) -> None:
             super().__post_init__()

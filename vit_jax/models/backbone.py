@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from vit_jax.components import Section, narrow
+from vit_jax.components import Section, is_external, narrow
 from vit_jax.errors import UserError
 from vit_jax.models.execution import Execution
 
@@ -35,7 +36,7 @@ class Features(NamedTuple):
 class Backbone(nn.Module):
     """A subclass must write `__call__`. The other answers are then found by tracing it."""
 
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config:
         """Its fields are `model.*` keys."""
 
@@ -61,6 +62,11 @@ class Backbone(nn.Module):
     @property
     def config(self) -> Any:
         return narrow(self.Config, self.spec)
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it may differ from the built-in class that it extends, whose shortcuts then do not hold."""
+        return is_external(self.spec.family)
 
     @nn.nowrap
     def has_batch_statistics(self, image: ImageShape) -> bool:
@@ -113,6 +119,12 @@ class _Traced(NamedTuple):
 def _trace(backbone: Backbone, image: ImageShape) -> _Traced:
     layers: list[str] = []
     name = type(backbone).__name__
+    try:
+        inspect.signature(backbone.__call__).bind(None, train=False, keys=None, grid=False)
+    except TypeError:
+        raise UserError(
+            f"{name}.__call__ must take (images, *, train=False, keys=None, grid=False)."
+        ) from None
 
     def run(images: jax.Array) -> Any:
         features, variables = backbone.init_with_output(jax.random.key(0), images, grid=True)

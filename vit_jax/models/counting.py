@@ -18,7 +18,6 @@ from flax import traverse_util
 from jax.extend import core
 
 from vit_jax import environment, storage
-from vit_jax.components import is_external
 from vit_jax.models.classifier import Classifier
 from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec
@@ -42,8 +41,7 @@ def measure(
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
     # Tracing 200 layers takes seconds, so one of each kind is traced and counted as often as it occurs.
-    # A user's subclass may have made the layers differ.
-    changes, copies = ({}, {}) if is_external(spec.family) else spec.backbone.abridged()
+    changes, copies = ({}, {}) if spec.backbone.is_users else spec.backbone.abridged()
     short = spec.replace(**changes)
     model = Classifier(short, num_classes, Execution())
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)

@@ -86,6 +86,11 @@ class ModelSpec(Section):
         uses = self.used_keys()
         return [key for key in self.__dataclass_fields__ if key in with_role and (key in uses) == used]
 
+    def extends(self, other: "ModelSpec") -> bool:
+        """Whether this is a user's subclass of another family, and so can start from its weights."""
+        is_subclass = isinstance(self.backbone, type(other.backbone)) and self.family != other.family
+        return is_subclass and self.backbone.is_users
+
     def constants(self) -> list[str]:
         """The keys with no role: they change what the weights compute, but training absorbs the change."""
         return [key for key in self.used_keys() if key not in ("family", *self.keys_of(*Role))]

@@ -82,7 +82,8 @@ class ViT(Backbone):
         With positions at the stem, `z` may be any of `embed`'s tokens, with the class token first.
         """
         config = self.config
-        keys = layers.training_keys(config, train, keys)
+        if not (self.is_users and train and keys is not None):
+            keys = layers.training_keys(config, train, keys)
         is_shared = config.position_at == "each_layer_shared"
         positions = PositionTable(config, shape, name="position")() if is_shared else None
         z = self.execution.shard_batch(layers.dropout(z, config.dropout, layers.fold(keys, config.depth)))
@@ -113,7 +114,8 @@ class ViT(Backbone):
     ) -> jax.Array:
         """Runs copies of `block`. The last computes the class token alone, if nothing reads the others."""
         config, last = self.config, self.config.depth - 1
-        if needs_grid or config.pool != "token" or config.mlp_norm == "batch" or is_watched(self):
+        others_are_read = needs_grid or config.pool != "token" or config.mlp_norm == "batch"
+        if others_are_read or self.is_users or is_watched(self):
             return run_blocks(self, block, range(config.depth), x, keys, positions)
         x = run_blocks(self, block, range(last), x, keys, positions)
         return run_blocks(self, block.clone(class_token_only=True), [last], x, keys, positions)
@@ -124,7 +126,7 @@ class ViT(Backbone):
 
     @nn.nowrap
     def has_batch_statistics(self, image: ImageShape) -> bool:
-        return self.config.mlp_norm == "batch"
+        return super().has_batch_statistics(image) if self.is_users else self.config.mlp_norm == "batch"
 
     @nn.nowrap
     def layers_by_depth(self, image: ImageShape) -> list[str]:

@@ -13,7 +13,7 @@ Position = Literal["none", "learned", "learned_2d", "relative", "sincos", "sinco
 DropRate = Annotated[float, Between(0, 0.99), Role.RUN]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ViTConfig(GroupNormConfig):
     """The inherited keys describe a hybrid's stem."""
 

@@ -48,7 +48,7 @@ class Objective(abc.ABC):
     objective opens as weights.
     """
 
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config:
         """Its fields are `objective.*` keys."""
 
@@ -62,7 +62,9 @@ class Objective(abc.ABC):
     def __init__(self, spec: Section, task: Task) -> None:
         self.spec, self.task = spec, task
         self.config: Any = narrow(self.Config, spec)
-        task.model.backbone.feature_grid(task.image_shape)  # Tracing a user's backbone checks its interface.
+        task.model.backbone.has_batch_statistics(
+            task.image_shape
+        )  # This checks a user's backbone's interface.
         if task.microbatches > 1 and self.uses_batch_statistics:
             raise UserError(
                 "microbatch_size cannot be exact for this model: its backbone has BatchNorm, whose statistics"

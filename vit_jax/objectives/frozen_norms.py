@@ -54,7 +54,10 @@ def _obey_flag(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     frozen = statistics.pop(_FLAG)
     mode = {"use_running_average": True} if isinstance(layer, nn.BatchNorm) else {"train": False}
     variables = {"params": layer.variables["params"], "batch_stats": statistics}
-    as_evaluated = layer.clone(parent=None, **mode).apply(variables, *args, **kwargs)
+    others = {
+        name: value for name, value in kwargs.items() if name not in mode
+    }  # The mode may be given here.
+    as_evaluated = layer.clone(parent=None, **mode).apply(variables, *args[:1], **others)
     as_trained = call(*args, **kwargs)
     for name, value in statistics.items():
         moved = layer.get_variable("batch_stats", name)

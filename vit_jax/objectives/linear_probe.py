@@ -16,7 +16,7 @@ from vit_jax.objectives.supervised import Supervised
 class LinearProbe(Supervised):
     """Under plain SGD, scaling a probe's gradient scales its rate exactly, so one optimizer serves all."""
 
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(Supervised.Config):
         # A probe for each of these multiples of the learning rate.
         rate_factors: tuple[Annotated[float, Above(0)], ...] = (1.0,)

@@ -44,7 +44,7 @@ def colour_classes(pixels: jax.Array, size: int, cells: int) -> jax.Array:
 
 
 class MaskedPatch(Objective):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(Objective.Config):
         corruption: Probability = 0.5
         target: Literal["mean_colour", "colour_grid", "pixels"] = "mean_colour"

@@ -42,7 +42,7 @@ def _separate(both: jax.Array) -> Pair:
 
 
 class Siamese(Objective):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(Objective.Config):
         # None takes the value in the method's `defaults`.
         hidden_dim: Count | None = None
@@ -57,13 +57,14 @@ class Siamese(Objective):
         solarise: tuple[Probability, Probability] = (0.0, 0.2)
 
     separable = False
-    defaults: ClassVar[dict[str, Any]]  # For the keys that are None.
-    has_teacher: ClassVar[bool]
-    projector_output_norm: ClassVar[bool]
+    defaults: ClassVar[dict[str, Any]] = {}  # For the keys that are None.
+    has_teacher: ClassVar[bool] = False
+    projector_output_norm: ClassVar[bool] = False
     heads_see_both_views: ClassVar[bool] = False  # As one BatchNorm batch.
 
     def __init__(self, spec: Section, task: Task) -> None:
-        shared = dict(predictor_layers=0, predictor_output_norm=False, head_norm=True)
+        shared: dict[str, Any] = dict(predictor_layers=0, predictor_output_norm=False, head_norm=True)
+        shared |= dict(hidden_dim=4096, output_dim=256, projector_layers=2)
         super().__init__(spec.with_defaults(**shared | self.defaults), task)
         if task.augmentation.mixes or task.augmentation.repeats > 1:
             raise UserError(

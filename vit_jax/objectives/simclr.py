@@ -12,7 +12,7 @@ from vit_jax.objectives.siamese import Pair, Scored, Siamese, Temperature, simil
 
 
 class SimCLR(Siamese):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(Siamese.Config):
         temperature: Temperature | None = None
 

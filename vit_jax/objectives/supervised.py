@@ -34,7 +34,7 @@ class Unchosen(str):
 
 
 class Supervised(Objective):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(Objective.Config):
         # Left as it is, it becomes "sigmoid" on multi-label data.
         loss: Literal["softmax", "sigmoid"] = Unchosen("softmax")  # type: ignore[assignment]

@@ -25,7 +25,7 @@ def sinkhorn(scores: jax.Array, epsilon: float, rounds: int) -> jax.Array:
 
 
 class SwAV(Siamese):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(Siamese.Config):
         temperature: Temperature | None = None
         prototypes: Count = 3000

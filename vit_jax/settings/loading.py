@@ -14,7 +14,10 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from vit_jax import storage
+from vit_jax.components.finding import search_current_folder
+from vit_jax.components.keys import as_tuples, keys_of
 from vit_jax.errors import UserError, check_choice, in_users_code, unknown
+from vit_jax.models import ModelSpec
 from vit_jax.settings import provenance, references, schema, sweep_section, values
 
 log = logging.getLogger(__name__)
@@ -57,8 +60,11 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     sweep = sweep.to_dict() if isinstance(sweep, ConfigDict) else sweep
     loaded, settings = schema.defaults(), references.settings(given)
     overrides = dict(overrides or {})
+    # JSON lists every key, but a default there must not override that of a component named later.
+    lists_defaults = given is not config and str(config).endswith(".json") and sweep is None
     for name, value in _choices_first(settings):
-        set_value(loaded, name, value)
+        if not (lists_defaults and _is_default(loaded, name, value)):
+            set_value(loaded, name, value)
     derived = {
         name: loaded[name] for name, value in settings.items() if isinstance(value, references.Formula)
     }
@@ -66,9 +72,12 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
     epochs_rule = references.depends_on(settings, "total_steps", "epochs")
     if values.convert("epochs", overrides.get("epochs")) and not epochs_rule:
         overrides.setdefault("total_steps", None)  # It would silently outrank the epochs.
+    if sweep is not None:
+        sweep, overrides = sweep_section.with_trials_overrides(sweep, overrides, loaded)
     for name, value in _choices_first(overrides):
         if sweep is None or not name.startswith("sweep."):
             set_value(loaded, name, value)
+            _check_unset(loaded, name)
     for name, before in derived.items():
         if loaded.get(name, before) is None and before is not None and name not in overrides:
             sources = ", ".join(sorted(references.names_in(settings[name])))
@@ -83,6 +92,22 @@ def load_config(config: Any, overrides: Mapping[str, Any] | None = None) -> Conf
 def _choices_first(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """A component's keys exist once it is named."""
     return sorted(settings.items(), key=lambda item: item[0] not in schema.CHOICES)
+
+
+def _is_default(config: ConfigDict, name: str, value: Any) -> bool:
+    default = values.key_of(name, config).default
+    return type(value := as_tuples(value)) is type(default) and value == default
+
+
+def _check_unset(config: ConfigDict, name: str) -> None:
+    """None leaves a model's key to its default, so it cannot also be a value of that key."""
+    if name.startswith("model.") and config[name] is None:
+        own = keys_of(ModelSpec.class_for({"family": config.model.family}), "model.").get(name)
+        if own and own.optional and own.default is not None:
+            raise UserError(
+                f"{name}=None would leave it at its default, {own.default}. Make None its default in the"
+                " backbone's Config, or turn it off with another value."
+            )
 
 
 def set_value(config: ConfigDict, name: str, value: Any) -> None:
@@ -128,6 +153,7 @@ def _read(text: str) -> Any:
         raise UserError(
             f"The config file {path} does not exist. `vit-jax list configs` shows the installed ones."
         )
+    search_current_folder()  # For its imports.
     try:
         function = runpy.run_path(str(path)).get("get_config")
         if not callable(function):

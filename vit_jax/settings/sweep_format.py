@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 
 from vit_jax.errors import UserError, check_range, unknown_key
 from vit_jax.settings import loading, provenance, references, schema, values
-from vit_jax.settings.sweep_section import Settings, checked_trials, read
+from vit_jax.settings.sweep_section import Settings, checked_trials, keys_of_trials, read
 
 Distribution = Callable[[random.Random], Any]
 ARGUMENT = "args."
@@ -131,7 +131,7 @@ def expand(config: ConfigDict) -> list[Trial]:
     trials: dict[str, Trial] = {}
     chosen = {name: config[name] for name in schema.CHOICES}
     each_trials_keys = [schema.keys(chosen | values.choices({**given, **pinned})) for given in section.trials]
-    anyones = {name for known in each_trials_keys for name in known}
+    anyones = keys_of_trials(section.trials, chosen)
     for given, known in zip(section.trials, each_trials_keys, strict=True):
         try:
             # A grid may pair one component's key with another component, which has no such key.

@@ -1,10 +1,10 @@
 """Checks the `sweep` section of a config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vit_jax.errors import UserError, unknown
-from vit_jax.settings import values
+from vit_jax.settings import schema, values
 
 Settings = dict[str, Any]
 
@@ -41,6 +41,24 @@ def read(given: Any, overrides: Mapping[str, Any], config: Any = None) -> dict[s
     pinned = [name for name in overrides if not name.startswith("sweep.")]
     section["overrides"] = sorted({*section["overrides"], *pinned})
     return section
+
+
+def with_trials_overrides(given: Any, overrides: Settings, config: Any) -> tuple[Any, Settings]:
+    """Moves into the trials each override of a key that only their own components have."""
+    if not (isinstance(given, Mapping) and "trials" in given):
+        return given, overrides
+    trials, chosen = checked_trials(given["trials"]), {name: config[name] for name in schema.CHOICES}
+    theirs = keys_of_trials(trials, chosen).keys() - schema.keys(chosen | values.choices(overrides)).keys()
+    moved = {name: value for name, value in overrides.items() if name in theirs}
+    rest = {name: value for name, value in overrides.items() if name not in theirs}
+    return {**given, "trials": [trial | moved for trial in trials]}, rest
+
+
+def keys_of_trials(trials: Sequence[Settings], chosen: Settings) -> dict[str, schema.Key]:
+    """The keys that any trial has, where the base config has `chosen` its components."""
+    return {
+        name: key for trial in trials for name, key in schema.keys(chosen | values.choices(trial)).items()
+    }
 
 
 def checked_trials(trials: Any) -> list[Settings]:

@@ -29,7 +29,9 @@ def key_of(name: str, config: Any = None) -> schema.Key:
     """`config` brings the keys of the components that it names."""
     keys = schema.keys(config)
     if name not in keys:
-        raise unknown_key("config key", name, keys)
+        is_own = name.startswith("model.") and config is not None and not config.get("model.family")
+        hint = " Your own backbone has its keys once model.family names it." if is_own else ""
+        raise UserError(f"{unknown_key('config key', name, keys)}{hint}")
     return keys[name]
 
 

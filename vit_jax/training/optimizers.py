@@ -120,13 +120,14 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 @functools.cache
 def _config_of(function: Callable[..., Any]) -> type:
     fields: list[Any] = []
+    hints = keys.hints_of(function) if inspect.isfunction(function) else {}
     for name, parameter in _parameters(function).items():
         default = dataclasses.MISSING if parameter.default is parameter.empty else parameter.default
         if name in ("learning_rate", *_MASKS) or not (
             default is dataclasses.MISSING or keys.is_plain(default)
         ):
             continue
-        hint = parameter.annotation
+        hint = hints.get(name, Any)
         if keys.kind_of(hint) is Any:  # A default of 0 may stand for any number.
             hint = type(default) | None if isinstance(default, float | bool | str) else Any
         fields.append((name, hint, dataclasses.field(default=default)))

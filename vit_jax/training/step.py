@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,9 +154,17 @@ class Learner:
     def _loss(self, state: TrainState, params: Tree, held: Tree, examples: Tree) -> tuple[jax.Array, Outcome]:
         """`held` stands in for the objective's state."""
         frozen = {"frozen": state.frozen} if state.frozen else {}
-        loss, outcome = frozen_norms.loss(
-            self.objective, self._norms, params, held | frozen, examples, state.step
-        )
+        try:
+            loss, outcome = frozen_norms.loss(
+                self.objective, self._norms, params, held | frozen, examples, state.step
+            )
+        except flax.errors.InvalidRngError as error:
+            raise UserError(
+                "A layer such as nn.Dropout asked Flax for a random key, which would make the run depend on"
+                " how the batch is cut. Use vit_jax.models.layers.dropout(x, rate, keys)."
+            ) from error
+        for name in (name for name, value in outcome.metrics.items() if jnp.ndim(value)):
+            raise UserError(f"The metric {name} must be one number, such as a mean over the batch.")
         kept: Tree = {"batch_stats": {}} | {
             name: value for name, value in outcome.state.items() if name not in frozen
         }

@@ -55,7 +55,7 @@ def adapt(
     _check_same_meaning(origin, weights.spec, target_spec)
     differences += [
         f"{field} {getattr(weights.spec, field)} -> {getattr(target_spec, field)}"
-        for field in _differing(weights.spec, target_spec, target_spec.constants())
+        for field in _differing(weights.spec, target_spec, weights.spec.constants())
     ]
 
     target = target_variables_shapes["params"]
@@ -72,9 +72,17 @@ def adapt(
                 f"head: {len(columns):,} of its {weights.num_classes:,} classes, matched by name"
             )
     variables = {"params": params, **({"batch_stats": weights.batch_stats} if weights.batch_stats else {})}
+    added: list[str] = []  # The layers that a subclass adds start anew.
     for collection, tree in variables.items():
         for part in tree:
-            _check_shapes(origin, part, tree[part], target_variables_shapes.get(collection, {}).get(part, {}))
+            found, wanted = (
+                flatten(tree[part]),
+                flatten(target_variables_shapes.get(collection, {}).get(part, {})),
+            )
+            if target_spec.extends(weights.spec):
+                added += [f"{part}/{name}" for name in wanted if name not in found and collection == "params"]
+                wanted = {name: shape for name, shape in wanted.items() if name in found}
+            _check_shapes(origin, part, found, wanted)
 
     before, after = flatten(weights.params["backbone"]), flatten(params["backbone"])
     resized = [
@@ -86,7 +94,7 @@ def adapt(
         origin,
         loaded={part: sum(x.size for x in flatten(tree).values()) for part, tree in params.items()},
         resized=resized if len(resized) <= 3 else [*resized[:2], f"and {len(resized) - 2} more tables"],
-        new=[part for part in target if part not in params],
+        new=[part for part in target if part not in params] + added,
         dropped=[part for part in weights.params if part not in params],
         differences=differences,
     )
@@ -98,7 +106,7 @@ def _differing(ours: ModelSpec, theirs: ModelSpec, fields: Sequence[str]) -> lis
 
 def _check_same_meaning(origin: str, source: ModelSpec, target: ModelSpec) -> None:
     """Some keys, such as the head count, change what the weights mean without changing any shape."""
-    if differing := _differing(source, target, ["family"]) or _differing(
+    if differing := _differing(source, target, [] if target.extends(source) else ["family"]) or _differing(
         source, target, source.keys_of(Role.SIZE, Role.MEANING)
     ):
         theirs, ours = (", ".join(f"{f}={getattr(spec, f)}" for f in differing) for spec in (source, target))
@@ -122,9 +130,7 @@ def _kept_head(origin: str, weights: Weights, target: Mapping[str, Any]) -> dict
 
 
 def _check_shapes(origin: str, part: str, source: Mapping[str, Any], target: Mapping[str, Any]) -> None:
-    found, wanted = (
-        {name: tuple(np.shape(x)) for name, x in flatten(tree).items()} for tree in (source, target)
-    )
+    found, wanted = ({name: tuple(np.shape(x)) for name, x in tree.items()} for tree in (source, target))
     for name in sorted(found | wanted):
         theirs, ours = found.get(name), wanted.get(name)
         if theirs == ours:

@@ -139,7 +139,7 @@ def _halve(x: jax.Array) -> jax.Array:
 
 
 class AxialResNet(ResNet):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(residual.ResidualConfig):
         num_heads: Annotated[Count, Role.SIZE] = 12
 

@@ -24,7 +24,7 @@ class PreActivationUnit(residual.Unit):
 
 
 class BiT(residual.Residual):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(residual.GroupNormConfig):
         zero_pad_pool: bool = False  # PyTorch's ports pad the max-pool with 0, and big_vision with -inf.
 

@@ -19,7 +19,7 @@ EXPANSION = 4  # A unit's output is this many times as wide as its bottleneck.
 _CONVOLVED = "convolved"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ResidualConfig(Backbone.Config):
     is_standardised: ClassVar[bool] = False  # Its kernels are.
     is_stem: ClassVar[bool] = False  # Of a hybrid.
@@ -37,7 +37,7 @@ class ResidualConfig(Backbone.Config):
         return -(-image_size[0] // self.stride), -(-image_size[1] // self.stride)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupNormConfig(ResidualConfig):
     is_standardised: ClassVar[bool] = True
 
@@ -65,7 +65,7 @@ class Residual(Backbone):
 
     @nn.nowrap
     def has_batch_statistics(self, image: ImageShape) -> bool:
-        return not self.config.is_standardised
+        return super().has_batch_statistics(image) if self.is_users else not self.config.is_standardised
 
     @nn.nowrap
     def layers_by_depth(self, image: ImageShape) -> list[str]:

@@ -189,7 +189,7 @@ class Saver:
     def save(self, step: int, state: State, progress: Mapping[str, Any], best_step: int | None) -> None:
         """Returns once the state has left the devices, so the next step may overwrite it."""
         self.check(wait=True)
-        arrays = flatten(state._replace(frozen={}))
+        arrays = {name: array for name, array in flatten(state).items() if not name.startswith("frozen/")}
         checksums, finite = jax.device_get(_survey(arrays))
         if not finite:
             raise Diverged(f"The weights are not finite after step {step}.")
