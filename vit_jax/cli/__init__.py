@@ -78,7 +78,7 @@ def _dispatch(argv: list[str]) -> int:
     flags.check_numbers(args)
     args.overrides = overrides
     logs.show()
-    for module in args.imports:
+    for module in args.imports or ():
         # As `from module import *` would, for weights whose class was made in a notebook.
         for found, value in vars(components.import_module(module, f"--import={module}")).items():
             if isinstance(value, type):

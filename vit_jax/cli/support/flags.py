@@ -76,7 +76,6 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
         "--import",
         dest="imports",
         action="append",
-        default=[],
         metavar="MODULE",
         help="import your module first, to open weights whose backbone it defines",
     )
