@@ -16,6 +16,7 @@ import torchvision
 
 from tests.weights.examples import random_weights, vit
 from vit_jax import UserError, weights
+from vit_jax.weights.files import torch_pickle
 
 TENSOR = "vit.encoder.layer.1.output.dense.weight"
 
@@ -82,6 +83,14 @@ def test_a_file_cut_anywhere_is_named(kind, folder, tmp_path):
             weights.read(path, num_heads=2)
     assert "truncated" in str(raised.value)
     assert kind == "zipped.pth" or "at tensor '" in str(raised.value)
+
+
+def test_a_tensor_with_no_bytes_left_is_not_read_from_other_memory(tmp_path):
+    path = tmp_path / "weights.pth"
+    torch.save({"weight": torch.ones(4)}, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes()[:-16])
+    with pytest.raises(UserError, match="truncated or damaged at tensor 'weight'"):
+        torch_pickle.list_legacy(path, str(path)).tensors["weight"].read()
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -68,7 +68,9 @@ class _Tensor:
     def view(self, data: bytes) -> np.ndarray:
         size = self.dtype.itemsize
         strides = [stride * size for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype, data, self.offset * size, strides)  # Checks its bounds.
+        if not data and all(self.shape):  # NumPy checks the bounds of every buffer but an empty one.
+            raise ValueError("its numbers are missing")
+        return np.ndarray(self.shape, self.dtype, data, self.offset * size, strides)
 
 
 class _Placeholder(dict):
