@@ -96,7 +96,7 @@ class Learner:
                 (self.batch_size, *shape), dtype, sharding=sharding.batch_sharding(self.mesh)
             )
 
-        sizes = [view.size or task.preprocessing.size for view in self.objective.views]
+        sizes = [view.preprocessing_from(task.preprocessing).size for view in self.objective.views]
         views = tuple(rows(*size, task.preprocessing.channels, dtype=jnp.uint8) for size in sizes)
         label = rows(*([1] if task.multi_label else []), dtype=jnp.int32)
         return {"views": views, "label": label, "index": rows(dtype=jnp.int32)}
