@@ -9,6 +9,7 @@ QUICK := \
 	$(addprefix tests/configs/test_,numbers.py recipes.py references.py sweep_format.py) \
 	$(addprefix tests/data/test_,device.py tables.py) \
 	$(addprefix tests/evaluation/test_,classes.py ranking.py) \
+	tests/extending/test_keys.py \
 	tests/models/test_transformers.py::test_matches_the_equations \
 	tests/objectives/test_formulas.py \
 	$(addprefix tests/training/test_,format.py optimizers.py) \

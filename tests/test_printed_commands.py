@@ -72,6 +72,7 @@ def problem(words):
         return f"there is no command {name}"
     parser = NamesParser(allow_abbrev=False)
     importlib.import_module(f"vit_jax.cli.{name}").add_arguments(parser)
+    flags.add_imports(parser)
     try:
         rest, overrides = flags.split_overrides(rest)
         args, unknown = parser.parse_known_args(rest)

@@ -52,7 +52,7 @@ def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | N
         "inherited": inherited,
         "data": {"fingerprint": source.fingerprint},
         "machine": machine(assembly),
-        "frozen": _fingerprint(frozen) if (frozen := assembly.learner.frozen_weights) else None,
+        "frozen": {"checksum": _fingerprint(frozen)} if (frozen := assembly.learner.frozen_weights) else None,
         "unused_keys": list(recipe.unused_keys(subject.model)),
     }
 

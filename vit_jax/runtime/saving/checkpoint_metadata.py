@@ -41,6 +41,7 @@ _RUN = {
         "seconds": _NUMBER,
     },
 }
+_MAY_BE_ABSENT = {"better": {_EACH: str}, "unused_keys": [str], "frozen": ({"checksum": str}, None)}
 
 
 def read_about(path: storage.Path) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def read_run(path: storage.Path) -> dict[str, Any]:
     """The metadata of a checkpoint that `train` wrote, which also describes the model and the run."""
     about = read_about(path)
     try:
-        _check(about, _RUN, "")
+        _check(about, _RUN | {key: shape for key, shape in _MAY_BE_ABSENT.items() if key in about}, "")
         Progress(**about["progress"])
         for architecture in filter(None, (about, about["inherited"])):
             _build(architecture)
