@@ -26,7 +26,7 @@ setup(
         "jax>=0.10.2",
         "flax>=0.11.2",
         "optax>=0.2.8",
-        "orbax-checkpoint>=0.12.8",
+        "orbax-checkpoint>=0.12.12",  # Earlier ones fail at the first save of a resumed run.
         "tensorflow-datasets>=4.9.10",
         "ml_collections>=1.1.0",
         "clu>=0.0.12",
