@@ -12,7 +12,7 @@ QUICK := \
 	tests/extending/test_keys.py \
 	tests/models/test_transformers.py::test_matches_the_equations \
 	tests/objectives/test_formulas.py \
-	$(addprefix tests/training/test_,format.py optimizers.py) \
+	tests/training/test_optimizers.py \
 	tests/weights/test_google.py
 
 .PHONY: quickstart test test-quick test-all bytecode tpu-compiler lint clean
