@@ -139,6 +139,7 @@ def test_evaluation_scores_every_example_once(kind, batch_size, num_hosts, locat
         Preprocessing(size=(64, 64), interpolation="bicubic", channels=1),
         Preprocessing(size=(14, 14), resize="short_side", crop_fraction=0.875, interpolation="bicubic"),
         Preprocessing(size=(10, 12), resize="short_side", interpolation="area"),
+        Preprocessing(size=(13, 13), resize="short_side", crop_fraction=13 / 16, crop_rounding="down"),
     ],
 )
 def test_training_without_a_crop_sees_what_evaluation_and_prediction_see(preprocessing, locations):

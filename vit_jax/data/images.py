@@ -230,7 +230,8 @@ def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.
             max(rows, columns * image.height // image.width),
             max(columns, rows * image.width // image.height),
         )
-    top, left = round((rows - height) / 2), round((columns - width) / 2)
+    rounded = math.floor if preprocessing.crop_rounding == "down" else round
+    top, left = rounded((rows - height) / 2), rounded((columns - width) / 2)
     resample = _FILTERS[preprocessing.interpolation]
     if rows * columns > 16 * height * width:  # Enlarging all of a thin strip could fill the memory.
         down, across = image.height / rows, image.width / columns

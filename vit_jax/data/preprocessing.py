@@ -28,6 +28,8 @@ class Preprocessing:
     std: tuple[float, ...] = (0.5,)
     # Black and white in images of more than 8 bits. None takes the data set's, and () each file's usual ones.
     pixel_range: tuple[float, ...] | None = None
+    # Of the central crop's offset. "nearest" is torchvision's and timm's, and "down" is transformers'.
+    crop_rounding: str = "nearest"
 
     def __post_init__(self) -> None:
         if len(self.size) != 2 or min(self.size) < 1:
@@ -35,6 +37,7 @@ class Preprocessing:
         check_range("channels", self.channels, 1)
         check_choice("resize", self.resize, ("squash", "short_side"))
         check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        check_choice("crop_rounding", self.crop_rounding, ("nearest", "down"))
         check_range("crop_fraction", self.crop_fraction, 0.01, 1)
         for name, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, self.channels):

@@ -186,7 +186,8 @@ def fit(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
         larger = tf.constant(images.enlarged(size, preprocessing.crop_fraction))
         if preprocessing.resize == "short_side":
             larger = tf.maximum(larger, larger[::-1] * shape // shape[::-1])
-        corner = tf.round(tf.cast(larger - size, tf.float32) / 2)
+        rounded = tf.floor if preprocessing.crop_rounding == "down" else tf.round
+        corner = rounded(tf.cast(larger - size, tf.float32) / 2)
         return _filtered(
             pixels, size, tf.cast(larger / shape, tf.float32), -corner, preprocessing.interpolation
         )
