@@ -1,12 +1,13 @@
-"""Every model family and every position embedding, small, on Fashion-MNIST with one budget."""
+"""Every model family and the two papers' position embeddings, small, on Fashion-MNIST with one budget."""
 
 from ml_collections import ConfigDict
 
 from vit_jax.configs import family_member
-from vit_jax.models.spec import CHOICES, LEARNED_POSITIONS
+from vit_jax.models.spec import LEARNED_POSITIONS
 from vit_jax.settings.sweep_format import grid, sweep
 
-POSITIONS = grid({"model.position": CHOICES["position"]}) + grid(
+_KINDS = ("none", *LEARNED_POSITIONS, "relative", "sincos", "sincos_big_vision")
+POSITIONS = grid({"model.position": _KINDS}) + grid(
     {"model.position": LEARNED_POSITIONS, "model.position_at": ("each_layer", "each_layer_shared")}
 )
 

@@ -1,4 +1,4 @@
-"""Multi-head self-attention (Eqs. 5 to 8), with Table 8's relative form."""
+"""Multi-head self-attention (Eqs. 5 to 8), with Table 8's relative form and rotary positions; and pooling."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.models import kernels, layers
+from vit_jax.errors import UserError
+from vit_jax.models import kernels, layers, rotary
 from vit_jax.models.execution import Execution
 from vit_jax.models.vit_config import ViTConfig
 
@@ -47,6 +48,37 @@ def attend(
     return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(shape)
 
 
+def attend_from_one(
+    token: jax.Array,
+    x: jax.Array,
+    projections: Sequence[tuple[jax.Array, jax.Array]],
+    num_heads: int,
+    on_weights: Callable[[jax.Array], jax.Array],
+    rotations: jax.Array | None = None,
+) -> jax.Array:
+    """The attention of one [batch, width] token, which is no patch, over `x`. Gives [batch, 1, width].
+
+    With one query, it is cheaper to project that query and its result than every token. q . (x W) =
+    (W q) . x, and a weighted sum of x W is the weighted sum of x, times W. The keys' bias adds the same to
+    all of a head's scores, so the softmax cancels it. Only rotated keys must be computed in full.
+    """
+    by_head = (num_heads, x.shape[-1] // num_heads)
+    (w_query, b_query), (w_key, b_key), (w_value, b_value) = projections
+    q = (token @ w_query + b_query).reshape(-1, *by_head)
+    if rotations is None:
+        probes = jnp.einsum("bhd,whd->bhw", q, w_key.reshape(-1, *by_head))
+        logits = jnp.einsum("bhw,bkw->bhk", probes, x, preferred_element_type=jnp.float32)
+    else:
+        k = rotary.rotate(x @ w_key + b_key, rotations).reshape(*x.shape[:2], *by_head)
+        logits = jnp.einsum("bhd,bkhd->bhk", q, k, preferred_element_type=jnp.float32)
+    weights = on_weights(jax.nn.softmax(logits * by_head[1] ** -0.5)[:, :, None])[:, :, 0]
+    mixed = jnp.einsum("bhk,bkw->bhw", weights.astype(x.dtype), x)
+    y = jnp.einsum("bhw,whd->bhd", mixed, w_value.reshape(-1, *by_head))
+    # After dropout the weights no longer add up to one.
+    y += weights.sum(axis=-1, keepdims=True).astype(x.dtype) * b_value.reshape(by_head)
+    return y.reshape(len(x), 1, -1)
+
+
 class SelfAttention(nn.Module):
     """Attends along the second-last axis."""
 
@@ -55,12 +87,15 @@ class SelfAttention(nn.Module):
     class_token_only: bool = False  # Compute the first token's output alone.
 
     @nn.compact
-    def __call__(self, x: jax.Array, keys: layers.Keys) -> jax.Array:
+    def __call__(self, x: jax.Array, keys: layers.Keys, rotations: jax.Array | None = None) -> jax.Array:
         spec, execution = self.spec, self.execution
+        if spec.position == "rotary" and rotations is None:
+            raise UserError("With model.position=rotary, a block must pass its `positions` to SelfAttention.")
         leading = x.shape[:-2]
         x = x.reshape(-1, *x.shape[-2:]).astype(execution.dtype)
         projections = [
-            layers.Affine(spec.width, execution, name=name)(spec.width) for name in ("query", "key", "value")
+            layers.Affine(spec.width, execution, spec.key_bias or name != "key", name=name)(spec.width)
+            for name in ("query", "key", "value")
         ]
         relative = self._relative_table(x.shape[1]) if spec.position == "relative" else None
 
@@ -71,12 +106,16 @@ class SelfAttention(nn.Module):
 
         needs_weights = wants_maps(self) or (keys is not None and spec.attention_dropout > 0)
         if self.class_token_only:
-            y = self._attend_from_class_token(x, projections, on_weights)
+            y = attend_from_one(x[:, 0], x, projections, spec.num_heads, on_weights, rotations)
         else:
             inputs = [
                 execution.shard_batch(execution.matmul(x, kernel), "tensor") for kernel, _ in projections
             ]
             biases = [bias for _, bias in projections]
+            if rotations is not None:  # A bias turns with its query or key, so a kernel cannot add it later.
+                for index in (0, 1):
+                    inputs[index] = rotary.rotate(inputs[index] + biases[index], rotations)
+                    biases[index] = jnp.zeros_like(biases[index])
             if relative is None and not needs_weights and self._has_kernel(x.shape[1]):
                 y = kernels.fused_attention(inputs, biases, spec.num_heads, execution)
             else:
@@ -92,41 +131,54 @@ class SelfAttention(nn.Module):
             return False
         return kernels.obstacle(path, tokens, head_dim, self.execution.dtype) is None
 
-    def _attend_from_class_token(
-        self,
-        x: jax.Array,
-        projections: Sequence[tuple[jax.Array, jax.Array]],
-        on_weights: Callable[[jax.Array], jax.Array],
-    ) -> jax.Array:
-        """With one query, it is cheaper to project that query and its result than every token.
-
-        q . (x W) = (W q) . x, and a weighted sum of x W is the weighted sum of x, times W. The keys' bias
-        adds the same to all of a head's scores, so the softmax cancels it.
-        """
-        by_head = (self.spec.num_heads, self.spec.width // self.spec.num_heads)
-        (w_query, b_query), (w_key, _), (w_value, b_value) = projections
-        q = (x[:, 0] @ w_query + b_query).reshape(-1, *by_head)
-        probes = jnp.einsum("bhd,whd->bhw", q, w_key.reshape(-1, *by_head))
-        logits = jnp.einsum("bhw,bkw->bhk", probes, x, preferred_element_type=jnp.float32)
-        weights = on_weights(jax.nn.softmax(logits * by_head[1] ** -0.5)[:, :, None])[:, :, 0]
-        mixed = jnp.einsum("bhk,bkw->bhw", weights.astype(x.dtype), x)
-        y = jnp.einsum("bhw,whd->bhd", mixed, w_value.reshape(-1, *by_head))
-        # After dropout the weights no longer add up to one.
-        y += weights.sum(axis=-1, keepdims=True).astype(x.dtype) * b_value.reshape(by_head)
-        return y.reshape(len(x), 1, -1)
-
     def _relative_table(self, tokens: int) -> jax.Array:
-        patches, dim = tokens - (self.spec.pool == "token"), self.spec.width // self.spec.num_heads
+        patches, dim = tokens - self.spec.prefix_tokens, self.spec.width // self.spec.num_heads
         return self.param("relative", nn.initializers.normal(0.02), (2 * patches - 1, dim))
 
     def _relative_bias(self, q: jax.Array, table: jax.Array) -> jax.Array:
-        """q_i . r[i - j] between patches. The class token has no place, so its pairs get no bias."""
-        first = int(self.spec.pool == "token")
+        """q_i . r[i - j] between patches. Other tokens have no place, so their pairs get no bias."""
+        first = self.spec.prefix_tokens
         patches = q.shape[1] - first
         offsets = np.subtract.outer(np.arange(patches), np.arange(patches)) + patches - 1
         queries = q[:, first:].reshape(len(q), patches, self.spec.num_heads, -1)
         bias = jnp.einsum("bqhd,qkd->bhqk", queries, table.astype(q.dtype)[offsets])
         return jnp.pad(bias, ((0, 0), (0, 0), (first, 0), (first, 0)))
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's and big_vision's pooling: y = MHA(probe, patches), and then y + MLP(LN(y)), in float32."""
+
+    spec: ViTConfig
+    execution: Execution
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        spec, execution = self.spec, self.execution
+        probe = self.param("probe", nn.initializers.normal(spec.width**-0.5), (spec.width,))
+        y = _ProbeAttention(spec, execution, name="attention")(probe, x)
+        mlp = layers.Mlp(dataclasses.replace(spec, swiglu=False), execution, name="mlp")
+        return y.astype(jnp.float32) + mlp(layers.layer_norm(spec, execution.dtype, "mlp_norm")(y), None)
+
+
+class _ProbeAttention(nn.Module):
+    spec: ViTConfig
+    execution: Execution
+
+    @nn.compact
+    def __call__(self, probe: jax.Array, x: jax.Array) -> jax.Array:
+        width, dtype = self.spec.width, self.execution.dtype
+        projections = [
+            layers.Affine(width, self.execution, name=name)(width) for name in ("query", "key", "value")
+        ]
+
+        def on_weights(weights: jax.Array) -> jax.Array:
+            if wants_maps(self):
+                self.put_variable(MAPS, "weights", weights)
+            return weights
+
+        probes = jnp.broadcast_to(probe.astype(dtype), (len(x), width))
+        y = attend_from_one(probes, x.astype(dtype), projections, self.spec.num_heads, on_weights)
+        return layers.dense(width, self.execution, "out")(y[:, 0])
 
 
 def wants_maps(module: nn.Module) -> bool:

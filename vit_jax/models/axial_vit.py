@@ -33,8 +33,12 @@ class AxialViT(ViT):
     class Config(ViTConfig):
         def __post_init__(self) -> None:
             super().__post_init__()
-            if self.pool == "token":
+            if self.has_class_token:
                 raise UserError("An axial ViT keeps its grid and has no class token; use model.pool=mean.")
+            if self.registers:
+                raise UserError("An axial ViT keeps its grid and has no registers; set model.registers=0.")
+            if self.position == "rotary":
+                raise UserError("An axial ViT has no rotary positions; use model.position=relative.")
 
     block = AxialBlock
 

@@ -78,6 +78,14 @@ class Backbone(nn.Module):
         return list(_trace(self, image).layers)
 
     @nn.nowrap
+    def layer_groups(self, image: ImageShape) -> list[list[str]]:
+        """The names that share a depth, from the input to the output, for layer-wise learning rate decay.
+
+        A name is a module's or a parameter's, and may be absent. What is in no group counts as the head does.
+        """
+        return [[name] for name in self.layers_by_depth(image)]
+
+    @nn.nowrap
     def feature_grid(self, image: ImageShape) -> Grid | None:
         return _trace(self, image).grid
 

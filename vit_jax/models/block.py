@@ -25,20 +25,30 @@ class Block(nn.Module):
     def __call__(
         self, x: jax.Array, keys: layers.Keys, path_rate: float | jax.Array, positions: jax.Array | None
     ) -> jax.Array:
+        """`positions` is a table that all blocks share, or the rotations of rotary positions."""
         x = self.add_positions(x, positions)
         normed = layers.layer_norm(self.spec, self.execution.dtype, "attention_norm")(x)
         attention = SelfAttention(self.spec, self.execution, self.class_token_only, name="attention")
-        branch = attention(normed, layers.fold(keys, 0))
+        rotations = positions if self.spec.position == "rotary" else None
+        branch = self._scaled(attention(normed, layers.fold(keys, 0), rotations), "attention_scale")
         x = self._residual(x[:, :1] if self.class_token_only else x, branch, layers.fold(keys, 1), path_rate)
         branch = layers.Mlp(self.spec, self.execution, name="mlp")(self._mlp_norm(x), layers.fold(keys, 2))
-        return self._residual(x, branch, layers.fold(keys, 3), path_rate)
+        return self._residual(x, self._scaled(branch, "mlp_scale"), layers.fold(keys, 3), path_rate)
 
     @nn.nowrap
     def add_positions(self, x: jax.Array, shared: jax.Array | None) -> jax.Array:
+        if self.spec.position == "rotary":
+            return x
         table = (
             PositionTable(self.spec, self.own_positions, name="position")() if self.own_positions else shared
         )
         return x if table is None else x + table.reshape(x.shape[1:]).astype(x.dtype)
+
+    @nn.nowrap
+    def _scaled(self, branch: jax.Array, name: str) -> jax.Array:
+        if not self.spec.layer_scale:
+            return branch
+        return layers.LayerScale(self.spec.layer_scale_init, name=name)(branch)
 
     def _mlp_norm(self, x: jax.Array) -> jax.Array:
         if self.spec.mlp_norm == "layer":

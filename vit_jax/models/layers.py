@@ -20,10 +20,12 @@ def fold(keys: Keys, site: int | jax.Array) -> Keys:
 
 def training_keys(spec: ViTConfig, train: bool, keys: Keys) -> Keys:
     """The keys if anything random is to be done, and otherwise None, which turns it all off."""
-    if not (train and (spec.dropout or spec.attention_dropout or spec.drop_path)):
+    drops = spec.dropout or spec.attention_dropout or spec.drop_path
+    if not (train and (drops or (spec.position == "rotary" and spec.rotary_rescale > 1))):
         return None
     if keys is None:
-        raise UserError("Training with dropout needs `keys`: jax.random.split(key, len(images)).")
+        cause = "dropout" if drops else "model.rotary_rescale"
+        raise UserError(f"Training with {cause} needs `keys`: jax.random.split(key, len(images)).")
     return keys
 
 
@@ -82,12 +84,31 @@ class Affine(nn.Module):
 
     width: int
     execution: Execution
+    use_bias: bool = True  # Otherwise the bias is zero, and is no parameter.
 
     @nn.compact
     def __call__(self, inputs: int) -> tuple[jax.Array, jax.Array]:
         kernel = self.param("kernel", nn.initializers.xavier_uniform(), (inputs, self.width))
-        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        bias = _bias(self, self.width, self.use_bias)
         return kernel.astype(self.execution.dtype), bias.astype(self.execution.dtype)
+
+
+def _bias(owner: nn.Module, width: int, is_learned: bool) -> jax.Array:
+    return owner.param("bias", nn.initializers.zeros, (width,)) if is_learned else jnp.zeros(width)
+
+
+def gelu(x: jax.Array, kind: str) -> jax.Array:
+    return x * nn.sigmoid(1.702 * x) if kind == "quick" else nn.gelu(x, approximate=kind == "tanh")
+
+
+class LayerScale(nn.Module):
+    """A learned gain for each channel of a residual branch."""
+
+    initial: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x * self.param("gain", nn.initializers.constant(self.initial), x.shape[-1:]).astype(x.dtype)
 
 
 class Mlp(nn.Module):
@@ -98,8 +119,13 @@ class Mlp(nn.Module):
     def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
         spec = self.spec
         bias_std = 0.0 if spec.init == "moco" else 1e-6
-        x = dense(spec.mlp_dim, self.execution, "hidden", bias_std)(x)
-        x = nn.gelu(self.execution.shard_batch(x, "tensor"), approximate=spec.gelu == "tanh")
+
+        def widen(name: str) -> jax.Array:
+            return self.execution.shard_batch(
+                dense(spec.mlp_dim, self.execution, name, bias_std)(x), "tensor"
+            )
+
+        x = nn.silu(widen("gate")) * widen("hidden") if spec.swiglu else gelu(widen("hidden"), spec.gelu)
         return dense(spec.width, self.execution, "out", bias_std)(dropout(x, spec.dropout, keys))
 
 
@@ -116,7 +142,7 @@ class PatchEmbedding(nn.Module):
         if self.spec.init == "moco":
             init = nn.initializers.xavier_uniform(in_axis=(0, 1, 2), out_axis=3)
         kernel = self.param("kernel", init, (size, size, images.shape[-1], width))
-        bias = self.param("bias", nn.initializers.zeros, (width,))
+        bias = _bias(self, width, self.spec.patch_bias)
         patches = cut_patches(images.astype(dtype), size)
         return patches @ kernel.reshape(-1, width).astype(dtype) + bias.astype(dtype)
 

@@ -1,4 +1,4 @@
-"""Table 8's position embeddings, MoCo v3's sine-cosine table, and moving them to a new grid."""
+"""Table 8's position embeddings, the sine-cosine tables, and moving them to a new grid."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,61 +13,72 @@ from vit_jax.models.vit_config import LEARNED_POSITIONS, ViTConfig
 
 
 class PositionTable(nn.Module):
-    """E_pos of Eq. 1: [tokens, width], with the class token's row first if the model has one."""
+    """E_pos of Eq. 1: [tokens, width]. A token with no position, such as a register, has a row of zeros."""
 
     spec: ViTConfig
     grid: Grid
 
     @nn.compact
     def __call__(self) -> jax.Array:
-        spec, (rows, columns), width = self.spec, self.grid, self.spec.width
+        spec, width = self.spec, self.spec.width
+        rows, columns = spec.position_grid or self.grid
         init = nn.initializers.normal(width**-0.5 if spec.init == "big_vision" else 0.02)
         if spec.position == "learned":
-            table = self._learned("grid", init, (rows, columns, width))
+            table = self._fitted(self._learned("grid", init, (rows, columns, width)), self.grid)
         elif spec.position == "learned_2d":
-            by_row = self._learned("rows", init, (rows, width // 2))[:, None]
-            by_column = self._learned("columns", init, (columns, width // 2))[None]
-            table = jnp.concatenate(jnp.broadcast_arrays(by_column, by_row), axis=-1)
+            by_row = self._fitted(self._learned("rows", init, (rows, width // 2)), self.grid[:1])
+            by_column = self._fitted(self._learned("columns", init, (columns, width // 2)), self.grid[1:])
+            table = jnp.concatenate(jnp.broadcast_arrays(by_column[None], by_row[:, None]), axis=-1)
         else:
-            table = jnp.asarray(sincos_table(self.grid, width, spec.position))
+            table = self._fitted(jnp.asarray(sincos_table((rows, columns), width, spec.position)), self.grid)
         table = table.reshape(-1, width)
-        if spec.pool != "token":
+        if not spec.prefix_tokens:
             return table
-        first = jnp.zeros(width)
-        if spec.position in LEARNED_POSITIONS:
+        first = []
+        if spec.position in LEARNED_POSITIONS and spec.class_position:
             # big_vision adds positions before it attaches the class token.
             first_init = nn.initializers.zeros if spec.init == "big_vision" else init
-            first = self.param("class_token", first_init, (width,))
-        return jnp.concatenate([first[None], table])
+            names = ["class_token"] * spec.has_class_token + ["distillation_token"] * spec.distillation_token
+            first = [self.param(name, first_init, (width,))[None] for name in names]
+        if unplaced := spec.prefix_tokens - len(first):
+            first.append(jnp.zeros((unplaced, width)))
+        return jnp.concatenate([*first, table])
 
     @nn.nowrap
     def _learned(self, name: str, init: Any, shape: tuple[int, ...]) -> jax.Array:
-        """A table keeps the grid that it was made for, and is interpolated to the input's."""
+        """A table keeps the grid that it was made for."""
         stored = jnp.shape(self.get_variable("params", name)) if self.has_variable("params", name) else shape
-        table = self.param(name, init, (*stored[: len(shape) - 1], shape[-1]))
-        for axis, (old, new) in enumerate(zip(table.shape, shape, strict=True)):
+        return self.param(name, init, (*stored[: len(shape) - 1], shape[-1]))
+
+    @nn.nowrap
+    def _fitted(self, table: jax.Array, sides: tuple[int, ...]) -> jax.Array:
+        """Interpolates the leading axes to the input's `sides`."""
+        for axis, (old, new) in enumerate(zip(table.shape, sides, strict=False)):
             if old != new:
-                shares = stretch(np.eye(old, dtype=np.float32), new)
+                shares = stretch(np.eye(old, dtype=np.float32), new, method=self.spec.position_resize)
                 table = jnp.moveaxis(jnp.tensordot(shares, table, (1, axis), precision="highest"), 0, axis)
         return table
 
 
 def sincos_table(grid: Grid, width: int, kind: str = "sincos") -> np.ndarray:
-    """[rows, columns, width]. big_vision's puts columns first, and its last frequency is exactly 1e-4."""
+    """[rows, columns, width]. Only MoCo's puts rows first, and only big_vision's last frequency is 1e-4."""
     count = width // 4
-    moco = kind == "sincos"
-    frequencies = 10000.0 ** (-np.arange(count) / (count if moco else max(count - 1, 1)))
+    frequencies = 10000.0 ** (
+        -np.arange(count) / (max(count - 1, 1) if kind == "sincos_big_vision" else count)
+    )
     rows, columns = (index[..., None] * frequencies for index in np.indices(grid))
-    first, second = (rows, columns) if moco else (columns, rows)
+    first, second = (rows, columns) if kind == "sincos" else (columns, rows)
     waves = [np.sin(first), np.cos(first), np.sin(second), np.cos(second)]
     return np.concatenate(waves, axis=-1).astype(np.float32)
 
 
-def resize_positions(params: Mapping[str, Any], old: Grid, new: Grid) -> dict[str, Any]:
+def resize_positions(
+    params: Mapping[str, Any], old: Grid, new: Grid, method: str = "linear"
+) -> dict[str, Any]:
     """A Transformer's parameters for another grid.
 
-    Interpolation is linear with the corners aligned, as in the paper's code; `jax.image.resize` aligns
-    pixel centres instead. Sine-cosine tables are not parameters, and are computed for any grid.
+    `method` is as in `stretch`; relative positions are always interpolated linearly. Sine-cosine tables
+    are not parameters, and are computed for any grid.
     """
     if tuple(old) == tuple(new):
         return dict(params)
@@ -76,11 +87,11 @@ def resize_positions(params: Mapping[str, Any], old: Grid, new: Grid) -> dict[st
         names = [entry.key for entry in path]
         match names[-2:]:
             case ["position", "grid"]:
-                return stretch(stretch(leaf, new[0], axis=0), new[1], axis=1)
+                return stretch(stretch(leaf, new[0], 0, method), new[1], 1, method)
             case ["position", "rows"]:
-                return stretch(leaf, new[0])
+                return stretch(leaf, new[0], 0, method)
             case ["position", "columns"]:
-                return stretch(leaf, new[1])
+                return stretch(leaf, new[1], 0, method)
             case ["attention", "relative"] if "row" in names or "column" in names:
                 return stretch(leaf, 2 * new[1 if "row" in names else 0] - 1)
             case ["attention", "relative"]:
@@ -90,10 +101,29 @@ def resize_positions(params: Mapping[str, Any], old: Grid, new: Grid) -> dict[st
     return jax.tree_util.tree_map_with_path(resize, dict(params))
 
 
-def stretch(table: Any, length: int, axis: int = 0) -> np.ndarray:
-    """Linear interpolation along one axis, keeping both ends."""
+def stretch(table: Any, length: int, axis: int = 0, method: str = "linear") -> np.ndarray:
+    """Interpolates along one axis. "linear" keeps both ends, as the paper does; the rest are PyTorch's."""
     table = np.moveaxis(np.asarray(table), axis, 0)
-    return np.moveaxis(_sample(table, np.linspace(0, len(table) - 1, length)), 0, axis)
+    if method == "linear":
+        return np.moveaxis(_sample(table, np.linspace(0, len(table) - 1, length)), 0, axis)
+    shares = _cubic_shares(len(table), length, antialias=method == "bicubic_antialias")
+    return np.moveaxis(np.tensordot(shares, table, 1).astype(table.dtype), 0, axis)
+
+
+def _cubic_shares(old: int, new: int, antialias: bool) -> np.ndarray:
+    """[new, old] weights of Keys's cubic convolution, with the cells' centres aligned.
+
+    Without antialiasing, the edge cells repeat outwards. With it, the kernel has another coefficient, widens
+    when the table shrinks, and is normalised over the cells that exist.
+    """
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    a, reach, cells = (
+        (-0.5, max(old / new, 1), np.arange(old)) if antialias else (-0.75, 1, np.arange(-2, old + 2))
+    )
+    x = np.abs(centres[:, None] - cells) / reach
+    near, far = ((a + 2) * x - (a + 3)) * x**2 + 1, a * (((x - 5) * x + 8) * x - 4)
+    weights = np.select([x < 1, x < 2], [near, far]) @ np.eye(old)[np.clip(cells, 0, old - 1)]
+    return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _sample(table: np.ndarray, at: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from vit_jax.components import keys_of
 from vit_jax.errors import UserError
-from vit_jax.models import layers
-from vit_jax.models.attention import Sequences
+from vit_jax.models import layers, rotary
+from vit_jax.models.attention import AttentionPool, Sequences
 from vit_jax.models.backbone import Backbone, Features, Grid, ImageShape
 from vit_jax.models.block import Block, is_watched, run_blocks
 from vit_jax.models.positions import PositionTable, resize_positions
@@ -29,7 +29,7 @@ class ViT(Backbone):
     # Nothing else is: with FSDP too, XLA (jax 0.10 to 0.12, on CPU at least) silently miscomputes the
     # gradient between two layers in a row that both split their outputs, as a head's would.
     tensor_axes = (
-        (r"(attention/(query|key|value)|mlp/hidden)/(kernel|bias)", -1),
+        (r"(attention/(query|key|value)|mlp/(gate|hidden))/(kernel|bias)", -1),
         (r"(attention|mlp)/out/kernel", 0),
     )
 
@@ -59,11 +59,9 @@ class ViT(Backbone):
         z = z.reshape(batch, rows * columns, width)
         if edit_patches:
             z = edit_patches(z)
-        if config.pool == "token":
-            init = nn.initializers.normal(1e-6) if config.init == "moco" else nn.initializers.zeros
-            token = self.param("class_token", init, (width,)).astype(z.dtype)
-            z = jnp.concatenate([jnp.broadcast_to(token, (batch, 1, width)), z], axis=1)
-        if config.position not in ("none", "relative") and config.position_at == "stem":
+        if tokens := self._prefix_tokens(batch, z.dtype):
+            z = jnp.concatenate([*tokens, z], axis=1)
+        if config.has_position_table and config.position_at == "stem":
             z += PositionTable(config, (rows, columns), name="position")().astype(z.dtype)
         return z, (rows, columns)
 
@@ -79,28 +77,71 @@ class ViT(Backbone):
     ) -> jax.Array:
         """Eqs. 2 and 3, in each block: z' = MSA(LN(z)) + z, and then z = MLP(LN(z')) + z'.
 
-        With positions at the stem, `z` may be any of `embed`'s tokens, with the class token first.
+        With a position table at the stem, `z` may be any of `embed`'s patches, after its other tokens.
         """
         config = self.config
         if not (self.is_users and train and keys is not None):
             keys = layers.training_keys(config, train, keys)
-        is_shared = config.position_at == "each_layer_shared"
-        positions = PositionTable(config, shape, name="position")() if is_shared else None
+        positions = self._shared_positions(z, shape, layers.fold(keys, config.depth + 1))
         z = self.execution.shard_batch(layers.dropout(z, config.dropout, layers.fold(keys, config.depth)))
+        if config.pre_norm:
+            z = layers.layer_norm(config, self.execution.dtype, "pre_norm")(z)
         own_positions = shape if config.position_at == "each_layer" else None
         block = self.block(config, self.execution, train, own_positions, parent=None)
         return self.encode(block, z, keys, positions, shape, every_token)
 
     @nn.compact
     def pool(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Eq. 4: y = LN(z_L^0), or the tokens' mean. Gives y, and the tokens that it was taken from."""
+        """Eq. 4: y = LN(z_L^0), or another summary of z_L. Gives y, and the tokens that it was taken from."""
         config = self.config
         if config.final_norm == "before_pool":
             z = layers.layer_norm(config, "float32", "final_norm")(z)
-        y = z[:, 0].astype(jnp.float32) if config.pool == "token" else z.mean(axis=1, dtype=jnp.float32)
+        y = self._summary(z)
         if config.final_norm == "after_pool":
             y = layers.layer_norm(config, "float32", "final_norm")(y)
+        if config.projection:
+            y = nn.Dense(config.projection, use_bias=False, name="projection")(y)
         return y, z
+
+    @nn.nowrap
+    def _prefix_tokens(self, batch: int, dtype: Any) -> list[jax.Array]:
+        """The learned tokens that go before the patches, each kind as [batch, count, width]."""
+        config, width, distinct = self.config, self.config.width, nn.initializers.normal(0.02)
+        tokens = []
+        if config.has_class_token:
+            init = nn.initializers.normal(1e-6) if config.init == "moco" else nn.initializers.zeros
+            tokens.append(self.param("class_token", init, (width,)))
+        if config.distillation_token:
+            tokens.append(self.param("distillation_token", distinct, (width,)))
+        if config.registers:
+            tokens.append(self.param("registers", distinct, (config.registers, width)))
+        return [jnp.broadcast_to(x.astype(dtype), (batch, x.size // width, width)) for x in tokens]
+
+    @nn.nowrap
+    def _shared_positions(self, z: jax.Array, shape: Grid, keys: layers.Keys) -> jax.Array | None:
+        """What every block is told about the tokens' places, if anything."""
+        config = self.config
+        if config.position_at == "each_layer_shared":
+            return PositionTable(config, shape, name="position")()
+        if config.position != "rotary":
+            return None
+        if z.shape[1] != (count := config.prefix_tokens + math.prod(shape)):
+            raise UserError(f"model.position=rotary needs all {count} tokens in order, but got {z.shape[1]}.")
+        return rotary.rotations(config, shape, keys)
+
+    @nn.nowrap
+    def _summary(self, z: jax.Array) -> jax.Array:
+        config = self.config
+        if config.pool == "token":
+            return z[:, 0].astype(jnp.float32)
+        if config.pool == "token_and_distillation":
+            # One linear head on both tokens is the same function as the mean of DeiT's two heads.
+            return z[:, :2].reshape(len(z), -1).astype(jnp.float32)
+        patches = z[:, config.prefix_tokens :]
+        if config.pool == "attention":
+            return AttentionPool(config, self.execution, name="attention_pool")(patches)
+        mean = patches.mean(axis=1, dtype=jnp.float32)
+        return jnp.concatenate([z[:, 0], mean], axis=-1) if config.pool == "token_and_mean" else mean
 
     @nn.nowrap
     def encode(
@@ -122,7 +163,13 @@ class ViT(Backbone):
 
     @classmethod
     def unused_keys(cls, config: ViTConfig) -> list[str]:
-        return [] if config.hybrid else list(keys_of(residual.GroupNormConfig))
+        applies = {
+            tuple(keys_of(residual.GroupNormConfig)): config.hybrid,
+            ("position_grid", "position_resize"): config.has_position_table,
+            ("rotary_base", "rotary_rescale"): config.position == "rotary",
+            ("layer_scale_init",): config.layer_scale,
+        }
+        return [key for keys, is_used in applies.items() if not is_used for key in keys]
 
     @nn.nowrap
     def has_batch_statistics(self, image: ImageShape) -> bool:
@@ -132,6 +179,13 @@ class ViT(Backbone):
     def layers_by_depth(self, image: ImageShape) -> list[str]:
         stem = residual.layer_names(self.config.units, "stem/") if self.config.hybrid else []
         return [*stem, "patch_embedding", *(f"block_{index}" for index in range(self.config.depth))]
+
+    @nn.nowrap
+    def layer_groups(self, image: ImageShape) -> list[list[str]]:
+        names = self.layers_by_depth(image)
+        first = sum(name.startswith(("stem/", "patch_embedding")) for name in names)
+        inputs = ["class_token", "distillation_token", "registers", "position", "pre_norm"]
+        return [[*names[:first], *inputs], *([name] for name in names[first:])]
 
     @nn.nowrap
     def feature_grid(self, image: ImageShape) -> Grid:
@@ -145,7 +199,7 @@ class ViT(Backbone):
     @nn.nowrap
     def attention_shapes(self, image_size: tuple[int, int]) -> list[Any]:
         config = self.config
-        tokens = math.prod(config.grid(image_size)) + (config.pool == "token")
+        tokens = math.prod(config.grid(image_size)) + config.prefix_tokens
         return [Sequences(tokens, config.num_heads, config.width // config.num_heads)]
 
     @nn.nowrap
@@ -157,11 +211,11 @@ class ViT(Backbone):
     def resized(
         self, params: Mapping[str, Any], old: tuple[int, int], new: tuple[int, int], shapes: Mapping[str, Any]
     ) -> dict[str, Any]:
-        if not all(grid := self.config.grid(new)):
-            raise UserError(
-                f"image_size={new} is smaller than one patch of {self.config.stride} px; raise it."
-            )
-        return resize_positions(params, self.config.grid(old), grid)
+        config = self.config
+        if not all(config.grid(new)):
+            raise UserError(f"image_size={new} is smaller than one patch of {config.stride} px; raise it.")
+        grid = config.table_grid if config.has_position_table else config.grid
+        return resize_positions(params, grid(old), grid(new), config.position_resize)
 
     @nn.nowrap
     def outline(self) -> str:
