@@ -11,21 +11,12 @@ import vit_jax
 
 PACKAGE = Path(vit_jax.__file__).parent
 LAYERS = [
-    *(
-        "main",
-        "__main__",
-        "testing",
-        "cli",
-        "doctor",
-        "launch",
-        "studies",
-        "experiment",
-        "configs",
-        "settings",
-    ),
+    *("main", "__main__", "testing", "cli", "doctor", "launch"),
+    *("studies", "experiment", "configs", "settings", "fitting"),
     *("evaluation", "analysis", "inference", "planning", "training", "runtime"),
     *("objectives", "weights", "data", "models", "components"),
-    *("logs", "workdirs", "outputs", "uploads", "storage", "trees", "environment", "moved", "errors"),
+    *("meter", "logs", "workdirs", "outputs", "uploads", "storage"),
+    *("trees", "environment", "moved", "errors"),
 ]
 
 
@@ -71,7 +62,9 @@ def test_no_modules_import_each_other():
 
 def test_no_folder_is_crowded():
     counts = collections.Counter(path.parent.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
-    assert {str(folder): count for folder, count in counts.items() if count > 16}.keys() <= {"configs"}
+    del counts[Path("configs")]
+    most = {Path("cli"): 17}  # It has one file per command.
+    assert {str(folder): count for folder, count in counts.items() if count > most.get(folder, 16)} == {}
 
 
 def test_libraries_stay_in_their_layers():

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from vit_jax.cli.support import flags
+from vit_jax.cli.support import closing, flags
 
 _PROTOCOLS = ("classify", "fewshot", "knn", "linear", "finetune", "vtab", "real", "objectnet")
 _WORST_CLASSES = 10
+_COLUMNS = {"average_precision": "AP", "recall": "recall", "precision": "precision"}
 
 
 def _list_of(kind: type) -> Callable[[str], tuple[Any, ...]]:
@@ -81,14 +82,16 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines = [f"{task['accuracy']:8.2%}  {task['name']}" for task in result["tasks"]]
         lines += ["", *(f"{mean:8.2%}  {group}" for group, mean in result["groups"].items())]
         return [*lines, f"{result['mean']:8.2%}  mean of {len(result['tasks'])} of the 19 tasks"]
-    lines = [f"Accuracy: {result['accuracy']:.2%} of {result['count']:,} images."]
-    if "top5" in result:
-        lines[0] += f" Top-5: {result['top5']:.2%}."
+    if "workdir" in result:
+        summary = {f"eval/{name}": value for name, value in result.items()}
+        lines = [closing.run_scores(summary, result["workdir"], "images", top5=True)]
+    else:
+        lines = [closing.scores(result, top5=True)]
     if held_out := result.get("held_out"):
-        lines.append(
-            f"The model was trained on most of them. On the {held_out['count']:,} that it was not:"
-            f" {held_out['accuracy']:.2%}."
-        )
+        lines += [
+            f"\nThe model was trained on most of them. On the {held_out['count']:,} that it was not:",
+            closing.scores(held_out | result["held_out_details"], "held-out images"),
+        ]
     for row in result.get("by_shots", ()):
         lines.append(f"{row['accuracy']:8.2%} +- {row['std']:.2%}  {row['shots']}-shot")
     for row in result.get("rates", ()):
@@ -96,7 +99,7 @@ def _describe(result: dict[str, Any]) -> list[str]:
         chosen = " (chosen)" if row["learning_rate"] == result["learning_rate"] else ""
         lines.append(f"{score}  on development data at the rate {row['learning_rate']:g}{chosen}")
     if "per_class" in result:
-        lines += _classes(result["per_class"], result["confusion"])
+        lines += _classes(result["per_class"], result.get("confusion", []))
     if "workdir" in result:
         lines.append(f"The run is in {result['workdir']}.")
     return lines
@@ -108,14 +111,18 @@ def _classes(per_class: list[dict[str, Any]], confusion: list[list[int]]) -> lis
         for true, predicted, count in sorted(confusion, key=lambda cell: cell[2])
         if true != predicted
     }
-    scored = [(entry["accuracy"], index, entry) for index, entry in enumerate(per_class) if entry["count"]]
+    columns = {key: title for key, title in _COLUMNS.items() if key in per_class[0]}
+    scored = [(index, entry) for index, entry in enumerate(per_class) if entry["count"]]
+    scored.sort(key=lambda pair: [pair[1][key] for key in columns])
     heading = (
         "Classes, worst first" if len(scored) <= _WORST_CLASSES else f"The {_WORST_CLASSES} worst classes"
     )
     return [
-        f"\n{heading} (--json has them all, with the confusion matrix):",
+        f"\n{heading} (--json has them all):",
+        "".join(f"{title:>10}" for title in columns.values()),
         *(
-            f"{accuracy:8.2%}  {entry['label']} ({entry['count']:,} images{commonest.get(index, '')})"
-            for accuracy, index, entry in sorted(scored)[:_WORST_CLASSES]
+            "".join(f"{entry[key]:10.2%}" for key in columns)
+            + f"  {entry['label']} ({entry['count']:,} images{commonest.get(index, '')})"
+            for index, entry in scored[:_WORST_CLASSES]
         ),
     ]

@@ -5,7 +5,7 @@ import pathlib
 import shlex
 from typing import Any
 
-from vit_jax.cli.support import flags
+from vit_jax.cli.support import closing, flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +35,8 @@ def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
     from vit_jax import components, objectives
 
     result = f"Finished at step {summary['step']:,} with a training loss of {summary['train/loss']:.4f}."
-    if "eval/accuracy" in summary:
-        result += f" Accuracy: {summary['eval/accuracy']:.2%} of {summary['eval/count']:,} held-out images."
+    if scores := closing.run_scores(summary, workdir):
+        result += f" {scores}"
     where = shlex.quote(workdir)
     weights, name = f"--weights={where}", config.objective.name
     if components.is_external(summary.get("model")):
@@ -49,4 +49,4 @@ def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
         "train --config=finetune --config.data.source=FOLDER",
         "list configs",
     )
-    return result + "\n\nTry next:" + "".join(f"\n  vit-jax {suggestion}" for suggestion in suggestions)
+    return f"{result}\n\n{closing.try_next(*suggestions)}"

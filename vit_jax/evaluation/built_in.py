@@ -1,16 +1,16 @@
 """The built-in evaluators, and the `evaluators.*` keys. Each is turned on by the key of its own name."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 from vit_jax import data
 from vit_jax.components import Between, Count, Kind, Section, keys_of, section
 from vit_jax.errors import UserError
-from vit_jax.evaluation import classification, fewshot, knn, probes
+from vit_jax.evaluation import classification, fewshot, knn, probes, scorecards
 from vit_jax.evaluation.evaluator import Better, Context, Evaluator, Tick, held_out, named
-from vit_jax.evaluation.forward import Rows, feature_function
+from vit_jax.evaluation.forward import feature_function
 from vit_jax.objectives.linear_probe import LinearProbe
 from vit_jax.runtime import hosts
 from vit_jax.training.state import TrainState
@@ -28,46 +28,55 @@ class Classify(Evaluator):
     def __init__(self, config: Any, context: Context) -> None:
         super().__init__(config, context)
         objective, self._rates, self._forward = context.learner.objective, [], None
+        multi_label = context.source.multi_label
         if isinstance(objective, LinearProbe) and len(objective.heads) > 1:
             self._rates = _probe_rates(context, objective)
-            self._forward = context.forward(probes.prediction_function(objective))
+            self._forward = context.forward(probes.prediction_function(objective, multi_label))
         elif context.model.num_classes and config.classify:
             self._forward = context.forward(
-                classification.prediction_function(context.model, objective.spec.loss)
+                classification.prediction_function(context.model, objective.spec.loss, None, multi_label)
             )
 
     @property
     def metrics(self) -> Better:
-        scores: Better = {"accuracy": "high", "top5": "high", "loss": "low", "count": "high"}
+        scores = scorecards.metric_directions(self.context.source.multi_label)
         of_probes: Better = {"probe": "high", "probe_rate": "high"} if self._rates else {}
         return {**scores, **of_probes} if self._forward else {}
 
     def __call__(self, state: TrainState, tick: Tick) -> dict[str, Any]:
-        assert self._forward
-        splits = held_out(self.context.source)
-        rows = {role: self._forward(state.variables, split, tick) for role, split in splits.items()}
-        if not self._rates:
-            return self._report(state, rows)
-        best, accuracies = probes.choose(rows["validation"])
-        return self._report(state, {role: probes.of_probe(each, best) for role, each in rows.items()}) | {
-            "validation/probe": best,
-            "validation/probe_rate": self._rates[best]["peak_rate"],
-            "validation/rates": [
-                rate | {"accuracy": accuracy} for rate, accuracy in zip(self._rates, accuracies, strict=True)
-            ],
-        }
+        context, best, choice = self.context, 0, {}
+        with contextlib.ExitStack() as stack:
+            splits = held_out(context.source).items()
+            tallies = {role: self._tally(state.variables, split, tick, stack) for role, split in splits}
+            if self._rates:
+                best, accuracies = probes.best_of([tally.rows() for tally in tallies["validation"]])
+                choice = {
+                    "validation/probe": best,
+                    "validation/probe_rate": self._rates[best]["peak_rate"],
+                    "validation/rates": [
+                        rate | {"accuracy": accuracy}
+                        for rate, accuracy in zip(self._rates, accuracies, strict=True)
+                    ],
+                }
+            cards = {role: heads[best].scorecard() for role, heads in tallies.items()}
+        may_be_last = context.may_stop_early or int(state.step) >= context.learner.objective.task.total_steps
+        details = scorecards.run_details(cards, context.source) if may_be_last else {}
+        return scorecards.run_metrics(cards) | details | choice
 
-    def _report(self, state: TrainState, rows: Mapping[str, Rows]) -> dict[str, Any]:
-        """Each held-out split's scores and, if this may be the last evaluation, evaluation.json's details."""
-        context, source = self.context, self.context.source
-        results = named({role: classification.score(each) for role, each in rows.items()})
-        is_last = int(state.step) >= context.learner.objective.task.total_steps
-        if not rows or not (is_last or context.may_stop_early):
-            return results
-        role, names = "test" if "test" in rows else "validation", source.class_names
-        details = classification.breakdown(rows[role], names)
-        details["mistakes"] = classification.mistakes(rows[role], names, source.splits[role], hosts.is_lead())
-        return results | {f"eval/{key}": value for key, value in details.items()}
+    def _tally(
+        self, variables: Any, split: data.Split, tick: Tick, stack: contextlib.ExitStack
+    ) -> list[scorecards.Tally]:
+        """One for each head."""
+        assert self._forward
+        tallies = [
+            stack.enter_context(contextlib.closing(scorecards.Tally(self.context.source.class_names)))
+            for _ in range(len(self._rates) or 1)
+        ]
+        with self._forward.streaming(variables, split, tick) as parts:
+            for part in parts:
+                for head, tally in enumerate(tallies):
+                    tally.add(probes.of_probe(part, head) if self._rates else part)
+        return tallies
 
 
 def _probe_rates(context: Context, objective: LinearProbe) -> list[dict[str, float]]:

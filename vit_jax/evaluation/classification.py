@@ -21,22 +21,34 @@ _MISTAKES = 24
 _THUMBNAIL_PIXELS = 96
 
 
-def judge(logits: jax.Array, labels: jax.Array, loss: str = "softmax") -> dict[str, Any]:
-    """Each example's five best classes, the first one's probability, its loss, and its true classes."""
+def judge(
+    logits: jax.Array, labels: jax.Array, loss: str = "softmax", multi_label: bool = False
+) -> dict[str, Any]:
+    """Each example's five best classes, the first one's probability, its loss, and its true classes.
+
+    `multi_label` adds "label_scores", which rise with each label's probability and are 0 at one half.
+    """
     classes = logits.shape[-1]
     # On a CPU, XLA sorts whole rows if top_k's values are sliced or are not float32.
     best, top = logits.max(-1), jax.lax.top_k(logits.astype(jnp.float32), min(5, classes))[1]
     softmax = jnp.exp(best - jax.nn.logsumexp(logits, -1))
-    return {
+    judged = {
         "top": top,
         "probability": softmax if loss == "softmax" else jax.nn.sigmoid(best),
         "loss": cross_entropy(logits, dense_targets(labels, classes), loss),
         "truth": labels.reshape(len(labels), -1),
     }
+    if multi_label:
+        exact = logits.astype(jnp.float32)
+        judged["label_scores"] = jax.nn.log_softmax(exact) + jnp.log(2) if loss == "softmax" else exact
+    return judged
 
 
 def prediction_function(
-    model: Classifier, loss: str = "softmax", model_class_of: np.ndarray | None = None
+    model: Classifier,
+    loss: str = "softmax",
+    model_class_of: np.ndarray | None = None,
+    multi_label: bool = False,
 ) -> Callable[..., dict[str, Any]]:
     """For `Forward`. `model_class_of` translates the data's labels, if the model numbers them otherwise."""
 
@@ -44,7 +56,7 @@ def prediction_function(
         logits: Any = model.apply(variables, pixels)
         if model_class_of is not None:
             labels = jnp.where(labels < 0, -1, jnp.asarray(model_class_of)[labels])
-        return judge(logits, labels, loss)
+        return judge(logits, labels, loss, multi_label)
 
     return predict
 

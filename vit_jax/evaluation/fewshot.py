@@ -92,9 +92,22 @@ class Probe:
         tick: Callable[[], None] = no_tick,
     ) -> dict[str, dict[int, list[float]]]:
         """Accuracies by held-out split, shots and seed. Each image goes through the model once."""
+        return {
+            role: {
+                shots: [float((each == labels).mean()) for each in seeds] for shots, seeds in by_shots.items()
+            }
+            for role, (by_shots, labels) in self.answer(forward, variables, held_out, tick).items()
+        }
+
+    def answer(
+        self, forward: Forward, variables: Any, held_out: Mapping[str, data.Split], tick: Callable[[], None]
+    ) -> dict[str, tuple[dict[int, list[np.ndarray]], np.ndarray]]:
+        """For each held-out split, the predictions by shots and seed, and the labels."""
         support = forward(variables, self.support, tick)
         queries = {role: forward(variables, split, tick) for role, split in held_out.items()}
-        scores: dict[str, dict[int, list[float]]] = {role: {n: [] for n in self.shots} for role in queries}
+        found: dict[str, dict[int, list[np.ndarray]]] = {
+            role: {n: [] for n in self.shots} for role in queries
+        }
         for shots in self.shots:
             for draw in self.draws:
                 tick()
@@ -103,10 +116,8 @@ class Probe:
                     support["features"][chosen], support["label"][chosen], self._num_classes, self._l2
                 )
                 for role, rows in queries.items():
-                    scores[role][shots].append(
-                        float((ridge.predict(rows["features"]) == rows["label"]).mean())
-                    )
-        return scores
+                    found[role][shots].append(ridge.predict(rows["features"]))
+        return {role: (found[role], rows["label"]) for role, rows in queries.items()}
 
 
 def _pool(train: data.Split, num_classes: int, shots: int) -> tuple[data.Split, np.ndarray]:

@@ -60,8 +60,16 @@ class Forward:
             yield _unpad(previous)
 
     def __call__(self, variables: Any, split: data.Split, tick: Callable[[], None] = no_tick) -> Rows:
+        with self.streaming(variables, split, tick) as parts:
+            return collect(parts)
+
+    @contextlib.contextmanager
+    def streaming(
+        self, variables: Any, split: data.Split, tick: Callable[[], None] = no_tick
+    ) -> Iterator[Iterator[Rows]]:
+        """`stream` over a whole split, for results that are too large to collect."""
         with contextlib.closing(self.batches(split)) as batches:
-            return collect(self.stream(variables, batches, tick))
+            yield self.stream(variables, batches, tick)
 
 
 def collect(parts: Iterator[Rows]) -> Rows:

@@ -1,18 +1,20 @@
 """Fixed weights on every device, and the protocols that need no training."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from vit_jax import data, weights
+from vit_jax import data, meter, weights
+from vit_jax.data.sources import audit
 from vit_jax.errors import UserError, check_choice, check_range
-from vit_jax.evaluation import classes, classification, fewshot, knn
+from vit_jax.evaluation import classes, classification, fewshot, knn, scorecards
 from vit_jax.evaluation.forward import Forward, feature_function
 from vit_jax.models import Classifier, Execution
 from vit_jax.training import sharding
@@ -58,19 +60,20 @@ class Frozen:
 
         return Forward(precise, self.preprocessing, self.mesh, self._batch_size)
 
+    @contextlib.contextmanager
+    def counting(self, images: int) -> Iterator[Callable[[], None]]:
+        """A `tick` that shows progress."""
+        with meter.counting(images, "images") as advance:
+            yield self._ticking(images, advance)
+
     def progress(self, images: int) -> Callable[[], None]:
-        """A `tick` that logs twice a minute."""
+        """A `tick` that needs no closing, and so only logs."""
+        return self._ticking(images, meter.log_lines(images, "images"))
+
+    def _ticking(self, images: int, advance: meter.Advance) -> Callable[[], None]:
         log.info(f"Running the model on {images:,} images.")
-        batches, last = 0, time.monotonic()
-
-        def tick() -> None:
-            nonlocal batches, last
-            if time.monotonic() - last > 30:
-                log.info(f"{min(batches * self._batch_size, images):,} of {images:,} images.")
-                last = time.monotonic()
-            batches += 1
-
-        return tick
+        done = itertools.chain([0], itertools.repeat(self._batch_size))  # A tick comes before its batch.
+        return lambda: advance(next(done))
 
     def classify(self, source: data.Source, role: str) -> dict[str, Any]:
         """Scores the head on one split. Predictions range over all of the model's classes."""
@@ -78,16 +81,18 @@ class Frozen:
         split = source.splits[role]
         model_class_of = classes.match_classes(source.class_names, self.weights, source.name)
         loss = "sigmoid" if self.weights.sigmoid else "softmax"
-        forward = self.forward(classification.prediction_function(self.model, loss, model_class_of))
-        rows = forward(self.variables, split, self.progress(split.count))
-        if (rows["truth"] < 0).all():
-            raise UserError(f"The {role} split of {source.name} has no labels. Choose another with --split.")
+        predict = classification.prediction_function(self.model, loss, model_class_of, source.multi_label)
         names = self.weights.labels or [str(index) for index in range(self.weights.num_classes)]
-        return {
-            **classification.score(rows),
-            **classification.breakdown(rows, names),
-            "mistakes": classification.mistakes(rows, names, split, thumbnails=False),
-        }
+        with (
+            self.counting(split.count) as tick,
+            self.forward(predict).streaming(self.variables, split, tick) as parts,
+        ):
+            card = scorecards.scorecard(parts, names)
+        if not card.true.any():
+            raise UserError(f"The {role} split of {source.name} has no labels. Choose another with --split.")
+        result = card.metrics(model_class_of) | card.breakdown()
+        result["mistakes"] = classification.mistakes(card.rows, names, split, thumbnails=False)
+        return result | _train_counts(source, role, model_class_of, len(names))
 
     def fewshot(
         self,
@@ -102,18 +107,17 @@ class Frozen:
         knn.require_single_labels(source, "The few-shot probe")
         probe, split = fewshot.Probe(source, shots, seeds, l2), source.splits[role]
         forward = self.forward(feature_function(self.model, layer))
-        tick = self.progress(probe.support.count + split.count)
-        scores = probe.evaluate(forward, self.variables, {role: split}, tick)[role]
+        with self.counting(probe.support.count + split.count) as tick:
+            predictions, labels = probe.answer(forward, self.variables, {role: split}, tick)[role]
+        scores = {
+            count: [float((one == labels).mean()) for one in each] for count, each in predictions.items()
+        }
         by_shots = [
             {"shots": count, "accuracy": float(np.mean(each)), "std": float(np.std(each)), "by_seed": each}
             for count, each in scores.items()
         ]
-        return {
-            "accuracy": by_shots[-1]["accuracy"],
-            "count": split.count,
-            "by_shots": by_shots,
-            "layer": layer,
-        }
+        result = _of_predictions(predictions[probe.shots[-1]], labels, source, role)
+        return result | {"by_shots": by_shots, "layer": layer}
 
     def knn(
         self,
@@ -127,12 +131,32 @@ class Frozen:
         check_range("neighbours", neighbours, 1)
         check_range("temperature", temperature, 1e-6)
         bank, split = source.splits["train"], source.splits[role]
-        forward, tick = (
-            self.forward(feature_function(self.model, layer)),
-            self.progress(bank.count + split.count),
-        )
-        scores = knn.evaluate(
-            forward, self.variables, bank, {role: split}, source.num_classes, neighbours, temperature, tick
-        )
-        neighbours = min(neighbours, bank.count)
-        return {"accuracy": scores[role], "count": split.count, "neighbours": neighbours, "layer": layer}
+        forward = self.forward(feature_function(self.model, layer))
+        with self.counting(bank.count + split.count) as tick:
+            answers = knn.answer(
+                forward,
+                self.variables,
+                bank,
+                {role: split},
+                source.num_classes,
+                neighbours,
+                temperature,
+                tick,
+            )
+        predicted, labels = answers[role]
+        result = _of_predictions([predicted], labels, source, role)
+        return result | {"neighbours": min(neighbours, bank.count), "layer": layer}
+
+
+def _of_predictions(
+    draws: Sequence[np.ndarray], labels: np.ndarray, source: data.Source, role: str
+) -> dict[str, Any]:
+    result = scorecards.of_predictions(draws, labels, source.class_names)
+    return result | _train_counts(source, role, np.arange(source.num_classes), source.num_classes)
+
+
+def _train_counts(source: data.Source, role: str, model_class_of: np.ndarray, classes: int) -> dict[str, Any]:
+    """The training images of each of the model's classes, if they are other than those scored."""
+    if role == "train" or (counts := audit.class_counts(source, "train")) is None:
+        return {}
+    return {"train_counts": np.bincount(model_class_of, counts, classes).astype(int).tolist()}

@@ -12,7 +12,7 @@ from vit_jax.data import images, listing
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
-from vit_jax.evaluation import classes, classification
+from vit_jax.evaluation import classes, classification, scorecards
 from vit_jax.evaluation.frozen import Frozen
 
 # BiT's, which the ViT paper follows: the central 480 of a short side of 512.
@@ -54,7 +54,8 @@ def real(frozen: Frozen, spec: data.SourceSpec, labels_file: str | None = None) 
         logits: Any = frozen.model.apply(variables, pixels)
         return {"top": jax.lax.top_k(logits, 5)[1]}
 
-    rows = frozen.forward(best)(frozen.variables, split, frozen.progress(split.count))
+    with frozen.counting(split.count) as tick:
+        rows = frozen.forward(best)(frozen.variables, split, tick)
     labels = rows["label"] if listed is None else listed
     counted = (labels >= 0).any(1)
     if not counted.any():
@@ -118,11 +119,13 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
         logits: Any = frozen.model.apply(variables, pixels)
         return {**classification.judge(logits[:, members].max(-1), labels), "overall": logits.argmax(-1)}
 
-    rows = frozen.forward(predict)(frozen.variables, split, frozen.progress(split.count))
+    with frozen.counting(split.count) as tick:
+        rows = frozen.forward(predict)(frozen.variables, split, tick)
+    card = scorecards.scorecard([rows], names)
     return {
-        **classification.score(rows),
+        **card.metrics(),
         "accuracy_among_all": float((members[labels] == rows["overall"][:, None]).any(1).mean()),
-        **classification.breakdown(rows, names),
+        **card.breakdown(),
     }
 
 

@@ -105,6 +105,21 @@ def evaluate(
     tick: Callable[[], None] = no_tick,
 ) -> dict[str, float]:
     """Each held-out split's accuracy, from one pass over the bank. `forward` gives "features"."""
+    answers = answer(forward, variables, bank, held_out, num_classes, neighbours, temperature, tick)
+    return {role: float((predicted == labels).mean()) for role, (predicted, labels) in answers.items()}
+
+
+def answer(
+    forward: Forward,
+    variables: Any,
+    bank: data.Split,
+    held_out: Mapping[str, data.Split],
+    num_classes: int,
+    neighbours: int,
+    temperature: float,
+    tick: Callable[[], None],
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each held-out split's predictions and labels."""
     queries = {role: forward(variables, split, tick) for role, split in held_out.items()}
     nearest = {role: Neighbours(rows["features"], neighbours) for role, rows in queries.items()}
     pending: list[dict[str, np.ndarray]] = []
@@ -122,6 +137,6 @@ def evaluate(
             pending.append(rows)
     flush()
     return {
-        role: float((found.predict(num_classes, temperature) == queries[role]["label"]).mean())
+        role: (found.predict(num_classes, temperature), queries[role]["label"])
         for role, found in nearest.items()
     }

@@ -67,6 +67,7 @@ def warn_at_edge(chosen: float, tried: Sequence[Mapping[str, Any]]) -> None:
 def scores(summary: Mapping[str, Any], path: storage.PathLike = "summary.json") -> dict[str, Any]:
     if "eval/accuracy" not in summary:
         raise UserError("The run scored no classifier. Keep its objective, and leave evaluators.classify on.")
-    names = ("accuracy", "top5", "loss", "count")
+    names = ["accuracy", "top5", "loss", "count"]
+    names += [name for name in ("balanced_accuracy", "macro_f1", "map") if f"eval/{name}" in summary]
     storage.check_object(dict(summary), path, **{f"eval/{name}": int | float for name in names})
     return {name: summary[f"eval/{name}"] for name in names}

@@ -147,7 +147,8 @@ def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     if list(source.splits) == ["train"] and (seen := _as_trained_on(request, spec)):
         log.warning(f"The weights were trained on {source.name}; only its held-out images test them.")
         scores = frozen.classify(seen, "validation")
-        result["held_out"] = {name: scores[name] for name in ("accuracy", "top5", "loss", "count")}
+        result["held_out"] = {name: x for name, x in scores.items() if not isinstance(x, list)}
+        result["held_out_details"] = {name: x for name, x in scores.items() if isinstance(x, list)}
     return result
 
 

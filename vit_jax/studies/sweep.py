@@ -156,7 +156,7 @@ def _check_metric(metric: str, recipe: Recipe) -> None:
     shots = name.removeprefix("fewshot_")
     if any(map(is_external, evaluators.use)):
         return  # It may give any name. The first trial's summary will tell.
-    if name in ("accuracy", "top5", "loss"):
+    if name in ("accuracy", "top5", "loss", "balanced_accuracy", "macro_f1", "map"):
         if objective_class(recipe.objective.name).needs_labels and evaluators.classify:
             return
         cure = (

@@ -1,0 +1,90 @@
+"""What an accuracy hides: uneven classes, a small test set, and classes that the model never gets.
+
+It reads what evaluation.json and `eval --json` hold, those of earlier releases too.
+"""
+
+import collections
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Entries = Sequence[Mapping[str, Any]]  # "per_class"
+
+_SMALL = 2000  # With this many images, an interval reaches at most 2.2 points each way.
+_UNEVEN = 1.5  # The largest class's images over the smallest's.
+_MOST_NAMES = 10
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+def of_run(summary: Mapping[str, Any], details: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's summary.json and evaluation.json, under the names that `eval --json` uses."""
+    found = {
+        key.removeprefix("eval/"): x for key, x in {**summary, **details}.items() if key.startswith("eval/")
+    }
+    per_class = found.get("per_class", ())
+    # Earlier releases did not record it. Where images have several labels, it has no meaning.
+    if "macro_f1" not in found and sum(entry["count"] for entry in per_class) == found.get("count"):
+        found["balanced_accuracy"] = statistics.fmean(e["accuracy"] for e in per_class if e["count"])
+    return found
+
+
+def is_uneven(result: Mapping[str, Any]) -> bool:
+    """In the images that were scored, or in those that were trained on."""
+    scored = [entry["count"] for entry in result.get("per_class", ())]
+    sizes = ([count for count in counts if count] for counts in (scored, result.get("train_counts", ())))
+    return any(counts and max(counts) >= _UNEVEN * min(counts) for counts in sizes)
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """The 95% interval of a share of `count` images. Unlike share +- 2 errors, it holds near 0 and 1."""
+    weight = _Z**2 / count
+    centre, reach = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
+    return max(0.0, (centre - reach) / (1 + weight)), min(1.0, (centre + reach) / (1 + weight))
+
+
+def mean_interval(shares: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
+    """The 95% interval of the mean of independent shares: their Wilson intervals, added in quadrature."""
+    lows, highs = zip(*map(wilson_interval, shares, counts), strict=True)
+    mean = statistics.fmean(shares)
+    return mean - math.dist(shares, lows) / len(shares), mean + math.dist(shares, highs) / len(shares)
+
+
+def intervals(result: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+    """Of "accuracy" and "balanced_accuracy", for each that rests on few images."""
+    found = {}
+    if 0 < result.get("count", 0) < _SMALL and "accuracy" in result:
+        found["accuracy"] = wilson_interval(result["accuracy"], result["count"])
+    scored = [entry for entry in result.get("per_class", ()) if entry["count"]]
+    # A rare class weighs as much as a common one, so a large test set can be small for this score.
+    counts = [entry["count"] for entry in scored]
+    if "balanced_accuracy" in result and scored and len(counts) * statistics.harmonic_mean(counts) < _SMALL:
+        found["balanced_accuracy"] = mean_interval([entry["accuracy"] for entry in scored], counts)
+    return found
+
+
+def about_classes(result: Mapping[str, Any]) -> list[str]:
+    """A sentence each for the classes that are never predicted, never right, or not tested."""
+    per_class, trained = result.get("per_class", ()), result.get("train_counts")
+    guesses: collections.Counter[int] = collections.Counter()
+    for _, predicted, count in result.get("confusion", ()):
+        guesses[predicted] += count
+    groups: dict[str, list[str]] = {"Never predicted": [], "Never right": [], "No images to score": []}
+    for index, entry in enumerate(per_class):
+        if not entry["count"]:
+            if trained and trained[index]:  # A model may have a thousand classes that this data lacks.
+                groups["No images to score"].append(entry["label"])
+        elif not entry.get("predicted", guesses[index]):
+            groups["Never predicted"].append(entry["label"])
+        elif not entry.get("recall", entry["accuracy"]):
+            groups["Never right"].append(entry["label"])
+    sentences = [f"{heading}: {_listed(names)}." for heading, names in groups.items() if names]
+    tested = [entry["average_precision"] for entry in per_class if entry["count"] and "map" in result]
+    if tested and not math.isclose(mean := statistics.fmean(tested), result["map"]):
+        sentences.append(f"Labels with no images count as 0. Without them, the mAP is {mean:.2%}.")
+    return sentences
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more

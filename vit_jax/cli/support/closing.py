@@ -1,0 +1,58 @@
+"""What a command says last about a classifier."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from vit_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def run_scores(
+    summary: Mapping[str, Any], workdir: Any, images: str = "held-out images", top5: bool = False
+) -> str:
+    """`scores` of a finished run, or "" if it scored no classifier. It reads the run's evaluation.json."""
+    from vit_jax import storage
+    from vit_jax.analysis import caveats
+
+    if "eval/accuracy" not in summary:
+        return ""
+    path = storage.as_path(workdir) / "evaluation.json"
+    try:
+        details = storage.read_object(path) if path.exists() else {}
+        return scores(caveats.of_run(summary, details), images, top5)
+    except (UserError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
+        log.warning(f"{path} is damaged, so nothing is said about single classes.")
+        return scores(caveats.of_run(summary, {}), images, top5)
+
+
+def scores(result: Mapping[str, Any], images: str = "images", top5: bool = False) -> str:
+    """The accuracy and whatever it hides, in a few lines. `result` is as `eval --json` gives it."""
+    from vit_jax.analysis import caveats
+
+    intervals = {
+        name: f" (95% interval: {low:.1%} to {high:.1%})"
+        for name, (low, high) in caveats.intervals(result).items()
+    }
+    lines = [
+        f"Accuracy: {result['accuracy']:.2%} of {result['count']:,} {images}{intervals.get('accuracy', '')}."
+    ]
+    if top5 and "top5" in result and not 0 < len(result.get("per_class", ())) <= 5:  # Else it is always 100%.
+        lines[0] += f" Top-5: {result['top5']:.2%}."
+    f1 = f" Macro F1: {result['macro_f1']:.2%}." if "macro_f1" in result else ""
+    if "map" in result:
+        lines.append(
+            f"mAP: {result['map']:.2%}.{f1} The accuracy asks only if an image has its likeliest label."
+        )
+    elif "balanced_accuracy" in result and caveats.is_uneven(result):
+        lines.append(
+            f"Balanced accuracy: {result['balanced_accuracy']:.2%}{intervals.get('balanced_accuracy', '')},"
+            f" as the classes are uneven.{f1}"
+        )
+    return "\n".join([*lines, *caveats.about_classes(result)])
+
+
+def try_next(*commands: str) -> str:
+    """Each command is what follows `vit-jax`, with users' text already quoted."""
+    return "Try next:" + "".join(f"\n  vit-jax {command}" for command in commands)
