@@ -12,6 +12,7 @@ from PIL import Image
 from sklearn.decomposition import PCA
 from sklearn.metrics.pairwise import cosine_similarity
 
+from tests.models.variants import VARIANTS
 from tests.trees import randomised
 from vit_jax import UserError, analysis, cli, inference, weights
 from vit_jax.analysis import embeddings
@@ -53,14 +54,49 @@ def mean_gap(rows, columns):
         (VIT, [4 * mean_gap(2, 3)] * 2, 3 / 4 / 7),
         (HYBRID, [4 * mean_gap(2, 3)], 1 / 2 / 7),
         (AXIAL, [4 * mean_gap(1, 3), 4 * mean_gap(2, 1)], 1 / 6),
+        # Of 9 tokens, each gets 3/4 / 9 through attention, and a quarter of its share of what is read.
+        (VIT.replace(**VARIANTS["dinov3"]), [4 * mean_gap(2, 3)] * 2, 3 / 4 / 9),
+        (VIT.replace(**VARIANTS["dinov2_registers"]), [4 * mean_gap(2, 3)] * 2, 3 / 4 / 9 + 1 / 4 / 12),
+        (VIT.replace(**VARIANTS["deit"]), [4 * mean_gap(2, 3)] * 2, 3 / 4 / 8),
+        (VIT.replace(**VARIANTS["mae"]), [4 * mean_gap(2, 3)] * 2, 3 / 4 / 7 + 1 / 4 / 6),
     ],
-    ids=["vit", "hybrid", "axial"],
+    ids=["vit", "hybrid", "axial", "dinov3", "dinov2_registers", "deit", "mae"],
 )
 def test_a_model_with_uniform_attention(spec, distances, share):
     trace = analysis.trace_attention(inference.Model(made(spec, blind=True)), PICTURES, show=2)
     np.testing.assert_allclose(trace.distance, np.transpose([distances] * 2), rtol=1e-5)
     np.testing.assert_allclose(trace.rollout, np.full((3, 2, 3), share), rtol=1e-5)
     assert trace.heads.shape == (2, len(distances), 2, 2, 3)
+
+
+def maps_of(model, picture):
+    run = jax.jit(lambda *inputs: model.module.apply(*inputs, mutable=[MAPS]))
+    return run(model.variables, picture[None] / np.float32(127.5) - 1)[1][MAPS]["backbone"]
+
+
+def test_rollout_starts_from_the_weights_of_attention_pooling():
+    model = inference.Model(made(VIT.replace(pool="attention", registers=1, depth=1)))
+    maps = maps_of(model, PICTURES[0])
+    pool, block = (maps[name]["attention"]["weights"][0].mean(0) for name in ("attention_pool", "block_0"))
+    assert pool.shape == (1, 6) and np.ptp(pool) > 0.01
+    trace = analysis.trace_attention(model, PICTURES[0])
+    np.testing.assert_allclose(trace.rollout.ravel(), (pool @ (block + np.eye(7))[1:, 1:] / 2)[0], rtol=1e-4)
+    assert "attention pooling" in trace.query
+
+
+def test_a_query_counts_patches_after_the_registers():
+    model = inference.Model(made(VIT.replace(**VARIANTS["dinov3"])))
+    maps = maps_of(model, PICTURES[0])
+    heads = analysis.trace_attention(model, PICTURES[0], query=(2, 1)).heads[0, 1]
+    np.testing.assert_allclose(
+        heads.reshape(2, 6), maps["block_1"]["attention"]["weights"][0, :, 6, 3:], 1e-4
+    )
+
+
+def test_positions_are_drawn_on_the_images_grid_unless_they_are_rotary(tmp_path):
+    own_grid, rotary = (made(VIT.replace(**VARIANTS[name])) for name in ("dinov2_registers", "dinov3"))
+    assert embeddings.position_similarity(own_grid).shape == (2, 3, 2, 3)
+    assert "rotary" in analysis.inspect(inference.Model(rotary), tmp_path)["skipped"]["positions"]
 
 
 def test_an_axial_resnets_distances_follow_its_grids():

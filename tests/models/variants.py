@@ -26,3 +26,7 @@ _KEYS = {
 VARIANTS = {name: {"gelu": "erf", **keys} for name, keys in _KEYS.items()}
 # Between them, these have every option.
 COVERING = ("dinov2_registers", "dinov3", "siglip", "clip", "deit", "mae")
+
+
+def as_overrides(name):
+    return {f"model.{key}": value for key, value in VARIANTS[name].items()}

@@ -7,6 +7,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from tests import learners
+from tests.models.variants import as_overrides
 from tests.speed import lowering
 from tests.speed.test_kernels import from_formula, random_problem
 from tests.trees import assert_close
@@ -57,6 +58,9 @@ FAMILIES = {
     "vit_bn": ({"model.name": "BN-Ti/4"}, {18}),
     "moco_v3": ({"model.name": "MoCo-Ti/4", "objective.name": "moco_v3"}, {18}),
     "masked_patch": ({"objective.name": "masked_patch"}, {18}),
+    "dinov3": (as_overrides("dinov3"), {20}),
+    "siglip": (as_overrides("siglip"), {16}),
+    "deit": (as_overrides("deit"), {18}),
 }
 LAYOUTS = {
     "data": {},

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+from tests.models.variants import VARIANTS
 from tests.trees import assert_close, randomised
 from vit_jax.models import Classifier, Execution, kernels, model_spec
 from vit_jax.models.execution import MESH_AXES
@@ -100,6 +101,9 @@ def variables_of(spec):
     ("spec", "options"),
     [
         (tiny("B/16"), {}),
+        (tiny("B/16", position="rotary", registers=2), {}),
+        pytest.param(tiny("B/16", depth=3, **VARIANTS["dinov3"]), {"scan": True}, marks=pytest.mark.slow),
+        pytest.param(tiny("B/16", depth=1, **VARIANTS["siglip"]), {}, marks=pytest.mark.slow),
         pytest.param(tiny("B/16", depth=3), {"scan": True, "remat": "full"}, marks=pytest.mark.slow),
         pytest.param(tiny("Axial-B/16", depth=1), {"remat": "matmuls"}, marks=pytest.mark.slow),
     ],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests import learners
+from tests.models.variants import COVERING, VARIANTS, as_overrides
 from tests.trees import assert_close
 from vit_jax.errors import UserError
 from vit_jax.training.state import flatten
@@ -29,6 +30,13 @@ RUNS = {
     "bit": {**NARROW, "model.name": "R14x1", "model.units": (1, 1), "objective.name": "byol"},
     "resnet": {**NARROW, "model.name": "ResNet14", "model.units": (1, 1), "objective.name": "moco_v3"},
     "axial_resnet": {**NARROW, "model.name": "AxialResNet14", "model.units": (1, 1)},
+    **{name: {"model.depth": 3, "data.num_classes": 6, **as_overrides(name)} for name in VARIANTS},
+    "rotary_masked_patch": {**as_overrides("dinov3"), "objective.name": "masked_patch"},
+    "rotary_moco_v3": {**as_overrides("dinov3"), "objective.name": "moco_v3", "model.depth": 2},
+    "pooled_byol": {**as_overrides("siglip"), "objective.name": "byol", "model.projection": 8},
+    "joined_simclr": {**as_overrides("dinov2"), "objective.name": "simclr"},
+    "pooled_axial": {"model.name": "Axial-B/4", **as_overrides("siglip"), "model.layer_scale": True},
+    "pooled_hybrid": {**NARROW, "model.name": "R14+Ti/16", **as_overrides("pool_with_registers")},
 }
 EVERY_AXIS = {"mesh.fsdp": 2, "mesh.tensor": 2}
 MICROBATCHED = {**EVERY_AXIS, "microbatch_size": 8}
@@ -65,6 +73,14 @@ def slow(*case):
         *[slow(name, 8, MICROBATCHED) for name in ("simclr", "byol", "swav", "axial", "hybrid", "bit")],
         *[slow(name, 8, EVERY_AXIS) for name in ("vit_bn", "resnet", "axial_resnet")],
         slow("noisy_moco_v3", 8, MICROBATCHED),
+        ("dinov3", 8, {**MICROBATCHED, "execution.scan": True, "execution.remat": "full"}),
+        ("siglip", 8, EVERY_AXIS),
+        *[slow(name, 8, {**EVERY_AXIS, "execution.remat": "matmuls"}) for name in COVERING],
+        *[
+            slow(name, 8, MICROBATCHED)
+            for name in RUNS
+            if name.startswith(("rotary_m", "pooled_", "joined_"))
+        ],
     ],
     ids=str,
 )

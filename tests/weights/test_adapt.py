@@ -1,12 +1,14 @@
 """Fitting pretrained weights to the model that will be fine-tuned."""
 
+import jax
 import numpy as np
 import pytest
 import scipy.ndimage
 
+from tests.models.variants import COVERING, VARIANTS
 from tests.trees import assert_close
 from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
-from vit_jax import UserError, weights
+from vit_jax import UserError, inference, weights
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.layout import variable_shapes
 
@@ -126,3 +128,61 @@ def test_without_names_to_go_by_a_kept_head_stays_in_order(labels, names, warns,
 def test_names_that_match_in_part_are_refused(names, message):
     with pytest.raises(UserError, match=message):
         kept_logits(random_weights(vit()), names)
+
+
+@pytest.mark.parametrize("name", [*COVERING, "deit3"])
+def test_adapting_to_another_size_keeps_what_the_weights_compute_there(name):
+    source = random_weights(vit(**{"position_resize": "bicubic", **VARIANTS[name]}))
+    variables, report = adapt(source, source.spec, (8, 20), keep_head=True)
+    adapted = weights.Weights(source.spec, variables["params"], Preprocessing((8, 20)))
+    np.testing.assert_allclose(outputs(adapted, pixels(adapted)), outputs(source, pixels(adapted)), atol=1e-5)
+    assert bool(report.resized) == (source.spec.position == "learned" and not source.spec.position_grid)
+
+
+@pytest.mark.parametrize(("name", "change"), [("dinov2", {})])
+@pytest.mark.parametrize("size", [(12, 12), (8, 20)])
+@pytest.mark.parametrize("keeps_grid", [False, True])
+def test_a_table_with_its_own_grid_can_keep_it_or_take_the_images(name, change, size, keeps_grid):
+    source = random_weights(vit(**VARIANTS[name]))
+    spec = source.spec.replace(**change, **{} if keeps_grid else {"position_grid": ()})
+    variables, _ = adapt(source, spec, size, keep_head=True)
+    adapted = weights.Weights(spec, variables["params"], Preprocessing(size))
+    np.testing.assert_allclose(outputs(adapted, pixels(adapted)), outputs(source, pixels(adapted)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "change", "new", "dropped"),
+    [
+        ({}, {"pool": "patch_mean", "final_norm": "after_pool"}, ["final_norm"], ["final_norm"]),
+        ({}, {"pool": "token_and_mean"}, [], []),
+        ({"projection": 8}, {"projection": 0}, [], ["projection"]),
+        ({"projection": 8}, {"pool": "token_and_mean"}, ["projection"], ["projection"]),
+        ({"pool": "attention"}, {"pool": "mean"}, [], ["attention_pool"]),
+        ({"pool": "mean"}, {"pool": "attention"}, ["attention_pool"], []),
+    ],
+    ids=str,
+)
+def test_a_new_head_may_read_the_tokens_in_another_way(keys, change, new, dropped):
+    source = random_weights(vit(**keys))
+    spec = source.spec.replace(**change)
+    variables, report = adapt(source, spec)
+    kept = {name: tree for name, tree in source.params["backbone"].items() if name not in dropped}
+    assert_close(variables["params"]["backbone"], kept, 0)
+    assert [report.new, report.dropped] == [["head", *(f"backbone/{x}" for x in xs)] for xs in (new, dropped)]
+    assert all(
+        f"{key} {getattr(source.spec, key)} -> {value}" in str(report) for key, value in change.items()
+    )
+    module, whole = inference.Model(source).trainable(5, **change)
+    assert jax.eval_shape(module.apply, whole, pixels(source)).shape == (2, 5)
+    with pytest.raises(UserError, match="but the model to train has"):
+        adapt(source, spec, keep_head=True)
+
+
+def test_the_tokens_cannot_change():
+    source = random_weights(vit())
+    with pytest.raises(UserError, match="pool=patch_mean averages"):
+        adapt(source, vit(pool="mean"))
+    with pytest.raises(UserError, match="registers=0"):
+        adapt(source, vit(registers=4))
+    with pytest.raises(UserError, match="distillation_token=False"):
+        adapt(source, vit(**VARIANTS["deit"]))

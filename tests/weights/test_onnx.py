@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from tests.models.variants import COVERING, VARIANTS
 from tests.trees import assert_close
 from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
 from vit_jax import UserError, weights
@@ -22,8 +23,9 @@ SPECS = {
     "bit": resnet("R50x1", units=(1, 1)),
     "resnet": resnet("ResNet50", units=(1, 1)),
     "axial_resnet": resnet("AxialResNet50", units=(1, 1), num_heads=2),
+    **{name: vit(**VARIANTS[name]) for name in COVERING},
 }
-QUICK = ("vit", "relative", "bit")
+QUICK = ("vit", "relative", "bit", "dinov3", "siglip")
 
 
 def run(path, images):

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Layer(NamedTuple):
-    """One attention layer. Tokens are in raster order, after the class token if there is one."""
+    """One attention layer. Tokens are in raster order, after any class token and registers."""
 
     # [heads, queries, keys]; an axial layer has one of those for each row, or each column, in front.
     weights: jax.Array
@@ -40,7 +40,7 @@ def rollout(layers: Sequence[Layer], readout: jax.Array) -> jax.Array:
 def mean_distance(layer: Layer) -> jax.Array:
     """[heads]: pixels from a query to the patches that it attends to, weighted by attention.
 
-    The class token has no place, so it is left out and the weights of the patches are scaled to sum to one.
+    Other tokens have no place, so they are left out and the weights of the patches are scaled to sum to one.
     """
     rows, columns = layer.grid
     shape = {None: (rows, columns), "row": (1, columns), "column": (rows, 1)}[layer.along]
@@ -48,6 +48,6 @@ def mean_distance(layer: Layer) -> jax.Array:
     between = np.linalg.norm(places[:, None] - places, axis=-1).astype(np.float32)
     weights = layer.weights.reshape(-1, *layer.weights.shape[-3:])[..., -len(places) :, -len(places) :]
     on_patches = weights.sum(axis=-1)
-    counts = on_patches > 0  # A query may give everything to the class token.
+    counts = on_patches > 0  # A query may give everything to those tokens.
     by_query = (weights * between).sum(axis=-1) / jnp.where(counts, on_patches, 1)
     return by_query.sum(axis=(0, 2)) / jnp.maximum(counts.sum(axis=(0, 2)), 1)

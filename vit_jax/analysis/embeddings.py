@@ -17,7 +17,7 @@ class Components(NamedTuple):
 
 
 def has_position_table(spec: ModelSpec) -> bool:
-    return spec.is_transformer and spec.position not in ("none", "relative")
+    return spec.is_transformer and spec.has_position_table
 
 
 def position_similarity(weights: Weights) -> np.ndarray:

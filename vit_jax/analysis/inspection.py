@@ -71,7 +71,8 @@ def _of_weights(weights: Weights, result: dict[str, Any]) -> Files:
     yield "filters.npz", _npz(**components._asdict())
     result["filter_variance"] = components.variance.tolist()
     if not embeddings.has_position_table(spec):
-        result["skipped"]["positions"] = "this model adds no position embeddings to its patches"
+        why = ", since its positions are rotary" if spec.position == "rotary" else ""
+        result["skipped"]["positions"] = f"this model adds no position embeddings to its patches{why}"
         return
     similarity = embeddings.position_similarity(weights)
     which = "first block's embedding" if spec.position_at == "each_layer" else "embedding"

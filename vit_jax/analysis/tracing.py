@@ -22,6 +22,13 @@ from vit_jax.models.attention import MAPS
 from vit_jax.models.axial_vit import AxialViT
 from vit_jax.models.resnets.axial_resnet import AxialResNet
 
+_READS = {
+    "token": "the class token",
+    "token_and_mean": "the class token and all patches",
+    "token_and_distillation": "the class and distillation tokens",
+    "attention": "the patches that the attention pooling reads",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
@@ -32,7 +39,7 @@ class Trace:
     stride: int  # Pixels along one side of a cell of the maps.
     pixels: np.ndarray  # uint8 [shown, height, width, channels], as the model saw them.
     # An AxialResNet changes its grid between layers, and has neither of these.
-    rollout: np.ndarray | None  # [images, rows, columns]; what is missing from 1 went to the class token.
+    rollout: np.ndarray | None  # [images, rows, columns]; what is missing from 1 went to the other tokens.
     heads: np.ndarray | None  # [shown, layers, heads, rows, columns]
     query: str  # Whose attention `heads` shows, in words.
 
@@ -43,7 +50,7 @@ def trace_attention(
     """Rollout for every image, attention distance over all of them, and single heads for the first `show`.
 
     Single heads' maps start from the patch at `query`, a (row, column) counted from 1. Without one they
-    start, like the rollout, from what the classifier reads: the class token, or all patches alike.
+    start, like the rollout, from what the classifier reads, which `model.pool` decides.
     """
     spec, preprocessing = model.weights.spec, model.weights.preprocessing
     if not has_attention(spec):
@@ -71,7 +78,7 @@ def trace_attention(
         return np.stack([result[key] for result in results if key in result]) if key in results[0] else None
 
     labels, depth = model.labels, len(results[0]["distance"])
-    pooled = "the class token" if spec.pool == "token" else "all patches"
+    pooled = _READS.get(spec.pool, "all patches")
     return Trace(
         names=[
             str(item) if isinstance(item, str | os.PathLike) else f"image {number}"
@@ -113,9 +120,8 @@ def _reduce(
     }
     if not spec.is_transformer:
         return result
-    patches, first = grid[0] * grid[1], int(spec.pool == "token")
-    readout = jax.nn.one_hot(0, 1 + patches) if first else jnp.full(patches, 1 / patches)
-    start = readout
+    patches, first = grid[0] * grid[1], spec.prefix_tokens
+    start = readout = _readout(spec, patches, state[MAPS]["backbone"])
     if query:
         start = jax.nn.one_hot(first + (query[0] - 1) * grid[1] + query[1] - 1, first + patches)
     heads = jnp.stack([attention.attended(layer, start) for layer in layers])
@@ -123,6 +129,17 @@ def _reduce(
         "rollout": attention.rollout(layers, readout)[first:].reshape(grid),
         "heads": heads[..., first:].reshape(*heads.shape[:2], *grid),
     }
+
+
+def _readout(spec: ModelSpec, patches: int, maps: Mapping[str, Any]) -> jax.Array:
+    """[tokens]: each one's share of what the classifier reads. Two parts that are joined have half each."""
+    first = spec.prefix_tokens
+    if spec.pool == "attention":
+        return jnp.pad(maps["attention_pool"]["attention"]["weights"][0, :, 0].mean(axis=0), (first, 0))
+    token, distillation = jnp.eye(2, first + patches)
+    mean = jnp.pad(jnp.full(patches, 1 / patches), (first, 0))
+    joined = {"token_and_mean": (token + mean) / 2, "token_and_distillation": (token + distillation) / 2}
+    return {"token": token, **joined}.get(spec.pool, mean)
 
 
 def _transformer_layers(spec: ModelSpec, grid: tuple[int, int], maps: Mapping[str, Any]) -> list[Layer]:

@@ -81,7 +81,8 @@ class Backbone(nn.Module):
     def layer_groups(self, image: ImageShape) -> list[list[str]]:
         """The names that share a depth, from the input to the output, for layer-wise learning rate decay.
 
-        A name is a module's or a parameter's, and may be absent. What is in no group counts as the head does.
+        A name is a module's or a parameter's, and may be absent. A part that is in no group joins the layer
+        that was made before it, or the head if it was made after the last group.
         """
         return [[name] for name in self.layers_by_depth(image)]
 

@@ -55,6 +55,8 @@ def measure(
 
     with nn.override_named_call(True):  # Each equation is then labelled with its module's path.
         equations = jax.make_jaxpr(encode)(variables, image).jaxpr.eqns
+    # A position table is interpolated once for the whole batch.
+    equations = [each for each in equations if "/position/" not in f"{each.source_info.name_stack}/"]
     params = traverse_util.flatten_dict(variables["params"], sep="/")
     return Size(
         sum(occurrences(path) * leaf.size for path, leaf in params.items()),

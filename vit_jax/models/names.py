@@ -18,11 +18,22 @@ SIZES = {
 RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 
 _MOCO = dict(position="sincos", gelu="erf", init="moco")
+_DINOV2 = dict(gelu="erf", layer_scale=True, position_grid=(37, 37), position_resize="bicubic")
+_DINOV3 = dict(gelu="erf", layer_scale=True, registers=4, position="rotary", rotary_rescale=2.0)
+_BICUBIC = dict(gelu="erf", position_resize="bicubic")
 _PREFIXES: dict[str, dict[str, Any]] = {
     "": {},
     "axial-": dict(family="axial_vit", pool="mean", position="learned_2d"),
     "moco-": _MOCO,
     "bn-": dict(_MOCO, mlp_norm="batch"),
+    "dinov2-": _DINOV2,
+    "dinov2-reg-": dict(_DINOV2, registers=4, position_resize="bicubic_antialias"),
+    "dinov3-": dict(_DINOV3, key_bias=False, norm_eps=1e-5),
+    "siglip-": dict(_BICUBIC, gelu="tanh", pool="attention"),
+    "clip-": dict(_BICUBIC, gelu="quick", pre_norm=True, patch_bias=False, norm_eps=1e-5),
+    "deit-distilled-": dict(_BICUBIC, distillation_token=True, pool="token_and_distillation"),
+    "deit3-": dict(_BICUBIC, layer_scale=True, layer_scale_init=1e-4, class_position=False),
+    "mae-": dict(_BICUBIC, position="sincos_mae", position_grid=(14, 14)),
 }
 _BIT = dict(
     family="bit", group_norm_eps=1e-5, conv_standardisation="variance", conv_eps=1e-10, zero_pad_pool=True
@@ -36,6 +47,11 @@ MODEL_NAMES = (
     *("Axial-B/32", "Axial-B/16", "AxialResNet50"),
     *("MoCo-S/16", "MoCo-B/16", "MoCo-L/16", "MoCo-H/14", "BN-B/16", "BN-H/14", "BN-L/7", "ResNet50"),
 )
+# One of each later backbone, to suggest for a misspelt name.
+_LATER_NAMES = (
+    *("DINOv2-S/14", "DINOv2-reg-S/14", "DINOv3-S/16", "SigLIP-B/16", "CLIP-B/16"),
+    *("DeiT-distilled-B/16", "DeiT3-B/16", "MAE-B/16"),
+)
 
 
 def model_spec(name: str, **overrides: Any) -> ModelSpec:
@@ -45,7 +61,7 @@ def model_spec(name: str, **overrides: Any) -> ModelSpec:
     plain = name.strip().lower().replace("_", "/").replace("vit-", "")
     fields = _transformer(plain) or _hybrid(plain) or _resnet(plain)
     if not fields:
-        raise unknown("model", name, MODEL_NAMES)
+        raise unknown("model", name, (*MODEL_NAMES, *_LATER_NAMES))
     if components.is_external(family := overrides.get("family", "")):
         # The name sets only the keys that the backbone inherits from the named one.
         named, own = (BACKBONES.find(each).Config for each in (fields.get("family", "vit"), family))
@@ -61,7 +77,7 @@ def _field(config: type, key: str) -> Any:
 
 
 def _transformer(name: str) -> dict[str, Any] | None:
-    if not (match := re.fullmatch(r"(axial-|moco-|bn-|)(ti|s|b|l|h)/([1-9]\d*)", name)):
+    if not (match := re.fullmatch(rf"({'|'.join(_PREFIXES)})(ti|s|b|l|h)/([1-9]\d*)", name)):
         return None
     prefix, size, patch = match.groups()
     fields = {**SIZES[size], **_PREFIXES[prefix], "patch_size": int(patch)}

@@ -80,8 +80,6 @@ def resize_positions(
     `method` is as in `stretch`; relative positions are always interpolated linearly. Sine-cosine tables
     are not parameters, and are computed for any grid.
     """
-    if tuple(old) == tuple(new):
-        return dict(params)
 
     def resize(path: Any, leaf: Any) -> Any:
         names = [entry.key for entry in path]
@@ -92,6 +90,8 @@ def resize_positions(
                 return stretch(leaf, new[0], 0, method)
             case ["position", "columns"]:
                 return stretch(leaf, new[1], 0, method)
+            case _ if tuple(old) == tuple(new):
+                return leaf
             case ["attention", "relative"] if "row" in names or "column" in names:
                 return stretch(leaf, 2 * new[1 if "row" in names else 0] - 1)
             case ["attention", "relative"]:
@@ -103,6 +103,8 @@ def resize_positions(
 
 def stretch(table: Any, length: int, axis: int = 0, method: str = "linear") -> np.ndarray:
     """Interpolates along one axis. "linear" keeps both ends, as the paper does; the rest are PyTorch's."""
+    if np.shape(table)[axis] == length:
+        return np.asarray(table)
     table = np.moveaxis(np.asarray(table), axis, 0)
     if method == "linear":
         return np.moveaxis(_sample(table, np.linspace(0, len(table) - 1, length)), 0, axis)

@@ -182,10 +182,9 @@ class ViT(Backbone):
 
     @nn.nowrap
     def layer_groups(self, image: ImageShape) -> list[list[str]]:
-        names = self.layers_by_depth(image)
-        first = sum(name.startswith(("stem/", "patch_embedding")) for name in names)
-        inputs = ["class_token", "distillation_token", "registers", "position", "pre_norm"]
-        return [[*names[:first], *inputs], *([name] for name in names[first:])]
+        tokens = ["class_token", "distillation_token", "registers"]
+        inputs = ["stem", "patch_embedding", *tokens, "position", "pre_norm"]
+        return [inputs, *([name] for name in self.layers_by_depth(image) if name.split("/")[0] not in inputs)]
 
     @nn.nowrap
     def feature_grid(self, image: ImageShape) -> Grid:

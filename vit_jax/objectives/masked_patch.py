@@ -61,6 +61,12 @@ class MaskedPatch(Objective):
                 "masked_patch needs a ViT or an axial ViT on raw patches: convolutions would leak the hidden"
                 " pixels to their neighbours. Choose another model.name or objective.name."
             )
+        if model.pool == "attention" or model.projection:
+            cure = "model.projection=0" if model.projection else "model.pool=mean"
+            raise UserError(
+                "masked_patch scores patches, so it would leave attention pooling and a projection untrained."
+                f" Set {cure}; fine-tuning can add them later."
+            )
         if spec.target != "pixels" and channels > 3:
             raise UserError(
                 f"3-bit colours of {channels} channels are too many; use objective.target=pixels."

@@ -112,7 +112,7 @@ def _between_halves(
     """Under tensor parallelism, each half of a block ends by summing its tokens over the devices."""
     if not model.is_transformer:
         return []
-    tokens = 4 * images * math.prod(model.grid(image_size)) * model.width
+    tokens = 4 * images * (math.prod(model.grid(image_size)) + model.prefix_tokens) * model.width
     return 2 * model.depth * [collectives.ring("all-reduce", tokens, mesh.shape["tensor"], target)]
 
 

@@ -8,11 +8,14 @@ import numpy as np
 
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec, Role
+from vit_jax.models.vit_config import FIXED_POSITIONS
 from vit_jax.weights import classes, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.layout import flatten
 
 _HEAD = ("pre_logits", "head")
+_READ_OUT = ("pool", "final_norm", "projection")
+_TABLE = ("position_grid", "position_resize")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,25 +47,31 @@ def adapt(
     """The target's variables that `weights` supplies, and what was done.
 
     As in the paper, fine-tuning drops the whole head, pre-logits included, and interpolates positions.
+    A new head may read the tokens in another way: see `_with_read_out`.
     A kept head is matched to `class_names`, which may be any of its classes in any order.
     """
     origin = weights.origin or "the given weights"
     differences = []
-    if weights.spec.position in position_tables.FIXED and target_spec.position == "learned":
+    if weights.spec.position in FIXED_POSITIONS and target_spec.position == "learned":
         differences.append(f"position {weights.spec.position} -> learned, starting from the fixed table")
         at_new_size = dataclasses.replace(weights.preprocessing, size=image_size)
         weights = position_tables.as_learned(dataclasses.replace(weights, preprocessing=at_new_size))
+    target, source = target_variables_shapes["params"], weights
+    anew: list[str] = []
+    if not keep_head:
+        weights, anew = _with_read_out(weights, target_spec)
     _check_same_meaning(origin, weights.spec, target_spec)
+    moved = [*source.spec.constants(), *(_READ_OUT if anew else ())]
     differences += [
-        f"{field} {getattr(weights.spec, field)} -> {getattr(target_spec, field)}"
-        for field in _differing(weights.spec, target_spec, weights.spec.constants())
+        f"{field} {getattr(source.spec, field)} -> {getattr(target_spec, field)}"
+        for field in _differing(source.spec, target_spec, moved)
     ]
 
-    target = target_variables_shapes["params"]
     sizes = weights.preprocessing.size, image_size
-    params = {
-        "backbone": weights.spec.backbone.resized(weights.params["backbone"], *sizes, target["backbone"])
-    }
+    # The model to train says which grid its table has, and how that is interpolated.
+    resizing = {key: getattr(target_spec, key) for key in _TABLE if key in weights.spec.used_keys()}
+    backbone = weights.spec.replace(**resizing).backbone
+    params = {"backbone": backbone.resized(weights.params["backbone"], *sizes, target["backbone"])}
     if keep_head:
         params |= _kept_head(origin, weights, target)
         columns = classes.columns_to_keep(weights, class_names or (), target["head"]["bias"].shape[0])
@@ -72,14 +81,17 @@ def adapt(
                 f"head: {len(columns):,} of its {weights.num_classes:,} classes, matched by name"
             )
     variables = {"params": params, **({"batch_stats": weights.batch_stats} if weights.batch_stats else {})}
-    added: list[str] = []  # The layers that a subclass adds start anew.
+    added = [f"backbone/{name}" for name in anew if name in target["backbone"]]
+    lost = [f"backbone/{name}" for name in anew if name in source.params["backbone"]]
     for collection, tree in variables.items():
         for part in tree:
             found, wanted = (
                 flatten(tree[part]),
                 flatten(target_variables_shapes.get(collection, {}).get(part, {})),
             )
-            if target_spec.extends(weights.spec):
+            if part == "backbone":
+                wanted = {name: x for name, x in wanted.items() if name.partition("/")[0] not in anew}
+            if target_spec.extends(weights.spec):  # The layers that a subclass adds start anew.
                 added += [f"{part}/{name}" for name in wanted if name not in found and collection == "params"]
                 wanted = {name: shape for name, shape in wanted.items() if name in found}
             _check_shapes(origin, part, found, wanted)
@@ -95,9 +107,32 @@ def adapt(
         loaded={part: sum(x.size for x in flatten(tree).values()) for part, tree in params.items()},
         resized=resized if len(resized) <= 3 else [*resized[:2], f"and {len(resized) - 2} more tables"],
         new=[part for part in target if part not in params] + added,
-        dropped=[part for part in weights.params if part not in params],
+        dropped=[part for part in weights.params if part not in params] + lost,
         differences=differences,
     )
+
+
+def _with_read_out(weights: Weights, target: ModelSpec) -> tuple[Weights, list[str]]:
+    """The weights with the target's way from the last block to the features, and the layers that this costs.
+
+    The blocks must see the tokens that they were trained on, so a class token can neither come nor go. The
+    final norm may move only along with the pooling, and then starts anew, as in MAE's fine-tuning.
+    """
+    spec = weights.spec
+    if not (spec.is_transformer and target.is_transformer) or spec.has_class_token != target.has_class_token:
+        return weights, []
+    keys = _READ_OUT if spec.pool != target.pool else ("projection",)
+    if (
+        not (changed := _differing(spec, target, keys))
+        or spec.distillation_token != target.distillation_token
+    ):
+        return weights, []
+    anew = (
+        ["final_norm"] * ("final_norm" in changed) + ["attention_pool"] * ("pool" in changed) + ["projection"]
+    )
+    backbone = {name: tree for name, tree in weights.params["backbone"].items() if name not in anew}
+    spec = spec.replace(**{key: getattr(target, key) for key in changed})
+    return dataclasses.replace(weights, spec=spec, params={**weights.params, "backbone": backbone}), anew
 
 
 def _differing(ours: ModelSpec, theirs: ModelSpec, fields: Sequence[str]) -> list[str]:
@@ -110,9 +145,11 @@ def _check_same_meaning(origin: str, source: ModelSpec, target: ModelSpec) -> No
         source, target, source.keys_of(Role.SIZE, Role.MEANING)
     ):
         theirs, ours = (", ".join(f"{f}={getattr(spec, f)}" for f in differing) for spec in (source, target))
+        averages = "pool" in differing and target.pool == "mean" and source.has_class_token
+        hint = " model.pool=patch_mean averages the patches and keeps the class token." if averages else ""
         raise UserError(
             f"{origin} has {theirs}, but the model to train has {ours}. Set model.name and its options to "
-            "match, or start from other weights."
+            f"match, or start from other weights.{hint}"
         )
 
 
