@@ -60,6 +60,7 @@ CASES = [
     ([*EXPORT, "--format=onnx", "--out=out/w.onnx"], "w.onnx", b"\x08\x08\x12\x07pytorch vit-jax"),
     (["embed", WEIGHTS, "a.png", "--out=out/f.csv"], "f.csv", b"path,feature_0,label\r\na.png,1,cat\r\n"),
     (["embed", WEIGHTS, "a.png", "--out=out/f.npz"], "f.npz", npz(paths=["a"], features=[[1.0]])),
+    (["predict", WEIGHTS, "a.png", "--out=out/p.csv"], "p.csv", b"path,label\r\na.png,cat\r\n"),
     (INSPECT, "attention.png", plot()),
     (["report", str(RUN), "--out=out/r.html"], "r.html", b"<!doctype html><p>Made by vit-jax users</p>"),
     ([*LAUNCH, "--emit=jobset", "--image=i", "--out=out"], "Dockerfile", b"FROM mine"),

@@ -1,10 +1,12 @@
 """`vit_jax.load`: any weights, ready to predict and to embed. It does not need TensorFlow."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from vit_jax import storage, trees, weights
-from vit_jax.data import depth, images
+from vit_jax import meter, storage, trees, weights
+from vit_jax.data import depth, images, threads
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import Classifier, Execution
@@ -42,6 +44,19 @@ def load(
         preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=tuple(pixel_range))
         loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
     return Model(loaded)
+
+
+def resized(loaded: Weights, size: tuple[int, int]) -> Weights:
+    """The weights for images of another size, with their position embeddings interpolated."""
+    if size == loaded.preprocessing.size:
+        return loaded
+    preprocessing = dataclasses.replace(loaded.preprocessing, size=size)
+    blank = jax.ShapeDtypeStruct((1, *size, preprocessing.channels), np.float32)
+    shapes = jax.eval_shape(Classifier(loaded.spec, 0).init, jax.random.key(0), blank)
+    variables, _ = weights.adapt(loaded, shapes, loaded.spec, size)
+    return dataclasses.replace(
+        loaded, params=loaded.params | variables["params"], preprocessing=preprocessing
+    )
 
 
 def _highest(values: np.ndarray, count: int) -> list[int]:
@@ -97,6 +112,14 @@ class Model:
     def labels(self) -> list[str]:
         return list(self.weights.labels or map(str, range(self.weights.num_classes)))
 
+    def at_size(self, image_size: int | tuple[int, int]) -> "Model":
+        """This model for images of another size, given as pixels or as height and width."""
+        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+        loaded = resized(self.weights, (height, width))
+        for caution in loaded.preprocessing.cautions(loaded.spec.unseen_edge((height, width))):
+            log.warning(caution)
+        return Model(loaded)
+
     def trainable(
         self,
         num_classes: int | None = None,
@@ -144,15 +167,26 @@ class Model:
 
     def predict(self, pictures: Any, top: int = 5) -> list[list[dict[str, Any]]]:
         """For each image, its `top` classes as {index, label, probability}, the likeliest first."""
+        return list(self._predictions(self.as_list(pictures), top, strict=True))
+
+    def stream(self, pictures: Sequence[Any], top: int = 5) -> Generator[Any, None, None]:
+        """`predict`, one image at a time. For an unreadable file it yields the error, and goes on."""
+        return self._predictions(pictures, top, strict=False)
+
+    def _predictions(self, items: Sequence[Any], top: int, strict: bool) -> Generator[Any, None, None]:
         check_range("top", top, 1)
         weights.require_head(self.weights)
-        labels, results = self.labels, []
-        for pixels, count in self._batches(pictures):
-            logits = self._run(self._logits, pixels)[:count]
-            scores = np.asarray(self.weights.scores(logits))
-            for row, best in zip(scores, (_highest(each, top) for each in logits), strict=True):
-                results.append([{"index": i, "label": labels[i], "probability": float(row[i])} for i in best])
-        return results
+        labels = self.labels
+        with contextlib.closing(self._batches(items, strict)) as batches:
+            for pixels, errors in batches:
+                logits = self._run(self._logits, pixels)[: len(errors)]
+                for error, row, scores in zip(
+                    errors, logits, np.asarray(self.weights.scores(logits)), strict=True
+                ):
+                    yield error or [
+                        {"index": i, "label": labels[i], "probability": float(scores[i])}
+                        for i in _highest(row, top)
+                    ]
 
     def features(self, pictures: Any, layer: str = "pooled") -> np.ndarray:
         """What a layer gives for each image.
@@ -161,7 +195,8 @@ class Model:
         [images, rows, columns, width]. A block's name, such as "block_3", gives [images, tokens, width].
         """
         output = functools.partial(self._output, layer=layer)
-        return np.concatenate([self._run(output, x)[:count] for x, count in self._batches(pictures)])
+        with contextlib.closing(self._batches(self.as_list(pictures))) as batches:
+            return np.concatenate([self._run(output, x)[: len(errors)] for x, errors in batches])
 
     def _one_output(self, variables: Any, pixels: jax.Array, layer: str) -> Any:
         if layer in ("pooled", "pre_logits"):  # These need only the last block's class token.
@@ -184,15 +219,38 @@ class Model:
         with jax.default_matmul_precision("highest"):  # Accelerators round float32 matmuls by default.
             return jax.device_get(function(self._variables, pixels))
 
-    def _batches(self, pictures: Any) -> Iterator[tuple[jax.Array, int]]:
-        """Normalised batches of one size, to compile once, and the number of real images in each."""
-        items = self.as_list(pictures)
+    def _batches(
+        self, items: Sequence[Any], strict: bool = True
+    ) -> Generator[tuple[jax.Array, list[images.UnreadableImage | None]], None, None]:
+        """Normalised batches of one size, to compile once, and each real image's error or None."""
         size, preprocessing = min(_BATCH_SIZE, len(items)), self.weights.preprocessing
-        for start in range(0, len(items), size):
-            batch = [images.prepare(item, preprocessing) for item in items[start : start + size]]
-            if not start:
-                depth.warn_if_blank(batch, preprocessing.pixel_range)
-            yield (
-                on_device.normalise(np.stack(batch + batch[-1:] * (size - len(batch))), preprocessing),
-                len(batch),
-            )
+        blank = np.zeros((*preprocessing.size, preprocessing.channels), np.uint8)
+        prepared, looked = self._prepared(items, strict), False
+        with contextlib.ExitStack() as stack:
+            advance = stack.enter_context(meter.counting(len(items), "images")) if len(items) > size else None
+            while part := list(itertools.islice(prepared, size)):
+                errors = [None if isinstance(each, np.ndarray) else each for each in part]
+                if not looked and (readable := [each for each in part if isinstance(each, np.ndarray)]):
+                    looked = True
+                    depth.warn_if_blank(readable, preprocessing.pixel_range)
+                batch = [each if isinstance(each, np.ndarray) else blank for each in part]
+                yield (
+                    on_device.normalise(np.stack(batch + [blank] * (size - len(part))), preprocessing),
+                    errors,
+                )
+                if advance:
+                    advance(len(part))
+
+    def _prepared(self, items: Sequence[Any], strict: bool) -> Iterator[np.ndarray | images.UnreadableImage]:
+        def prepare(item: Any) -> np.ndarray | images.UnreadableImage:
+            try:
+                return images.prepare(item, self.weights.preprocessing)
+            except images.UnreadableImage as error:
+                if strict:
+                    raise
+                return error
+
+        # Threads decode files while the model runs. A caller's PIL image is not safe to share between them.
+        if len(items) > 1 and all(isinstance(item, str | os.PathLike) for item in items):
+            return threads.map_ahead(prepare, items, remote=storage.is_remote(items[0]), ahead=_BATCH_SIZE)
+        return map(prepare, items)

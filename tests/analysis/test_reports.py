@@ -167,11 +167,15 @@ def test_a_sweep(tmp_path, drawn):
     table = page.csv("ranking.csv")
     assert table[1][:3] == ["1", "R50+B/16", "1.0"] and table[9][3] == "'=SUM(A1)" and NAMES[0] in page.text
     assert [row[-2] for row in table[-2:]] == ["pending: 1", "diverged: 1"]
-    assert drawn["Test accuracy against data size"]["R50x1"] == ([100, 1000], [0.3, 0.6])
-    compute = drawn["Test accuracy against compute"]
+    assert drawn["Validation accuracy against data size"]["R50x1"] == (
+        [100, 1000],
+        pytest.approx([0.32, 0.62]),
+    )
+    assert not any("Test" in title for title in page.charts)
+    compute = drawn["Validation accuracy against compute"]
     assert set(compute) == {"Transformer", "ResNet", "Hybrid"} and compute["Hybrid"] == (
         [300, 3000],
-        [0.3, 0.6],
+        pytest.approx([0.33, 0.63]),
     )
     assert len(drawn["train/loss"]) == 9 and "validation/accuracy" in page.charts
 
@@ -214,7 +218,63 @@ def test_the_command_on_a_real_run(tmp_path, capsys):
     assert {f"{summary['eval/accuracy']:.2%}", "Confusion matrix", "Worst mistakes", "digits"} <= set(
         page.text
     )
-    assert sum(int(row[1]) for row in page.csv("classes.csv")[1:]) == summary["eval/count"]
+    header, *classes = page.csv("classes.csv")
+    assert sum(int(row[1]) for row in classes) == summary["eval/count"]
+    assert header[2:] == ["Recall", "Precision", "F1"] and {"Balanced accuracy", "Macro F1"} <= set(
+        page.charts
+    )
+    assert np.mean([float(row[4]) for row in classes]) == pytest.approx(summary["eval/macro_f1"])
+    assert page.text[page.text.index("Test macro F1") + 1] == f"{summary['eval/macro_f1']:.2%}"
+
+
+def write_two_runs(folder):
+    """The first is as earlier releases wrote it. The second never predicts its rare class."""
+    old, new = folder / "a/run", folder / "=b/run"
+    write_run(old, NAMES[:2])
+    row = {"step": 2, "validation/accuracy": 0.5, "eval/accuracy": 0.625, "eval/count": 8}
+    storage.write_json(old / "summary.json", row)
+    row = {"step": 3, "train/loss": 0.5, "validation/accuracy": 0.7, "validation/macro_f1": 0.4}
+    row |= {"eval/accuracy": 0.9, "eval/balanced_accuracy": 0.5, "eval/macro_f1": 0.47, "eval/count": 10}
+    write_rows(new / "metrics.jsonl", [row])
+    storage.write_json(new / "summary.json", row)
+    storage.write_json(new / "config.json", {"seed": 32, "data": {"source": NAMES[0]}})
+    per_class = [
+        {"label": NAMES[1], "count": 1, "accuracy": 0},
+        {"label": NAMES[0], "count": 9, "accuracy": 1},
+    ]
+    details = {"eval/per_class": per_class, "eval/confusion": [[0, 1, 1], [1, 1, 9]]}
+    storage.write_json(new / "evaluation.json", details)
+    return old, new
+
+
+def test_runs_are_compared(tmp_path, drawn, capsys):
+    old, new = write_two_runs(tmp_path)
+    assert cli.main(["report", str(old), str(new), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"path": str(old / "comparison.html")}
+    page = Parsed(old / "comparison.html")
+    page.check_self_contained_and_inert()
+    scores = {row[0]: row[1:] for row in page.csv("scores.csv")}
+    assert scores[""] == ["a/run", "'=b/run"] and scores["Validation accuracy"] == ["0.5", "0.7"]
+    assert scores["Test balanced accuracy"] == ["0.625", "0.5"] and scores["Test macro F1"] == ["", "0.47"]
+    assert page.csv("classes.csv")[1:] == [[NAMES[1], "1.0", "0"], [NAMES[0], "0.25", "1"]]
+    assert page.csv("settings.csv")[1:] == [["seed", "31", "32"]]
+    assert drawn["Validation accuracy"] == {"a/run": ([2], [0.5]), "=b/run": ([3], [0.7])}
+    assert not any("Test" in title for title in page.charts)
+    assert f"=b/run: Never predicted: {NAMES[1]!r}." in page.text
+    assert any("may not be comparable" in words for words in page.text)
+    assert f"Never predicted: {NAMES[1]!r}." in Parsed(analysis.write_report(new)).text
+
+
+def test_only_runs_are_compared_but_they_need_not_have_finished(tmp_path):
+    write_run(tmp_path / "run", NAMES)
+    write_rows(tmp_path / "begun/metrics.jsonl", [])
+    page = Parsed(analysis.write_report([tmp_path / "run", tmp_path / "begun"], tmp_path))
+    assert page.csv("scores.csv")[1] == ["State", "finished", "nothing logged yet"]
+    assert analysis.write_report([tmp_path / "run"] * 2).name == "report.html"
+    write_sweep(tmp_path / "sweep")
+    for other, words in (("sweep", "Only single runs"), ("missing", "does not exist")):
+        with pytest.raises(UserError, match=words):
+            analysis.write_report([tmp_path / "run", tmp_path / other])
 
 
 def test_mistakes_are_explained(tmp_path):

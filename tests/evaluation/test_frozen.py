@@ -139,6 +139,30 @@ def test_weights_with_no_head_cannot_classify(digit_features):
         digit_features[0].classify(digit_features[1], "test")
 
 
+def test_knn_and_fewshot_give_scikit_learns_balanced_scores(digit_features):
+    from sklearn import metrics
+
+    from vit_jax.evaluation import fewshot, knn
+
+    frozen, source, features = digit_features
+    train, truth = source.splits["train"], source.splits["test"].labels()
+    bank, queries, probe = (
+        features["train", "pooled"],
+        features["test", "pooled"],
+        fewshot.Probe(source, (5,), 2),
+    )
+    supports = (np.isin(train.ids, probe.support.ids[draw]) for draw in probe.draws)
+    ridges = [fewshot.fit(bank[chosen], train.labels()[chosen], 10).predict(queries) for chosen in supports]
+    for result, draws in (
+        (frozen.knn(source, "test", 5), [knn.knn_predict(bank, train.labels(), queries, 10, 5)]),
+        (frozen.fewshot(source, "test", (2, 5), 2, layer="pooled"), ridges),
+    ):
+        balanced = np.mean([metrics.balanced_accuracy_score(truth, each) for each in draws])
+        f1 = np.mean([metrics.f1_score(truth, each, average=None) for each in draws], 0)
+        assert (result["balanced_accuracy"], result["macro_f1"]) == pytest.approx((balanced, f1.mean()))
+        assert [entry["f1"] for entry in result["per_class"]] == pytest.approx(f1)
+
+
 def test_embed_writes_features_with_their_paths(exported, colours, tmp_path, capsys):
     paths = sorted((colours / "test").glob("*/*"))
     expected = vit_jax.load(exported).features(paths)

@@ -36,7 +36,7 @@ def is_uneven(result: Mapping[str, Any]) -> bool:
     return any(counts and max(counts) >= _UNEVEN * min(counts) for counts in sizes)
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
+def wilson_interval(share: float, count: float) -> tuple[float, float]:
     """The 95% interval of a share of `count` images. Unlike share +- 2 errors, it holds near 0 and 1."""
     weight = _Z**2 / count
     centre, reach = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
@@ -44,10 +44,21 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
 
 
 def mean_interval(shares: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
-    """The 95% interval of the mean of independent shares: their Wilson intervals, added in quadrature."""
+    """The 95% interval of the mean of independent shares: the wider of two estimates, at each end.
+
+    Adding the shares' own intervals in quadrature is too narrow for many tiny classes. Taking the mean as one
+    share is too narrow for a rare, hard class among common, easy ones.
+    """
     lows, highs = zip(*map(wilson_interval, shares, counts), strict=True)
     mean = statistics.fmean(shares)
-    return mean - math.dist(shares, lows) / len(shares), mean + math.dist(shares, highs) / len(shares)
+    low, high = wilson_interval(mean, _effective_count(counts))
+    below, above = (math.dist(shares, ends) / len(shares) for ends in (lows, highs))
+    return min(low, mean - below), max(high, mean + above)
+
+
+def _effective_count(counts: Sequence[int]) -> float:
+    """A rare class weighs as much as a common one, so a large test set can be worth few images."""
+    return len(counts) * statistics.harmonic_mean(counts)
 
 
 def intervals(result: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
@@ -56,9 +67,8 @@ def intervals(result: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     if 0 < result.get("count", 0) < _SMALL and "accuracy" in result:
         found["accuracy"] = wilson_interval(result["accuracy"], result["count"])
     scored = [entry for entry in result.get("per_class", ()) if entry["count"]]
-    # A rare class weighs as much as a common one, so a large test set can be small for this score.
     counts = [entry["count"] for entry in scored]
-    if "balanced_accuracy" in result and scored and len(counts) * statistics.harmonic_mean(counts) < _SMALL:
+    if "balanced_accuracy" in result and scored and round(_effective_count(counts)) < _SMALL:
         found["balanced_accuracy"] = mean_interval([entry["accuracy"] for entry in scored], counts)
     return found
 

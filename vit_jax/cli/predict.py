@@ -2,25 +2,41 @@
 
 import argparse
 
-from vit_jax.cli.support import flags
+from vit_jax.cli.support import flags, pictures
+from vit_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_weights(parser)
-    flags.add_pixel_range(parser)
+    pictures.add_arguments(parser)
     parser.add_argument("--top", type=int, default=5, help="classes to show for each image")
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
+    parser.add_argument("--out", metavar="FILE.csv", help="write a table with a row for each image instead")
+    flags.add_overwrite(parser)
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from vit_jax import data, inference
-
-    paths = [str(path) for path in data.find_images(args.paths)]
-    model = inference.load(args.weights, num_heads=args.num_heads, pixel_range=args.pixel_range)
-    predictions = model.predict(paths, top=args.top)
+    paths = pictures.find(args)
+    if args.out is not None:
+        return _write_table(args, paths)
+    predictions = pictures.load_model(args).predict(paths, top=args.top)
     lines = []
     for path, top in zip(paths, predictions, strict=True):
         lines += [path, *(f"  {entry['probability']:7.2%}  {entry['label']}" for entry in top)]
     document = [{"path": path, "top": top} for path, top in zip(paths, predictions, strict=True)]
     flags.print_result(args, document, "\n".join(lines))
+
+
+def _write_table(args: argparse.Namespace, paths: list[str]) -> None:
+    from vit_jax.analysis import prediction_files
+    from vit_jax.weights import exporting
+
+    out = prediction_files.check(args.out, [*exporting.input_files(args.weights), *paths], args.overwrite)
+    unreadable = prediction_files.write(out, pictures.load_model(args), paths, args.top)
+    count = len(paths) - unreadable
+    document = {"out": str(out), "count": count, "unreadable": unreadable}
+    flags.print_result(args, document, f"Wrote the predictions for {count:,} images to {out}.")
+    if unreadable:
+        raise UserError(
+            f"{unreadable:,} of the {len(paths):,} images could not be read. The table is complete, and its"
+            " `error` column says what is wrong with each."
+        )

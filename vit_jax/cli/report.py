@@ -6,8 +6,17 @@ from vit_jax.cli.support import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workdir", metavar="DIR", help="the workdir of a run, a sweep or a VTAB evaluation")
-    parser.add_argument("--out", metavar="FILE", help="the page; the default is DIR/report.html")
+    parser.add_argument(
+        "workdir",
+        nargs="+",
+        metavar="DIR",
+        help="the workdir of a run, a sweep or a VTAB evaluation; or several runs, to compare them",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="the page; the default is report.html in DIR, or comparison.html in the first DIR",
+    )
     flags.add_overwrite(parser)
     flags.add_json(parser)
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax import data, meter, weights
+from vit_jax import data, inference, meter, weights
 from vit_jax.data.sources import audit
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.evaluation import classes, classification, fewshot, knn, scorecards
@@ -41,13 +41,7 @@ class Frozen:
 
     @functools.cached_property
     def variables(self) -> Any:
-        loaded, size = self.weights, self.preprocessing.size
-        variables = loaded.variables
-        if size != loaded.preprocessing.size:
-            blank = jax.ShapeDtypeStruct((1, *size, self.preprocessing.channels), np.float32)
-            shapes = jax.eval_shape(Classifier(loaded.spec, 0).init, jax.random.key(0), blank)
-            resized, _ = weights.adapt(loaded, shapes, loaded.spec, size)
-            variables = {**variables, "params": loaded.params | resized["params"]}
+        variables = inference.resized(self.weights, self.preprocessing.size).variables
         return jax.tree.map(lambda array: sharding.place(array, sharding.replicated(self.mesh)), variables)
 
     def forward(self, function: Callable[..., dict[str, Any]]) -> Forward:

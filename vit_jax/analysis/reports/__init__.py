@@ -1,10 +1,12 @@
-"""One self-contained HTML page about a run, a sweep or a VTAB evaluation."""
+"""One self-contained HTML page about a run, a sweep or a VTAB evaluation, or that compares runs."""
 
 import html
+import os
 import re
+from collections.abc import Sequence
 
 from vit_jax import outputs, storage
-from vit_jax.analysis.reports import page, run, sweep, vtab
+from vit_jax.analysis.reports import comparison, page, run, sweep, vtab
 from vit_jax.errors import UserError
 
 __all__ = ["show_report", "write_report"]
@@ -14,26 +16,44 @@ _KINDS = {"sweep.json": sweep, "vtab.json": vtab, "metrics.jsonl": run}
 
 
 def write_report(
-    workdir: storage.PathLike, out: storage.PathLike | None = None, *, overwrite: bool = False
+    workdir: storage.PathLike | Sequence[storage.PathLike],
+    out: storage.PathLike | None = None,
+    *,
+    overwrite: bool = False,
 ) -> storage.Path:
-    """Writes `out`, by default report.html in `workdir`. A run or sweep that is still going shows so far."""
-    folder = storage.as_path(workdir)
-    marker = _marker(folder)
-    target = storage.as_path(out) if out else folder / "report.html"
+    """Writes `out`, by default report.html in `workdir`. A run or sweep that is still going shows so far.
+
+    A list of runs' workdirs gives a page that compares them, by default comparison.html in the first.
+    """
+    given = [workdir] if isinstance(workdir, str | os.PathLike) else workdir
+    if not (folders := list(dict.fromkeys(map(storage.as_path, given)))):
+        raise UserError("There is nothing to report. Give the --workdir of a run or a sweep.")
+    markers = [_marker(folder) for folder in folders]
+    compares = len(folders) > 1
+    for folder, marker in zip(folders, markers, strict=True):
+        if compares and _KINDS[marker] is not run:
+            raise UserError(
+                f"Only single runs can be compared, and {folder} has a {marker}. Report it by itself, or give"
+                " the workdirs of the runs inside it."
+            )
+    name = "comparison.html" if compares else "report.html"
+    target = storage.as_path(out) if out else folders[0] / name
     if target.is_dir():
-        target /= "report.html"
+        target /= name
     if target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"A report is a web page, so --out must end in .html, unlike {target.name}.")
     outputs.check_file(target, _is_report, overwrite=overwrite)
     try:
-        content = page.render(_KINDS[marker].describe(folder))
+        content = page.render(
+            comparison.describe(folders) if compares else _KINDS[markers[0]].describe(folders[0])
+        )
     except UserError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         # Any value at any depth of these files may be of the wrong kind.
         raise UserError(
-            f"The results in {folder} are damaged, or not written by vit-jax ({error!r}). Restore"
-            f" {marker} and the JSON files beside it, or give another workdir."
+            f"The results in {' or '.join(map(str, folders))} are damaged, or not written by vit-jax"
+            f" ({error!r}). Restore {markers[0]} and the JSON files beside it, or give another workdir."
         ) from error
     with storage.writing(target):
         storage.write_whole(target, content)
@@ -59,7 +79,7 @@ class Shown:
         return f'<iframe srcdoc="{document}" style="width: 100%; height: 760px; border: 0"></iframe>'
 
 
-def show_report(workdir: storage.PathLike, *, overwrite: bool = False) -> Shown:
+def show_report(workdir: storage.PathLike | Sequence[storage.PathLike], *, overwrite: bool = False) -> Shown:
     """`write_report`, and as a notebook cell's last line it shows the page too."""
     return Shown(write_report(workdir, overwrite=overwrite))
 

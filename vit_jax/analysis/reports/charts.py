@@ -15,6 +15,12 @@ from vit_jax.analysis.reports.page import Chart, data_address, is_number
 
 _MOST_POINTS = 1200
 _SHARES = ("accuracy", "top5", "knn", "fewshot", "input_wait", "utilisation", "prototype_use")
+SCORE_TITLES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "map": "mAP",
+    "macro_f1": "macro F1",
+}
 
 
 class Series(NamedTuple):
@@ -27,7 +33,14 @@ class Series(NamedTuple):
 
 
 def is_share(metric: str) -> bool:
-    return metric.rpartition("/")[2].startswith(_SHARES)
+    name = metric.rpartition("/")[2]
+    return name in SCORE_TITLES or name.startswith(_SHARES)
+
+
+def title_of(measure: str) -> str:
+    """To begin a line with."""
+    title = SCORE_TITLES.get(measure, measure)
+    return title if title == "mAP" else title[:1].upper() + title[1:]
 
 
 def series_of(rows: Sequence[Mapping[str, Any]], key: str, name: str, colour: str) -> Series:

@@ -109,5 +109,5 @@ def cell(value: Any, colour: str | None = None) -> Cell:
     return Cell("–" if value is None else as_text(value), value, colour=colour)
 
 
-def share(value: float | None) -> Cell:
-    return cell(None) if value is None else Cell(f"{value:.2%}", value, value)
+def share(value: float | None, bar: bool = True) -> Cell:
+    return cell(None) if value is None else Cell(f"{value:.2%}", value, value if bar else None)

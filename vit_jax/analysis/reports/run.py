@@ -5,9 +5,10 @@ import contextlib
 import datetime
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vit_jax import storage
+from vit_jax.analysis import caveats
 from vit_jax.analysis.reports import charts
 from vit_jax.analysis.reports.page import (
     Chart,
@@ -31,6 +32,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 _MOST_NAMED_CLASSES = 24
 _SPLITS = {"train": "Training", "validation": "Validation", "eval": "Test"}
+_CLASS_SCORES = {"average_precision": "AP", "recall": "Recall", "precision": "Precision", "f1": "F1"}
 _COLLAPSE = {
     "monitor/effective_rank": ("Effective rank", "Directions that the features use. Near 1 is collapse."),
     "monitor/feature_spread": ("Feature spread", "How much the backbone's features differ between images."),
@@ -40,28 +42,69 @@ _COLLAPSE = {
 }
 
 
+class Run(NamedTuple):
+    """What a workdir says about its run."""
+
+    rows: Rows
+    config: Mapping[str, Any]
+    summary: Mapping[str, Any]
+    details: Mapping[str, Any]  # evaluation.json
+
+    @classmethod
+    def read(cls, folder: storage.Path) -> "Run":
+        rows, config = read_rows(folder / "metrics.jsonl"), settings_of(folder)
+        return cls(
+            rows, config, *(read_optional(folder / f"{name}.json") for name in ("summary", "evaluation"))
+        )
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The last value of everything that was logged or summed up."""
+        return {key: value for row in (*self.rows, self.summary) for key, value in row.items()}
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The last scores, of the test split if there is one, as `caveats` takes them."""
+        return caveats.of_run(self.latest, self.details)
+
+    @property
+    def has_test(self) -> bool:
+        return any(map(has_test_scores, (*self.rows, self.summary)))
+
+    @property
+    def state(self) -> str:
+        return "finished" if self.summary else "not finished" if self.rows else "nothing logged yet"
+
+    @property
+    def model(self) -> str | None:
+        return (
+            self.summary.get("model")
+            or self.config.get("model", {}).get("name")
+            or self.config.get("init_from")
+        )
+
+
 def describe(folder: storage.Path) -> Page:
-    rows = read_rows(folder / "metrics.jsonl")
-    config = settings_of(folder)
-    summary, details = (read_optional(folder / f"{name}.json") for name in ("summary", "evaluation"))
-    warnings = summary.get("warnings", [])
-    has_test = any(map(has_test_scores, rows))
-    splits = {prefix: name for prefix, name in _SPLITS.items() if has_test or prefix != "eval"}
+    run = Run.read(folder)
+    rows, config, result, warnings = run.rows, run.config, run.result, run.summary.get("warnings", [])
+    splits = {prefix: name for prefix, name in _SPLITS.items() if run.has_test or prefix != "eval"}
+    alerts = [f"Step {w['step']:,}: {w['message']}" for w in warnings]
     sections = [
-        Section("Warnings", warnings=[f"Step {w['step']:,}: {w['message']}" for w in warnings]),
+        Section("Warnings", warnings=[*caveats.about_classes(result), *alerts]),
         Section("Training", charts=_training_charts(rows, splits)),
         Section("Stability", charts=_stability_charts(rows, read_rows(folder / "gradients.jsonl"), warnings)),
         Section("Speed", charts=_speed_charts(rows)),
-        _classes(details.get("eval/per_class", []), details.get("eval/confusion", [])),
-        _mistakes(details.get("eval/mistakes", [])),
+        _classes(result),
+        _mistakes(result.get("mistakes", [])),
         config_section(config),
     ]
-    state = "finished" if summary else "not finished" if rows else "nothing logged yet"
-    model = summary.get("model") or config.get("model", {}).get("name") or config.get("init_from")
-    facts = (model, config.get("objective", {}).get("name"), config.get("data", {}).get("source"), state)
-    return Page(
-        "Run", folder.name, " · ".join(filter(None, facts)), _headlines(rows, summary, splits), sections
+    facts = (
+        run.model,
+        config.get("objective", {}).get("name"),
+        config.get("data", {}).get("source"),
+        run.state,
     )
+    return Page("Run", folder.name, " · ".join(filter(None, facts)), _headlines(run), sections)
 
 
 def read_optional(path: storage.Path) -> dict[str, Any]:
@@ -94,15 +137,18 @@ def config_section(config: Mapping[str, Any], title: str = "Config") -> Section:
     return Section(title, "Keys that are not set, or do not apply, are left out.", settings=settings)
 
 
-def _headlines(rows: Rows, summary: Mapping[str, Any], splits: Mapping[str, str]) -> list[tuple[str, str]]:
-    latest = {key: value for row in (*rows, summary) for key, value in row.items()}
-    scores = {
-        f"{prefix}/accuracy": f"{splits[prefix]} accuracy"
-        for prefix in ("eval", "validation")
-        if prefix in splits
-    }
-    scores |= {"eval/knn": "kNN accuracy", "monitor/knn": "kNN monitor"}
-    found = [(name, f"{latest[key]:.2%}") for key, name in scores.items() if key in latest]
+def _headlines(run: Run) -> list[tuple[str, str]]:
+    latest, summary, result = run.latest, run.summary, run.result
+    split = "Test" if run.has_test else "Validation"
+    found = [
+        (f"{split} {title}", f"{result[key]:.2%}")
+        for key, title in charts.SCORE_TITLES.items()
+        if key in result
+    ]
+    scores = {"eval/knn": "kNN accuracy", "monitor/knn": "kNN monitor"}
+    if run.has_test or "accuracy" not in result:
+        scores = {"validation/accuracy": "Validation accuracy", **scores}
+    found += [(name, f"{latest[key]:.2%}") for key, name in scores.items() if key in latest]
     plain = {
         "train/loss": "Training loss",
         "step": "Steps",
@@ -132,7 +178,7 @@ def _training_charts(rows: Rows, splits: Mapping[str, str]) -> list[Chart]:
     fewshot = [charts.series_of(rows, key, key, colour) for key, colour in zip(shots, COLOURS, strict=False)]
     return [
         *by_split("loss", "Loss"),
-        *by_split("accuracy", "Accuracy"),
+        *(chart for key in charts.SCORE_TITLES for chart in by_split(key, charts.title_of(key))),
         *by_split("knn", "kNN accuracy"),
         *charts.curves("Few-shot accuracy", fewshot, percent=True),
         *_one(rows, "train/learning_rate", "Learning rate", scale="from_zero"),
@@ -171,8 +217,36 @@ def _speed_charts(rows: Rows) -> list[Chart]:
     ]
 
 
-def _classes(per_class: Rows, confusion: Sequence[Sequence[int]]) -> Section:
-    section, names = Section("Classes"), [entry["label"] for entry in per_class]
+def _about_intervals(result: Mapping[str, Any]) -> str:
+    sentences = [
+        f"The 95% interval of the {charts.SCORE_TITLES[name]} is {low:.1%} to {high:.1%}."
+        for name, (low, high) in caveats.intervals(result).items()
+    ]
+    return " ".join([f"{result['count']:,} images were scored.", *sentences]) if "count" in result else ""
+
+
+def _class_table(per_class: Rows) -> Table:
+    # Earlier releases recorded only each class's accuracy.
+    columns = {key: title for key, title in _CLASS_SCORES.items() if key in per_class[0]} or {
+        "accuracy": "Accuracy"
+    }
+    ranked = sorted(
+        (entry for entry in per_class if entry["count"]), key=lambda entry: [entry[key] for key in columns]
+    )
+    rows = [
+        [
+            cell(entry["label"]),
+            cell(entry["count"]),
+            *(share(entry[key], bar=place == 0) for place, key in enumerate(columns)),
+        ]
+        for entry in ranked
+    ]
+    return Table("classes.csv", ("Class", "Images", *columns.values()), rows, "Classes, worst first")
+
+
+def _classes(result: Mapping[str, Any]) -> Section:
+    per_class, confusion = result.get("per_class", []), result.get("confusion", [])
+    section, names = Section("Classes", _about_intervals(result)), [entry["label"] for entry in per_class]
     if not confusion:
         return section
     present = sorted({index for true, predicted, _ in confusion for index in (true, predicted)})
@@ -182,11 +256,7 @@ def _classes(per_class: Rows, confusion: Sequence[Sequence[int]]) -> Section:
         section.matrix = Matrix([names[index] for index in present], matrix)
     else:
         section.charts = [charts.large_confusion(confusion, len(names))]
-    ranked = sorted((entry for entry in per_class if entry["count"]), key=lambda entry: entry["accuracy"])
-    accuracies = [[cell(entry["label"]), cell(entry["count"]), share(entry["accuracy"])] for entry in ranked]
-    section.tables = [
-        Table("classes.csv", ("Class", "Images", "Accuracy"), accuracies, "Classes, worst first")
-    ]
+    section.tables = [_class_table(per_class)]
     errors = sorted((entry for entry in confusion if entry[0] != entry[1]), key=lambda entry: -entry[2])
     if errors and not section.matrix:
         pairs = [[cell(names[true]), cell(names[predicted]), cell(n)] for true, predicted, n in errors[:200]]

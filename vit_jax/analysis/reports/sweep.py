@@ -121,9 +121,9 @@ def family(model: str) -> str:
 
 def _trends(metric: str, entries: Sequence[Entry]) -> list[Chart]:
     """Figure 5 against compute, Figures 3 and 4 against data size, and likewise for each numeric setting."""
-    has_test = all(entry.row["test_mean"] is not None for entry in entries)
-    mean, spread = ("test_mean", "test_std") if has_test else ("mean", "std")
-    measure = f"{'Test' if has_test else 'Validation'} {metric.rpartition('/')[2]}"
+    name = metric.rpartition("/")[2]
+    # People choose settings from these charts, so test data stays out of them.
+    measure = f"Validation {charts.SCORE_TITLES.get(name, name)}"
     several_models = len({entry.model for entry in entries}) > 1
 
     def chart(against: str, x_label: str, x_of: Callable[[Entry], Any], joined: bool) -> list[Chart]:
@@ -142,9 +142,9 @@ def _trends(metric: str, entries: Sequence[Entry]) -> list[Chart]:
                 charts.Series(
                     name,
                     [x for x, _ in sorted(group)],
-                    [entry.row[mean] for entry in chosen],
+                    [entry.row["mean"] for entry in chosen],
                     COLOURS[index % len(COLOURS)],
-                    [entry.row[spread] or 0 for entry in chosen],
+                    [entry.row["std"] or 0 for entry in chosen],
                     [entry.model for entry in chosen] if several_models and not joined else (),
                 )
             )

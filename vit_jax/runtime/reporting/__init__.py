@@ -1,21 +1,21 @@
 """Where a run's metrics go: the terminal, metrics.jsonl, TensorBoard and other writers. On the lead host."""
 
 import logging
-import sys
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
-from vit_jax import storage
+from vit_jax import meter, storage
 from vit_jax.runtime.journal import Journal
 from vit_jax.runtime.reporting.callbacks import write_row
 from vit_jax.runtime.reporting.events import Events
 
 log = logging.getLogger(__name__)
 _PLAIN_LINE_SECONDS = 10
-_HEADLINES = ("accuracy", "knn", "fewshot")
+_HEADLINES = re.compile(r"(accuracy|knn|fewshot).*|balanced_accuracy|map")
 
 
 class Reporter:
@@ -38,7 +38,7 @@ class Reporter:
         self._latest: list[str] = []  # What the last row said of the loss.
 
     def advance(self, step: int) -> None:
-        if self._bar is None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if self._bar is None and meter.is_watched():
             layout = "{percentage:3.0f}%|{bar:16}| {n}/{total} {desc}"
             self._bar = tqdm(
                 total=self._total_steps,
@@ -90,7 +90,7 @@ class Reporter:
         scores = [
             f"{key} {value:.2%}"
             for key, value in row.items()
-            if not key.startswith("train/") and key.partition("/")[2].startswith(_HEADLINES)
+            if not key.startswith("train/") and _HEADLINES.fullmatch(key.partition("/")[2])
         ]
         if "validation/probe_rate" in row:
             scores.append(f"by the probe at the rate {row['validation/probe_rate']:g}")
