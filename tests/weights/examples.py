@@ -1,14 +1,15 @@
 """Tiny models with every parameter randomised, on our side and on PyTorch's."""
 
+import dataclasses
 import functools
 
 import jax
 import numpy as np
 
-from tests.trees import randomised
+from tests.trees import assert_close, randomised
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import Classifier, model_spec
-from vit_jax.weights import Weights
+from vit_jax.weights import Weights, read
 from vit_jax.weights.layout import variable_shapes
 
 _TINY = dict(width=16, depth=2, mlp_dim=24, num_heads=2)
@@ -28,6 +29,25 @@ def random_weights(spec, size=(12, 12), num_classes=3, preprocessing=None, **fie
     variables = randomised(variable_shapes(spec, preprocessing, num_classes))
     fields.setdefault("labels", LABELS if num_classes == 3 else None)
     return Weights(spec, variables["params"], preprocessing, variables.get("batch_stats", {}), **fields)
+
+
+def with_head(weights, **changes):
+    """As after fine-tuning: with a new head of three classes, and no pre-logits layer."""
+    spec = weights.spec.replace(pre_logits=0, **changes)
+    head = randomised({"kernel": np.empty((spec.pooled_width, 3)), "bias": np.empty(3)})
+    params = {"backbone": weights.params["backbone"], "head": head}
+    return dataclasses.replace(weights, spec=spec, params=params, labels=LABELS)
+
+
+def at_size(weights, size):
+    return dataclasses.replace(weights, preprocessing=dataclasses.replace(weights.preprocessing, size=size))
+
+
+def assert_reads_back(path, ours):
+    back = read(path)
+    for field in ("spec", "preprocessing", "labels", "sigmoid"):
+        assert getattr(back, field) == getattr(ours, field)
+    assert_close(back.variables, ours.variables, 2e-6)
 
 
 def pixels(weights, count=2):
@@ -57,7 +77,7 @@ def randomise_torch(module):
             noise /= np.sqrt(noise[0].size)
         else:
             noise = 1 + 0.2 * np.tanh(noise) if name.endswith(("weight", "running_var")) else 0.2 * noise
-        tensor.copy_(torch.from_numpy(noise))
+        tensor.copy_(torch.as_tensor(noise))
     return module.eval()
 
 

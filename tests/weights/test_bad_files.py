@@ -51,7 +51,7 @@ def test_a_bad_tensor_is_named(replacement, problem, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "dinov2"}, "model_type='dinov2' is not supported"),
+        ({"model_type": "swin"}, "model_type='swin' is not supported"),
         ({"hidden_act": "relu"}, "hidden_act='relu' is not supported"),
         ({"hidden_size": "big"}, "hidden_size='big' is not a valid value"),
         ({"num_hidden_layers": 1}, r"no place in the model: vit\.encoder\.layer\.1"),
@@ -160,11 +160,7 @@ def save_convolutional_stem(path):
             "float32",
         ),
         (lambda path: torch.save({"net": torch.nn.Linear(2, 2).state_dict()}, path), r"holds net\.bias"),
-        (
-            lambda path: torch.save(timm_state("deit_tiny_distilled_patch16_224"), path),
-            "dist_token.* variant",
-        ),
-        (lambda path: torch.save(timm_state(reg_tokens=2), path), "reg_token.* variant"),
+        (lambda path: torch.save(timm_state(qk_norm=True), path), "k_norm.* variant"),
         (
             lambda path: torch.save(timm_state("resnext50_32x4d", layers=(1, 1, 1, 1)), path),
             "shape.* variant",

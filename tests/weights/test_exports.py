@@ -10,25 +10,22 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.trees import assert_close
-from tests.weights.examples import LABELS, assert_agrees, outputs, pixels, random_weights, resnet, vit
+from tests.weights.examples import (
+    LABELS,
+    assert_agrees,
+    assert_reads_back,
+    outputs,
+    pixels,
+    random_weights,
+    resnet,
+    vit,
+)
 from vit_jax import UserError, cli, weights
 from vit_jax.data import images
 from vit_jax.data.specs import Preprocessing
 
 CROPPED = Preprocessing((12, 12), 3, "short_side", 0.72, "bicubic", (0.4, 0.5, 0.6), (0.2,))
 STEM = dict(depth=1, units=(), patch_size=2)
-
-
-def assert_reads_back(path, ours):
-    back = weights.read(path)
-    assert (back.spec, back.preprocessing, back.labels, back.sigmoid) == (
-        ours.spec,
-        ours.preprocessing,
-        ours.labels,
-        ours.sigmoid,
-    )
-    assert_close(back.variables, ours.variables, 2e-6)
 
 
 def in_timm(path):

@@ -81,7 +81,9 @@ def test_hugging_face_resnets(family, tmp_path):
     processor = {"image_processor_type": "ConvNextImageProcessor", "size": 21, "image_mean": [0.1, 0.2, 0.3]}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
     read = weights.read(tmp_path)
-    assert read.preprocessing == Preprocessing((21, 21), 3, "short_side", 0.875, "bicubic", (0.1, 0.2, 0.3))
+    assert read.preprocessing == Preprocessing(
+        (21, 21), 3, "short_side", 0.875, "bicubic", (0.1, 0.2, 0.3), crop_rounding="down"
+    )
     assert read.labels is None
     assert_agrees(read, model)
 
@@ -137,9 +139,9 @@ def test_a_bare_file_asks_for_the_head_count(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(init_values=0.1), "ls1.gamma"),
-        (dict(pre_norm=True), "patch_embed.proj.bias"),
-        (dict(global_pool="avg"), "averages"),
+        (dict(scale_mlp_norm=True), "mlp.norm"),
+        (dict(mlp_layer=timm.layers.GluMlp), "fc2.weight' has shape"),
+        (dict(global_pool="map"), "cls_token"),
     ],
 )
 def test_variants_that_we_do_not_build_are_refused(options, message, tmp_path):

@@ -73,11 +73,12 @@ def stream_gain(weights: Weights, eps: float) -> float:
     The exact factor for Hugging Face's 1e-12 is 1,000, which would overflow float16. So this is the first
     power of two that makes the epsilon negligible for a blank image's tokens, if that is smaller.
     """
-    backbone = weights.params["backbone"]
+    backbone, exact = weights.params["backbone"], math.sqrt(eps / max(weights.spec.norm_eps, 1e-18))
+    if weights.spec.pre_norm or weights.spec.registers or weights.spec.position == "rotary":
+        return exact  # The table alone does not tell these models' first tokens.
     tokens = position_tables.as_table(weights) + backbone["patch_embedding"]["bias"]
-    if "class_token" in backbone:
-        tokens[0] += backbone["class_token"] - backbone["patch_embedding"]["bias"]
-    exact = math.sqrt(eps / max(weights.spec.norm_eps, 1e-18))
+    for row, name in enumerate(name for name in ("class_token", "distillation_token") if name in backbone):
+        tokens[row] += backbone[name] - backbone["patch_embedding"]["bias"]
     enough = math.sqrt(eps / max(_NEGLIGIBLE * float(tokens.var(-1).min()), 1e-18))
     return min(exact, 2.0 ** max(math.ceil(math.log2(enough)), 0))
 
@@ -87,8 +88,10 @@ def scale_stream(weights: Weights, gain: float, norm_eps: float) -> Weights:
     spec = weights.spec.replace(norm_eps=norm_eps)
     if gain == 1:
         return dataclasses.replace(weights, spec=spec)
-    writers = ("patch_embedding/", "class_token", "position/")
-    weights = position_tables.as_learned(dataclasses.replace(weights, spec=spec))
+    writers = ("patch_embedding/", "class_token", "distillation_token", "registers", "position/", "pre_norm/")
+    weights = dataclasses.replace(weights, spec=spec)
+    if spec.position != "rotary":
+        weights = position_tables.as_learned(weights)
     return _rescaled(
         weights, weights.spec, lambda path, x: x * gain if path.startswith(writers) or "/out/" in path else x
     )

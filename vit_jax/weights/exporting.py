@@ -2,17 +2,19 @@
 
 import importlib
 import json
+import types
 import zlib
 
 from vit_jax import outputs, storage
 from vit_jax.errors import UserError, check_choice
-from vit_jax.weights import locations, notes
+from vit_jax.weights import layout, locations, notes
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import folders
 from vit_jax.weights.formats import google_bit, google_vit, hf, timm
 
 FORMATS = ("hf", "timm", "npz", "onnx")
 _FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write}
+_CHECKS = {"hf": hf.check, "timm": timm.check, "npz": lambda weights: _npz(weights).check(weights)}
 _CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
 # In the order of writing. The first file vouches for the others, and nothing loads without the last.
 _FOLDER_FILES = {"hf": (_CONFIG, _PROCESSOR, _TENSORS), "timm": (_CONFIG, _TENSORS)}
@@ -24,13 +26,13 @@ def export(weights: Weights, format: str, out: storage.PathLike, *, overwrite: b
     An earlier export is replaced as a whole. Any other file in the way needs `overwrite`.
     """
     target = check_target(format, out, weights.origin, overwrite=overwrite)
+    check_expressible(weights, format)
     if format in _FOLDER_FORMATS:
         made = _with_checksums(_FOLDER_FORMATS[format](weights))
         folder, files = target, {name: made[name] for name in _FOLDER_FILES[format]}
         extra, is_ours = _PROCESSOR, _is_listed_in_config
     elif format == "npz":
-        content = (google_bit if weights.spec.family == "bit" else google_vit).write(weights)
-        outputs.write_together(target.parent, {target.name: content})
+        outputs.write_together(target.parent, {target.name: _npz(weights).write(weights)})
         return target
     else:
         made = importlib.import_module("vit_jax.weights.formats.onnx").write(weights, target.name)
@@ -43,6 +45,27 @@ def export(weights: Weights, format: str, out: storage.PathLike, *, overwrite: b
     )
     outputs.write_together(folder, files, stale=[extra] if is_stale else [])
     return target
+
+
+def check_expressible(weights: Weights, format: str) -> None:
+    """Refuses a model that `format` has no place for, and names the formats that have one."""
+    if not (problem := _problem(weights, format)):
+        return
+    others = [f"--format={other}" for other in FORMATS if not _problem(weights, other)]
+    raise UserError(f"{problem} Use {' or '.join(others)}.")
+
+
+def _problem(weights: Weights, format: str) -> str:
+    try:
+        if format in _CHECKS:  # ONNX is translated from the traced model.
+            _CHECKS[format](weights)
+    except layout.Inexpressible as error:
+        return error.problem
+    return ""
+
+
+def _npz(weights: Weights) -> types.ModuleType:
+    return google_bit if weights.spec.family == "bit" else google_vit
 
 
 def check_target(

@@ -45,9 +45,9 @@ def read(
 
 def _at_size(weights: Weights, size: tuple[int, int]) -> Weights:
     spec, own = weights.spec, weights.preprocessing.size
-    has_tables = (
-        spec.position not in ("none", *FIXED) if spec.is_transformer else spec.family == "axial_resnet"
-    )
+    has_tables = spec.family == "axial_resnet"
+    if spec.is_transformer:
+        has_tables = spec.position not in ("none", "rotary", *FIXED) and not spec.position_grid
     grid, own_grid = (spec.backbone.feature_grid((*x, weights.preprocessing.channels)) for x in (size, own))
     if not all(grid or ()) or (has_tables and grid != own_grid):
         raise UserError(
@@ -98,6 +98,9 @@ def _read_folder(
         )
     hf.check_supported(config)
     processor = folder.settings("preprocessor_config.json")  # First, so that no cache has weights without it.
+    if not processor and "vision_config" in config.values:  # It may be saved together with the tokenizer's.
+        both = folder.settings("processor_config.json")
+        processor = both.section("image_processor") if both and "image_processor" in both.values else None
     return hf.read(folder.tensors(tensor_files, key), config, processor, num_heads, size)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec, Role
+from vit_jax.weights import position_tables, read_outs
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.folders import Settings
 
@@ -50,6 +51,11 @@ def refine(weights: Weights, noted: Weights, render: Callable[[Preprocessing], o
     training = set(weights.spec.keys_of(Role.RUN, Role.INIT)) - {"pre_logits"}  # The tensors show that one.
     spec = weights.spec.replace(**{field: getattr(noted.spec, field) for field in training})
     unchanged = render(noted.preprocessing) == render(weights.preprocessing)
-    return dataclasses.replace(
+    weights = dataclasses.replace(
         weights, spec=spec, preprocessing=(noted if unchanged else weights).preprocessing
     )
+    if not (spec.is_transformer and noted.spec.is_transformer):
+        return weights
+    if spec.swiglu:  # It has no GELU, so no format states one.
+        weights = dataclasses.replace(weights, spec=spec.replace(gelu=noted.spec.gelu))
+    return read_outs.narrowed(position_tables.as_noted(weights, noted.spec), noted.spec.pool)

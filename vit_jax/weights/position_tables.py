@@ -8,12 +8,16 @@ import numpy as np
 
 from vit_jax.models.positions import PositionTable, sincos_table
 from vit_jax.models.spec import ModelSpec
+from vit_jax.models.vit_config import FIXED_POSITIONS
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-FIXED = ("sincos", "sincos_big_vision")
+FIXED = FIXED_POSITIONS
+# MAE's table is fixed only in a file that is known to be MAE's. In others it is a learned one.
+_ALWAYS_FIXED = ("sincos", "sincos_big_vision")
+_TOKENS = ("class_token", "distillation_token")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +28,58 @@ class Size:
     is_trained: bool  # The weights were trained at it. Otherwise it is about to be used, and may be new.
 
 
+def token_rows(spec: ModelSpec) -> int:
+    """The rows before the patches' in a published table. Registers have none."""
+    return spec.prefix_tokens - spec.registers
+
+
 def as_table(weights: Weights) -> np.ndarray:
-    """With the class token's row first, if the model has one."""
-    spec, grid = weights.spec, weights.spec.grid(weights.preprocessing.size)
-    if spec.position == "none":
-        return np.zeros((math.prod(grid) + (spec.pool == "token"), spec.width), np.float32)
-    return np.asarray(
-        PositionTable(spec.backbone.config, grid).apply(
-            {"params": weights.params["backbone"].get("position", {})}
-        )
-    )
+    """On the table's own grid, after the rows of the class and distillation tokens, if the model has them."""
+    spec, grid = weights.spec, weights.spec.table_grid(weights.preprocessing.size)
+    return _on_grid(weights, grid) if spec.has_position_table else _zeros(spec, grid)
+
+
+def _zeros(spec: ModelSpec, grid: tuple[int, int]) -> np.ndarray:
+    return np.zeros((token_rows(spec) + math.prod(grid), spec.width), np.float32)
+
+
+def _on_grid(weights: Weights, grid: tuple[int, int]) -> np.ndarray:
+    spec, params = weights.spec, weights.params["backbone"].get("position", {})
+    table = np.asarray(PositionTable(spec.backbone.config, grid).apply({"params": params}))
+    return np.delete(table, range(token_rows(spec), spec.prefix_tokens), axis=0)
+
+
+def on_image_grid(weights: Weights) -> Weights:
+    """The same function at the weights' image size, for a library that does not interpolate as it runs."""
+    if not weights.spec.is_transformer or not weights.spec.position_grid:
+        return weights
+    grid = weights.spec.grid(weights.preprocessing.size)
+    loose = dataclasses.replace(weights, spec=weights.spec.replace(position_grid=()))
+    if grid == weights.spec.position_grid or not weights.spec.has_position_table:
+        return loose
+    return _with_table(loose, _on_grid(weights, grid))
+
+
+def keep_grid(weights: Weights) -> Weights:
+    """Ties the table to its present grid, so that the image size is free to change."""
+    if not weights.spec.has_position_table:
+        return weights
+    grid = tuple(weights.spec.table_grid(weights.preprocessing.size))
+    return dataclasses.replace(weights, spec=weights.spec.replace(position_grid=grid))
+
+
+def as_noted(weights: Weights, noted: ModelSpec) -> Weights:
+    """Gives an export's table what its format has no field for, as far as the values still agree."""
+    spec, size = weights.spec.replace(position_resize=noted.position_resize), weights.preprocessing.size
+    if spec.table_grid(size) == noted.table_grid(size):
+        spec = spec.replace(position_grid=noted.position_grid)
+    backbone = dict(weights.params["backbone"])
+    position = backbone.get("position", {})
+    if not noted.class_position and not any(np.any(position.get(token, 0)) for token in _TOKENS):
+        spec = spec.replace(class_position=False)
+        backbone |= {"position": {"grid": position["grid"]}} if position else {}
+    weights = dataclasses.replace(weights, spec=spec, params={**weights.params, "backbone": backbone})
+    return recognise_fixed(weights, FIXED if noted.position in FIXED else _ALWAYS_FIXED)
 
 
 def square_image(tensors: Tensors, name: str, spec: ModelSpec) -> tuple[int, int]:
@@ -54,8 +100,8 @@ def image_size(
     `stated` is the file's own size. With `token_row`, the table is known to have a row for the class token.
     """
     shape = tensors.shape(name, 2 if name in tensors and tensors.arrays[name].ndim == 2 else 3)
-    rows, has_token = shape[-2], spec.pool == "token"
-    counts = [rows - has_token, *([rows] if has_token and not token_row else [])]
+    rows, tokens = shape[-2], token_rows(spec) * spec.class_position
+    counts = [rows - tokens, *([rows] if tokens and not token_row else [])]
     fitting = given.pixels if given and math.prod(spec.grid(given.pixels)) in counts else None
     declare = f"add the size that it was trained at to the location, as in {_examples(counts[0], spec)}"
     if given and given.is_trained:
@@ -64,7 +110,7 @@ def image_size(
                 name, f"has {rows} rows, which do not fit {_show(given.pixels)}", f"Instead, {declare}."
             )
         return fitting
-    if stated and math.prod(spec.grid(stated)) in (rows - has_token, rows):
+    if stated and math.prod(spec.grid(stated)) in (rows - tokens, rows):
         return stated
     if stated and not fitting:
         problem = (
@@ -116,7 +162,7 @@ def take_table(tensors: Tensors, name: str, weights: Weights) -> Weights:
     """Gives weights without positions those of the file's table."""
     spec = weights.spec
     patches = math.prod(spec.grid(weights.preprocessing.size))
-    rows = patches + (spec.pool == "token")
+    rows = patches + token_rows(spec)
     table = tensors.take(name, (1, rows, spec.width), (1, patches, spec.width)).reshape(-1, spec.width)
     # big_vision's tables have no row for the class token.
     return recognise_fixed(_with_table(weights, np.pad(table, ((rows - len(table), 0), (0, 0)))))
@@ -127,32 +173,32 @@ def as_learned(weights: Weights) -> Weights:
     return _with_table(weights, as_table(weights))
 
 
-def recognise_fixed(weights: Weights) -> Weights:
+def recognise_fixed(weights: Weights, among: tuple[str, ...] = _ALWAYS_FIXED) -> Weights:
     """Drops a learned table that is all zeros, or equals one of our sine-cosine tables."""
     spec, backbone = weights.spec, dict(weights.params["backbone"])
-    if spec.position != "learned" or np.any(backbone["position"].get("class_token", 0)):
+    if spec.position != "learned" or any(np.any(backbone["position"].get(token, 0)) for token in _TOKENS):
         return weights
-    if not (kinds := _fixed_kinds(backbone.pop("position")["grid"])):
+    if not (kinds := _fixed_kinds(backbone.pop("position")["grid"], among)):
         return weights
     params = {**weights.params, "backbone": backbone}
     return dataclasses.replace(weights, spec=spec.replace(position=kinds[0]), params=params)
 
 
-def _fixed_kinds(cells: np.ndarray) -> list[str]:
+def _fixed_kinds(cells: np.ndarray, among: tuple[str, ...] = _ALWAYS_FIXED) -> list[str]:
     rows, columns, width = cells.shape
     tolerance = 2e-7 * max(rows, columns, 8)  # Float32's error in sin(x), for x up to the grid's side.
     kinds = ["none"] if not cells.any() else []
     if width % 4 == 0:
         kinds += [
-            k for k in FIXED if np.abs(cells - sincos_table((rows, columns), width, k)).max() <= tolerance
+            k for k in among if np.abs(cells - sincos_table((rows, columns), width, k)).max() <= tolerance
         ]
     return kinds
 
 
 def _with_table(weights: Weights, table: np.ndarray) -> Weights:
-    spec, grid = weights.spec, weights.spec.grid(weights.preprocessing.size)
+    spec, grid = weights.spec, weights.spec.table_grid(weights.preprocessing.size)
     position = {"grid": table[-math.prod(grid) :].reshape(*grid, -1)}
-    if spec.pool == "token":
-        position["class_token"] = table[0]
+    if spec.class_position:
+        position |= dict(zip(_TOKENS[: token_rows(spec)], table, strict=False))
     params = {**weights.params, "backbone": {**weights.params["backbone"], "position": position}}
     return dataclasses.replace(weights, spec=spec.replace(position="learned"), params=params)

@@ -17,10 +17,17 @@ class Architecture:
     first: str  # A tensor that it always has.
     blocks: tuple[str, ...]  # How the names of its blocks start.
     head: str = ""  # Its classifier. Only PyTorch's users replace one, so Flax's are left out.
+    homes: tuple[str, ...] = ()  # The attributes in which its library's larger classes keep it.
+    beside: tuple[str, ...] = ()  # Those classes' layers that its reader takes, apart from the head.
+    unread: str = ""  # A pattern for their parts that have no effect on an image's features.
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.family not in ("bit", "resnet")
 
 
 ARCHITECTURES = (
-    Architecture("google", "vit", "embedding/kernel", ("Transformer/",)),
+    Architecture("google", "vit", "embedding/kernel", ("Transformer/",), homes=("img",), unread="txt|t|b"),
     Architecture("timm", "vit", "patch_embed.proj.weight", ("blocks.",), "head"),
     Architecture("timm", "bit", "stem.conv.weight", ("stages.0.blocks.0.conv1.",), "head.fc"),
     Architecture("timm", "resnet", "conv1.weight", ("layer1.0.",), "fc"),
@@ -31,10 +38,31 @@ ARCHITECTURES = (
         "embeddings.patch_embeddings.projection.weight",
         ("encoder.layer.", "layers."),
         "classifier",
+        homes=("vit", "deit", "dinov2", "dinov2_with_registers"),
+        beside=("cls_classifier", "distillation_classifier"),
+        unread="decoder",
     ),
-    Architecture("hf", "bit", "embedder.convolution.weight", ("encoder.stages.",), "classifier.1"),
     Architecture(
-        "hf", "resnet", "embedder.embedder.convolution.weight", ("encoder.stages.",), "classifier.1"
+        "hf", "dinov3_vit", "embeddings.patch_embeddings.weight", ("layer.", "model.layer."), "classifier"
+    ),
+    Architecture(
+        "hf",
+        "clip",  # SigLIP has the same names.
+        "embeddings.patch_embedding.weight",
+        ("encoder.layers.",),
+        "classifier",
+        homes=("vision_model",),
+        beside=("visual_projection",),
+        unread="text_model|text_projection|logit_scale|logit_bias",
+    ),
+    Architecture("hf", "bit", "embedder.convolution.weight", ("encoder.stages.",), "classifier.1", ("bit",)),
+    Architecture(
+        "hf",
+        "resnet",
+        "embedder.embedder.convolution.weight",
+        ("encoder.stages.",),
+        "classifier.1",
+        homes=("resnet",),
     ),
     Architecture("google", "bit", "resnet/group_norm/gamma", ("resnet/block",)),
 )
@@ -51,6 +79,12 @@ class Place:
     def key(self) -> str:
         """What follows the # to choose it."""
         return self.prefix.rstrip("./") or "."
+
+    @property
+    def owner(self) -> str | None:
+        """The prefix of the library's larger class, if the model lies in one."""
+        last = parts(self.prefix)[-1:]
+        return self.prefix[: -len(last[0]) - 1] if last and last[0] in self.architecture.homes else None
 
 
 def first_tensors(library: str) -> dict[str, str]:
@@ -97,7 +131,7 @@ def choose(listing: Listing, places: list[Place], key: str, origin: str) -> Plac
             f"{origin} holds {len(others) + 1} models. Taking {chosen.key!r}, {reason}. For another, add"
             f" {_choices(others)} to the location.",
         )
-    elif chosen.prefix.rstrip(".") not in ("", chosen.architecture.family):
+    elif chosen.prefix.rstrip(".") not in ("", *chosen.architecture.homes):
         log.info(f"Taking the model under {chosen.key!r} in {origin}.")
     return chosen
 

@@ -21,7 +21,9 @@ _TRAINERS = f"{places.OPTIMIZER}|schedulers?|loss(es)?|criterion|rng|callbacks|l
 _COUNTERS = "epoch|steps?|acc|accuracy|metrics?|score|averaged|initted"
 _HEADS = "heads?|fc|classifier|linear|logits"
 _NOT_HEADS = "proj|projector|projection|predictor|decoder|embed|embedding|neck|adapter|discriminator"
-_NEVER_USED = re.compile(r"(.*\.)?(num_batches_tracked|total_ops|total_params|embeddings\.mask_token)")
+_NEVER_USED = re.compile(
+    r"(.*\.)?(num_batches_tracked|total_ops|total_params|embeddings\.(mask_token|position_ids))"
+)
 _LONGEST_LIST = 12
 
 
@@ -57,17 +59,22 @@ class _Model:
         inside = places.names_in(listing, place, found)
         # Their library's name, to the file's.
         self.names = {name.removeprefix(place.prefix): name for name in inside if not self._is_spare(name)}
-        self.is_native = known.library == "hf" and parts(place.prefix)[-1:] == [known.family]
-        self.head = (
-            place.prefix.removesuffix(f"{known.family}.") if self.is_native else place.prefix
-        ) + known.head
+        self.is_native = place.owner is not None
+        self.head = (place.prefix if place.owner is None else place.owner) + known.head
         # What may act on the outputs, though the architecture has no place for it.
         self.extra = [self.names.pop(name) for name in self._replaced_head()]
         others = [other for other in found if other != place]
         theirs = {name for other in others for name in places.names_in(listing, other, found)}
         for name in self.stored.keys() - {*inside, *theirs}:
             nearest = max((len(shared_start(name, other.prefix)) for other in others), default=0)
-            if len(shared_start(name, place.prefix)) >= nearest and not self._is_spare(name):
+            if len(shared_start(name, place.prefix)) < nearest or self._is_spare(name):
+                continue
+            in_owner = place.owner is not None and name.startswith(place.owner)
+            rest = name.removeprefix(place.owner or "")
+            module = re.split(r"[./]", rest)[0] if in_owner else None
+            if module in known.beside:
+                self.names[rest] = name
+            elif not (module and re.fullmatch(known.unread, module)):
                 self.extra.append(name)
 
     def _is_spare(self, name: str) -> bool:
@@ -141,7 +148,9 @@ class _Model:
     def _could_be_head(self, layer: str) -> bool:
         shapes = [self.stored[name].shape for name in self.names.values()]
         first = self.stored[self.place.prefix + self.known.first].shape
-        if self.known.family == "vit":
+        if "visual_projection.weight" in self.names:
+            width = self.stored[self.names["visual_projection.weight"]].shape[0]
+        elif self.known.is_transformer:
             width = first[-1] if self.known.library == "torchvision" else first[0]
         else:
             width = max((shape[0] for shape in shapes if len(shape) == 4), default=0)

@@ -44,10 +44,14 @@ def read(tensors: Tensors) -> Weights:
     return npz.finish(_LAYOUT.read(tensors, spec, preprocessing, num_classes), noted)
 
 
-def write(weights: Weights) -> bytes:
+def check(weights: Weights) -> None:
     layout.check_plain("npz", weights.spec)
     epsilons.check_torch_bit("npz", weights.spec)
     if weights.spec.groups != 32:
         raise layout.inexpressible("npz", f"a BiT with {weights.spec.groups} GroupNorm groups")
+
+
+def write(weights: Weights) -> bytes:
+    check(weights)
     arrays = _LAYOUT.write(epsilons.convert(weights, epsilons.BIT_CONVOLUTIONS))
     return npz.pack(arrays, weights)

@@ -4,7 +4,7 @@ import logging
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import ModelSpec
-from vit_jax.weights import epsilons, layout
+from vit_jax.weights import epsilons, layout, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.tensors import Shape, Tensors
 from vit_jax.weights.formats import npz
@@ -18,6 +18,13 @@ _TABLES = ("Transformer/posembed_input/pos_embedding", "pos_embedding", "Transfo
 _RELEASED = ("MultiHeadDotProductAttention_1", "LayerNorm_2", "MlpBlock_3")
 _LINEN = ("MultiHeadDotProductAttention_0", "LayerNorm_1", "MlpBlock_0")
 _BLOCK = "Transformer/encoderblock_"
+_POOL = {
+    "probe": "probe",
+    **{f"attention/{name}": f"{_LINEN[0]}/{name}" for name in (*layout.QKV, "out")},
+    "mlp_norm": "LayerNorm_0",
+    "mlp/hidden": "MlpBlock_0/Dense_0",
+    "mlp/out": "MlpBlock_0/Dense_1",
+}
 _UNIT = {
     **{f"conv{i}": f"conv{i}" for i in (1, 2, 3)},
     **{f"norm{i}": f"gn{i}" for i in (1, 2, 3)},
@@ -44,12 +51,13 @@ def _layout(names: tuple[str, str, str], table: str, num_heads: int) -> Layout:
         "position": table,
         **nested("block_{}/", _BLOCK + "{}/", block),
         "final_norm": "Transformer/encoder_norm",
+        **nested("attention_pool/", "MAPHead_0/", _POOL),
         "pre_logits": "pre_logits",
         "head": "head",
     }
 
     def reshape(name: str, shape: Shape) -> Shape:
-        module, leaf = name.split("/")[-2:]
+        module, leaf = f"/{name}".split("/")[-2:]
         if module in ("query", "key", "value"):
             return (*shape[:-1], num_heads, shape[-1] // num_heads)
         if (module, leaf) == ("out", "kernel"):
@@ -68,6 +76,7 @@ def read(tensors: Tensors, num_heads: int | None, size: Size | None = None) -> W
     _unstack(tensors)
     names = _RELEASED if tensors.under(f"{_BLOCK}0/{_RELEASED[0]}/").arrays else _LINEN
     table = tensors.first_of(_TABLES)
+    layout.check_not_naflex(tensors, "embedding/kernel")
     patch_size, _, channels, width = tensors.shape("embedding/kernel", 4)
     stated = tensors.shape(f"{_BLOCK}0/{names[0]}/query/kernel", 3)[1]
     spec = ModelSpec(
@@ -76,7 +85,7 @@ def read(tensors: Tensors, num_heads: int | None, size: Size | None = None) -> W
         mlp_dim=tensors.shape(f"{_BLOCK}0/{names[2]}/Dense_0/kernel", 2)[1],
         num_heads=layout.attention_heads(tensors.origin, stated, num_heads, width),
         patch_size=patch_size,
-        pool="token" if "cls" in tensors else "mean",
+        pool="token" if "cls" in tensors else "attention" if "MAPHead_0/probe" in tensors else "mean",
         # Only big_vision leaves the table out, for its fixed one.
         position="learned" if table or names == _RELEASED else "sincos_big_vision",
         pre_logits=npz.outputs(tensors, "pre_logits/kernel", 2),
@@ -87,18 +96,19 @@ def read(tensors: Tensors, num_heads: int | None, size: Size | None = None) -> W
         spec = spec.replace(hybrid=True, units=units, width_factor=root / 64)
 
     if noted:
-        spec, preprocessing = noted.spec.replace(position="learned"), noted.preprocessing
+        spec, preprocessing = noted.spec.replace(position="learned", position_grid=()), noted.preprocessing
         spec = spec.replace(**epsilons.of_convolutions(ModelSpec())) if spec.hybrid else spec
     else:
         preprocessing = Preprocessing(channels=channels)
-        if names == _LINEN and table != _TABLES[0]:  # big_vision evaluates on a crop.
+        # big_vision evaluates on a crop, except SigLIP.
+        if names == _LINEN and table != _TABLES[0] and spec.pool != "attention":
             preprocessing = Preprocessing(preprocessing.size, channels, "short_side", 0.875, "area")
     plan, num_classes = (
         _layout(names, table or _TABLES[0], spec.num_heads),
         npz.outputs(tensors, "head/kernel", 2),
     )
     weights = plan.read(tensors, spec, preprocessing, num_classes, size_is_stated=bool(noted), size=size)
-    return npz.finish(weights, noted)
+    return npz.finish(position_tables.as_noted(weights, noted.spec) if noted else weights, noted)
 
 
 def _unstack(tensors: Tensors) -> None:
@@ -108,16 +118,25 @@ def _unstack(tensors: Tensors) -> None:
     tensors.discard("Transformer/encoderblock/.*")
 
 
-def write(weights: Weights) -> bytes:
-    """In the released files' names, which Google's code and timm both read."""
+def check(weights: Weights) -> None:
     spec, theirs = weights.spec, ModelSpec()
     layout.check_plain("npz", spec)
     if not spec.is_transformer:
-        raise inexpressible("npz", "a BatchNorm ResNet, which hf can")
-    if spec.final_norm == "none" or (spec.final_norm, spec.pool) == ("after_pool", "mean"):
-        raise inexpressible("npz", f"final_norm={spec.final_norm}, which timm can")
+        raise inexpressible("npz", "a BatchNorm ResNet")
+    if spec.position == "rotary":
+        raise inexpressible("npz", "rotary positions")
+    if spec.pool not in ("token", "mean", "attention"):
+        raise inexpressible("npz", f"model.pool={spec.pool}")
+    if spec.final_norm == "none" or (spec.final_norm == "after_pool" and spec.pool != "token"):
+        raise inexpressible("npz", f"final_norm={spec.final_norm}")
     if spec.hybrid and spec.groups != theirs.groups:
         raise inexpressible("npz", f"a stem with {spec.groups} GroupNorm groups")
+
+
+def write(weights: Weights) -> bytes:
+    """In the released files' names, or in big_vision's for attention pooling. timm reads both."""
+    check(weights)
+    spec, theirs = weights.spec, ModelSpec()
     if (spec.gelu, spec.norm_eps) != (theirs.gelu, theirs.norm_eps):
         log.warning(
             "These weights use the %s GELU and a LayerNorm epsilon of %g. vit-jax reads that back from the "
@@ -125,5 +144,6 @@ def write(weights: Weights) -> bytes:
             spec.gelu,
             spec.norm_eps,
         )
-    converted = epsilons.convert(weights, epsilons.of_convolutions(theirs))
-    return npz.pack(_layout(_RELEASED, _TABLES[0], spec.num_heads).write(converted), weights)
+    converted = epsilons.convert(position_tables.on_image_grid(weights), epsilons.of_convolutions(theirs))
+    names, table = (_LINEN, _TABLES[1]) if spec.pool == "attention" else (_RELEASED, _TABLES[0])
+    return npz.pack(_layout(names, table, spec.num_heads).write(converted), weights)

@@ -7,11 +7,11 @@ from typing import Any
 from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.files.folders import Settings
+from vit_jax.weights.formats.vits import pixels
 
 log = logging.getLogger(__name__)
 
 _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic", 4: "area"}
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,17 @@ _CLASSES = {
     "Beit": _Defaults(),
     "Siglip": _Defaults(),
     "ConvNext": _Defaults(384, by_short_side=True),
-    **dict.fromkeys(("Bit", "CLIP"), _Defaults(224, True, True, mean=_CLIP_MEAN, std=_CLIP_STD)),
+    **dict.fromkeys(("Bit", "CLIP"), _Defaults(224, True, True, mean=pixels.CLIP.mean, std=pixels.CLIP.std)),
+    "DINOv3ViT": _Defaults(resample=2, mean=pixels.IMAGENET.mean, std=pixels.IMAGENET.std),
+}
+# The class that transformers takes for a model type if the file names none. For the others it is ViT's.
+_USUAL_CLASSES = {
+    "resnet": "ConvNext",
+    **dict.fromkeys(("bit", "dinov2", "dinov2_with_registers"), "Bit"),
+    "dinov3_vit": "DINOv3ViT",
+    "deit": "DeiT",
+    "clip": "CLIP",
+    "siglip": "Siglip",
 }
 
 
@@ -40,7 +50,7 @@ def read(
     settings: Settings, model_type: str, channels: int, fixed_size: tuple[int, int] | None
 ) -> Preprocessing:
     """`fixed_size` is the only size that the model takes. A step that we cannot repeat gets a warning."""
-    usual = {"resnet": "ConvNext", "bit": "Bit"}.get(model_type, "ViT")
+    usual = _USUAL_CLASSES.get(model_type, "ViT")
     name = settings.get("image_processor_type", settings.get("feature_extractor_type", usual))
     kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
     defaults = _CLASSES.get(kind, _CLASSES["ViT"])
@@ -72,6 +82,9 @@ def read(
         interpolation=settings.choose("resample", defaults.resample, _PILLOW_FILTERS),
         mean=tuple(value / unit for value in mean),
         std=tuple(value / unit for value in std),
+        crop_rounding="down"
+        if keeps_aspect or crop != size
+        else "nearest",  # Without a crop it has no effect.
     )
     sides = settings.values.get("size")
     steps = {

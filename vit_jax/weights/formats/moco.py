@@ -4,18 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.formats import timm_layouts
+from vit_jax.weights.formats.vits import pixels
 from vit_jax.weights.position_tables import Size
 
 _ENCODER = "base_encoder."  # Downstream work uses this one, not the momentum encoder.
 _HEADS = {"vit_small": 12, "vit_base": 12}  # Its ViT-S has twice the usual number.
 
-IMAGENET = Preprocessing(
-    resize="short_side", crop_fraction=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
-)
+IMAGENET = pixels.IMAGENET
 
 
 def recognises(tensors: Tensors, extras: Mapping[str, Any]) -> bool:

@@ -17,42 +17,30 @@ from vit_jax.weights import epsilons, layout, notes, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
-from vit_jax.weights.formats import moco, timm_layouts
+from vit_jax.weights.formats import timm_layouts
+from vit_jax.weights.formats.vits import pixels, timm_families, timm_vit
 from vit_jax.weights.layout import inexpressible
 from vit_jax.weights.position_tables import Size
 
 log = logging.getLogger(__name__)
 
-_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16, "giant": 16, "gigantic": 16}
-# Other architectures may have the same tensors and use them differently, so only these are read.
-_VIT = re.compile(
-    rf"(?:vit|deit)_({'|'.join(_HEADS)})_(?:patch\d+(?:_gap)?|r_s16_p8|r\d+_s\d+)_\d+(?:_in21k|_miil)?"
-)
 _RESNET = re.compile(r"resnet(26|50|101|152|200)|resnetv2_\d+x\d+_bit\w*")
 _MODEL_ARGS = {
     *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "mlp_ratio"),
     *("class_token", "global_pool", "fc_norm", "final_norm", "pos_embed", "no_embed_class", "qkv_bias"),
     *("act_layer", "layers", "dynamic_img_size", "weight_init", "zero_init_last"),
+    *("init_values", "reg_tokens", "pre_norm", "pool_include_prefix"),
+    *("num_reg_tokens", "use_fc_norm", "swiglu_mlp", "swiglu_align_to"),  # These and the next are Eva's.
+    *("use_post_transformer_norm", "rope_temperature", "rope_rescale_coords"),
 }
-# timm has one function for each stem and each BiT, and their arguments cannot change the ResNet.
-_HYBRIDS = {
-    (): "vit_tiny_r_s16_p8_224",
-    (2, 2, 2, 2): "vit_small_r26_s32_224",
-    (3, 4, 9): "vit_base_r50_s16_224",
-    (3, 4, 6, 3): "vit_large_r50_s32_224",
-}
+# timm has one function for each BiT, and its arguments cannot change the ResNet.
 _BITS = {
     (units, factor): f"resnetv2_{3 * sum(units) + 2}x{factor}_bit"
     for units, factors in {(3, 4, 6, 3): (1, 3), (3, 4, 23, 3): (1, 3), (3, 8, 36, 3): (2, 4)}.items()
     for factor in factors
 }
 _FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "box": "area"}
-_USUAL = {
-    "vit": Preprocessing(resize="short_side", crop_fraction=0.9, interpolation="bicubic"),
-    "deit": dataclasses.replace(moco.IMAGENET, interpolation="bicubic"),
-    "bit": Preprocessing(resize="short_side", crop_fraction=0.875),
-    "resnet": moco.IMAGENET,
-}
+_USUAL = {"bit": Preprocessing(resize="short_side", crop_fraction=0.875), "resnet": pixels.IMAGENET}
 _DEIT_WRAPPERS = ("model", "model_ema", "teacher", "student")  # DeiT's and DINO's, which prepare alike.
 
 family_of = timm_layouts.family_of
@@ -60,16 +48,19 @@ family_of = timm_layouts.family_of
 
 def check_supported(config: Settings) -> None:
     name = config.get("architecture", "")
-    if not (_VIT.fullmatch(name) or _RESNET.fullmatch(name)):
-        raise config.error("architecture", "is not a plain ViT, DeiT, hybrid, BiT or bottleneck ResNet")
+    if name.startswith("naflexvit") or config.section("model_args").get("use_naflex", False):
+        raise layout.naflex(config.origin)
+    if not (timm_families.of_name(name) or _RESNET.fullmatch(name)):
+        raise config.error(
+            "architecture",
+            "is not a plain ViT, DeiT, DINOv2, DINOv3, SigLIP, CLIP, hybrid, BiT or bottleneck ResNet",
+        )
     arguments = config.section("model_args")
     for key in arguments.values:
         if key not in _MODEL_ARGS and not key.endswith("_rate"):
             raise arguments.error(key, "in model_args changes the model in a way that vit-jax does not build")
-
-
-def _stated_heads(architecture: str) -> int | None:
-    return _HEADS[match[1]] if (match := _VIT.fullmatch(architecture)) else None
+    if arguments.get("pool_include_prefix", False):
+        raise timm_layouts.pooled_beside_token(config.origin)
 
 
 def read_bare(
@@ -79,19 +70,24 @@ def read_bare(
     architecture = extras.get("arch", "")
     if architecture:
         check_supported(Settings(tensors.origin, {"architecture": architecture}))
-    kind = family_of(tensors) or "vit"
-    if kind == "vit" and (extras.get("wrapper") in _DEIT_WRAPPERS or architecture.startswith("deit")):
-        kind = "deit"
+    family = timm_families.of_name(architecture) or timm_families.of_tensors(tensors)
+    is_deit = extras.get("wrapper") in _DEIT_WRAPPERS or architecture.startswith("deit")
+    usual = pixels.STANDARD if is_deit and family is timm_families.PLAIN else family.preprocessing
     weights = timm_layouts.read(
         tensors,
-        _USUAL[kind],
+        _USUAL.get(family_of(tensors) or "", usual),
         size_is_stated=False,
-        stated_heads=_stated_heads(architecture),
+        stated_heads=timm_families.attention_heads(architecture),
         given_heads=num_heads,
         size=size,
+        stated=timm_vit.Stated(family, timm_families.gelu(architecture)),
     )
+    if family.keeps_grid:
+        weights = pixels.at_most(weights, usual.size)
+    if family.doubt and not architecture:
+        log.warning(f"{tensors.origin} {family.doubt} If that is wrong, save it with timm's config.json.")
     log.warning("%s does not say how to prepare images; assuming %s.", tensors.origin, weights.preprocessing)
-    return weights
+    return timm_vit.as_published(weights)
 
 
 def read(tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None = None) -> Weights:
@@ -100,22 +96,26 @@ def read(tensors: Tensors, config: Settings, num_heads: int | None, size: Size |
     preprocessing = _read_preprocessing(data)
     if "img_size" in arguments.values:
         preprocessing = dataclasses.replace(preprocessing, size=arguments.sides("img_size", ()))
-    pool = arguments.choose(
-        "global_pool", config.get("global_pool", ""), {name: name for name in ("", "token", "avg")}
-    )
-    if pool == "avg" and "cls_token" in tensors:
-        raise timm_layouts.pooled_beside_token(config.origin)
-    stated = arguments.get("num_heads", _stated_heads(config.get("architecture", "")), int)
-    weights = timm_layouts.read(
-        tensors, preprocessing, size_is_stated=True, stated_heads=stated, given_heads=num_heads, size=size
-    )
-    spec = weights.spec
-    if spec.is_transformer:
-        spec = spec.replace(gelu=arguments.choose("act_layer", "gelu", {"gelu": "erf", "gelu_tanh": "tanh"}))
+    name = config.get("architecture", "")
+    if family := timm_families.of_name(name):
+        stated = timm_vit.stated_in(config, family)
     else:
+        stated = None
         arguments.require(act_layer="relu")
-    weights = dataclasses.replace(weights, spec=spec, labels=_labels(config) if weights.num_classes else None)
-    return _undo_export(weights, config.section(notes.KEY)) if notes.KEY in config.values else weights
+        arguments.choose("global_pool", config.get("global_pool", ""), dict.fromkeys(("", "avg")))
+    weights = timm_layouts.read(
+        tensors,
+        preprocessing,
+        size_is_stated=True,
+        stated_heads=arguments.get("num_heads", timm_families.attention_heads(name), int),
+        given_heads=num_heads,
+        size=size,
+        stated=stated,
+    )
+    weights = dataclasses.replace(weights, labels=_labels(config) if weights.num_classes else None)
+    if notes.KEY in config.values:
+        return _undo_export(weights, config.section(notes.KEY))
+    return timm_vit.as_published(weights)
 
 
 def _labels(config: Settings) -> tuple[str, ...] | None:
@@ -136,8 +136,8 @@ def _read_preprocessing(data: Settings) -> Preprocessing:
         resize=data.choose("crop_mode", "center", {"center": "short_side", "squash": "squash"}),
         crop_fraction=fraction,
         interpolation=data.choose("interpolation", "bicubic", _FILTERS),
-        mean=data.numbers("mean", moco.IMAGENET.mean, 1, 3, channels)[:channels],
-        std=data.numbers("std", moco.IMAGENET.std, 1, 3, channels)[:channels],
+        mean=data.numbers("mean", pixels.IMAGENET.mean, 1, 3, channels)[:channels],
+        std=data.numbers("std", pixels.IMAGENET.std, 1, 3, channels)[:channels],
     )
 
 
@@ -158,32 +158,42 @@ def _write_preprocessing(preprocessing: Preprocessing) -> dict[str, Any]:
 
 def _undo_export(weights: Weights, note: Settings) -> Weights:
     noted = notes.read(note)
-    weights = notes.refine(weights, noted, _write_preprocessing)
-    weights = epsilons.convert(weights, epsilons.of_convolutions(noted.spec))
     if weights.spec.is_transformer:
         weights = epsilons.scale_stream(weights, 1 / note.get("stream_gain", 1.0), noted.spec.norm_eps)
-        weights = position_tables.recognise_fixed(weights)
+    weights = notes.refine(weights, noted, _write_preprocessing)
+    weights = epsilons.convert(weights, epsilons.of_convolutions(noted.spec))
+    if noted.spec.is_transformer and noted.spec.projection == weights.num_classes:
+        weights = timm_vit.as_published(weights)
     return dataclasses.replace(weights, sigmoid=noted.sigmoid, regression=noted.regression)
+
+
+def check(weights: Weights) -> None:
+    _architecture(weights)
+
+
+def _architecture(weights: Weights) -> tuple[str, dict[str, Any]]:
+    """Its name in timm, and its `model_args`."""
+    return timm_vit.architecture(weights) if weights.spec.is_transformer else _resnet_arguments(weights.spec)
 
 
 def write(weights: Weights) -> dict[str, bytes]:
     """A folder for `timm.create_model("local-dir:PATH", pretrained=True)`."""
     spec, note = weights.spec, notes.write(weights, labels=False)
-    layout.check_plain("timm", spec)
-    architecture, arguments = _vit_arguments(weights) if spec.is_transformer else _resnet_arguments(spec)
-    converted = epsilons.convert(weights, epsilons.TORCH_CONVOLUTIONS)
-    if spec.is_transformer and spec.norm_eps != timm_layouts.NORM_EPS:
-        note["stream_gain"] = gain = epsilons.stream_gain(weights, timm_layouts.NORM_EPS)
-        converted = epsilons.scale_stream(converted, gain, timm_layouts.NORM_EPS)
+    architecture, arguments = _architecture(weights)
+    converted = epsilons.convert(position_tables.on_image_grid(weights), epsilons.TORCH_CONVOLUTIONS)
+    if spec.is_transformer and spec.norm_eps != (eps := timm_families.of_spec(spec).norm_eps):
+        note["stream_gain"] = gain = epsilons.stream_gain(converted, eps)
+        converted = epsilons.scale_stream(converted, gain, eps)
         log.info("timm fixes LayerNorm's epsilon, so the residual stream is scaled by %g to match.", gain)
+    num_classes = weights.num_classes or (spec.projection if spec.is_transformer else 0)
     config = {
         "architecture": architecture,
-        "num_classes": weights.num_classes,
+        "num_classes": num_classes,
         "model_args": {**arguments, "in_chans": weights.preprocessing.channels},
         "pretrained_cfg": {
             **_write_preprocessing(weights.preprocessing),
             "fixed_input_size": spec.is_transformer,
-            "num_classes": weights.num_classes,
+            "num_classes": num_classes,
         },
         **({"label_names": list(weights.labels)} if weights.labels else {}),
         notes.KEY: note,
@@ -194,39 +204,14 @@ def write(weights: Weights) -> dict[str, bytes]:
     }
 
 
-def _vit_arguments(weights: Weights) -> tuple[str, dict[str, Any]]:
-    spec, size = weights.spec, weights.preprocessing.size
-    if spec.pre_logits:
-        raise inexpressible("timm", "a pre-logits layer, which npz can and fine-tuning removes")
-    if spec.hybrid and (spec.units not in _HYBRIDS or (spec.width_factor, spec.groups) != (1, 32)):
-        raise inexpressible("timm", "a stem other than those of the paper's hybrids")
-    if spec.hybrid and any(-(-side * spec.patch_size // spec.stride) % spec.patch_size for side in size):
-        raise inexpressible("timm", "a hybrid whose patches do not tile the stem's feature map")
-    ratio = spec.mlp_dim / spec.width
-    return _HYBRIDS[spec.units] if spec.hybrid else "vit_base_patch16_224", {
-        "img_size": list(size),
-        "patch_size": spec.patch_size,
-        "embed_dim": spec.width,
-        "depth": spec.depth,
-        "num_heads": spec.num_heads,
-        "mlp_ratio": ratio if int(ratio * spec.width) == spec.mlp_dim else ratio + 1e-9,  # timm truncates.
-        "act_layer": "gelu" if spec.gelu == "erf" else "gelu_tanh",
-        "class_token": spec.pool == "token",
-        "global_pool": "token" if spec.pool == "token" else "avg",
-        "final_norm": spec.final_norm != "none",
-        "fc_norm": (spec.pool, spec.final_norm) == ("mean", "after_pool"),
-    }
-
-
 def _resnet_arguments(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
+    layout.check_plain("timm", spec)
     if spec.family == "resnet":
         if len(spec.units) != 4 or spec.width_factor != 1:
-            raise inexpressible("timm", "a ResNet that is not four stages at the usual width, which hf can")
+            raise inexpressible("timm", "a ResNet that is not four stages at the usual width")
         return "resnet50", {"layers": list(spec.units)}
     epsilons.check_torch_bit("timm", spec)
     for shape, name in _BITS.items():
         if shape == (spec.units, spec.width_factor) and spec.groups == 32:
             return name, {}
-    raise inexpressible(
-        "timm", "a BiT other than R50x1, R50x3, R101x1, R101x3, R152x2 and R152x4, which hf can"
-    )
+    raise inexpressible("timm", "a BiT other than R50x1, R50x3, R101x1, R101x3, R152x2 and R152x4")

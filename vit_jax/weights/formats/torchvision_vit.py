@@ -10,8 +10,8 @@ from vit_jax.weights import layout
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import places
 from vit_jax.weights.files.tensors import Tensors
-from vit_jax.weights.formats import moco, timm_layouts
-from vit_jax.weights.layout import QKV, Layout, nested
+from vit_jax.weights.formats.vits import pixels
+from vit_jax.weights.layout import QKV_LAYERS, Layout, fused, nested
 from vit_jax.weights.position_tables import Size
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def recognises(tensors: Tensors) -> bool:
 def _layout(mlp: tuple[str, str]) -> Layout:
     block = {
         "attention_norm": "ln_1",
-        **{f"attention/{name}": f"self_attention.in_proj[{name}]" for name in QKV},
+        **fused(QKV_LAYERS, "self_attention.in_proj_"),
         "attention/out": "self_attention.out_proj",
         "mlp_norm": "ln_2",
         "mlp/hidden": mlp[0],
@@ -68,9 +68,7 @@ def read(
         norm_eps=1e-6,
         pre_logits=tensors.rows("heads.pre_logits.weight"),
     )
-    for i in range(spec.depth):
-        layout.split_qkv(tensors, f"{_LAYER}{i}.self_attention.in_proj", "_", width, has_bias=True)
-    preprocessing = timm_layouts.with_channels(moco.IMAGENET, channels)
+    preprocessing = pixels.with_channels(pixels.IMAGENET, channels)
     weights = _layout(mlp).read(
         tensors, spec, preprocessing, tensors.rows("heads.head.weight"), size_is_stated=False, size=size
     )

@@ -1,0 +1,35 @@
+"""How each family's authors prepare images, for a file that does not say."""
+
+import dataclasses
+
+import numpy as np
+
+from vit_jax.data.specs import Preprocessing
+from vit_jax.weights.bundle import Weights
+
+IMAGENET = Preprocessing(
+    resize="short_side", crop_fraction=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
+)
+STANDARD = dataclasses.replace(IMAGENET, interpolation="bicubic")  # DeiT's, DINO's, DINOv2's and MAE's.
+DINOV3 = Preprocessing((256, 256), mean=IMAGENET.mean, std=IMAGENET.std)
+SIGLIP = Preprocessing(interpolation="bicubic")
+CLIP = Preprocessing(
+    resize="short_side",
+    interpolation="bicubic",
+    mean=(0.48145466, 0.4578275, 0.40821073),
+    std=(0.26862954, 0.26130258, 0.27577711),
+)
+
+
+def with_channels(preprocessing: Preprocessing, channels: int) -> Preprocessing:
+    if channels == preprocessing.channels:
+        return preprocessing
+    mean, std = ((float(np.mean(values)),) for values in (preprocessing.mean, preprocessing.std))
+    return dataclasses.replace(preprocessing, channels=channels, mean=mean, std=std)
+
+
+def at_most(weights: Weights, size: tuple[int, int]) -> Weights:
+    """DINOv2's table is made for 518 px, and the model is used at 224."""
+    if min(weights.preprocessing.size) <= min(size):
+        return weights
+    return dataclasses.replace(weights, preprocessing=dataclasses.replace(weights.preprocessing, size=size))
