@@ -8,9 +8,11 @@ import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from scipy import ndimage
 
+from tests import learners
 from tests.data.samples import distance, photo
 from vit_jax.data import Augmentation, Preprocessing
 from vit_jax.data.augment import mixing, on_device
+from vit_jax.errors import UserError
 
 UNIT = Preprocessing(mean=(0.0,), std=(1.0,))
 ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
@@ -136,3 +138,27 @@ def test_mixed_targets_are_the_shares_of_the_pixels(options, cut_share):
     if not cut_share:
         draws = np.random.RandomState(0).beta(0.8, 0.8, 10_000)
         assert shares[:, 0, 0].mean() == pytest.approx(np.maximum(draws, 1 - draws).mean(), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (dict(flip_vertical=True), ["FLIP_TOP_BOTTOM"]),
+        (dict(flip=True, flip_vertical=True), ["FLIP_TOP_BOTTOM", "FLIP_LEFT_RIGHT", "ROTATE_180"]),
+        (dict(quarter_turns=True), ["ROTATE_90", "ROTATE_180", "ROTATE_270"]),
+        (dict(flip=True, quarter_turns=True), [each.name for each in Image.Transpose]),
+    ],
+)
+def test_flips_and_turns_are_pillows_and_equally_likely(options, expected):
+    image = photo(0, 6, 6 if "quarter_turns" in options else 4)
+    poses = np.stack([floats(image), *(floats(image.transpose(Image.Transpose[name])) for name in expected)])
+    matches = np.abs(augmented(image, 2000, **options)[:, None] - poses).max(axis=(2, 3, 4)) < 1e-6
+    assert (matches.sum(axis=1) == 1).all()
+    np.testing.assert_allclose(matches.mean(axis=0), 1 / len(poses), atol=0.035)
+
+
+def test_quarter_turns_of_images_that_are_not_square_are_refused_before_training():
+    with pytest.raises(UserError, match="needs square images, but these are 8x12"):
+        learners.learner({"augment.quarter_turns": True, "augment.size": "8x12"})
+    with pytest.raises(UserError, match="needs square images"):
+        augmented(photo(0), 1, quarter_turns=True)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.components import Between, Kind, Section, keys, section
+from vit_jax.components import Above, Between, Kind, Section, keys, section
 from vit_jax.errors import UserError, in_users_code, unknown
 
 NotNegative = Annotated[float, Between(0)]
@@ -155,6 +155,8 @@ class OptimizerSpec(Section):
     rate_multipliers: tuple[str, ...] = ()  # Each is PATTERN=NUMBER.
     clip_norm: NotNegative | None = None
     polyak: Decay | None = None  # Evaluate and export an exponential average of the parameters.
+    # Each of the backbone's layers learns at this share of the rate of the one after it.
+    layer_decay: Annotated[float, Above(0), Between(0, 1)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from vit_jax.errors import UserError
 from vit_jax.objectives import Objective, Outcome, frozen_norms, microbatches
 from vit_jax.runtime import hardware
-from vit_jax.training import averaging, optimizers, sharding
+from vit_jax.training import averaging, layer_decay, optimizers, sharding
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
 
 _INIT_STREAM = 2**32 - 1  # No step has this number.
@@ -37,6 +37,8 @@ class Learner:
         self.objective, self.schedule, self.mesh, self.batch_size = objective, schedule, mesh, batch_size
         self._spec, self._shard_optimizer = optimizer, shard_optimizer
         self._queue_slots, self._watch_gradients = -(-queue_size // batch_size), watch_gradients
+        for view in objective.views:
+            view.check_size(objective.task.preprocessing)
         self._init_variables = jax.jit(objective.init)  # Traced once, though used three times.
         self.abstract_variables: Tree = jax.eval_shape(self._init_variables, jax.random.key(0))
         names = list(flatten(self.abstract_variables["params"]))
@@ -49,8 +51,11 @@ class Learner:
         decayed = optimizers.matching(optimizer.decay_on, names, "optimizer.decay_on")
         patterns = [*optimizer.multipliers(), *objective.rate_multipliers.items()]
         multipliers = optimizers.multipliers_by_name(patterns, names)
-        self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed, multipliers)
         self._backbone = objective.task.model.backbone
+        if decay := optimizer.layer_decay:
+            by_depth = layer_decay.multipliers(decay, self._backbone, objective.task.image_shape, names)
+            multipliers = {name: factor * by_depth[name] for name, factor in multipliers.items()}
+        self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed, multipliers)
         self.tensor_axes = self._backbone.tensor_axes
 
     @property

@@ -39,6 +39,9 @@ class Operation:
     def is_built_in(self) -> bool:
         return not is_external(self.name)
 
+    def check_size(self, size: tuple[int, ...]) -> None:
+        """Raises `UserError` if it cannot work on a view of this height and width."""
+
     @property
     def _stream(self) -> int:
         """Randomness goes by name and not by place, so that adding an operation changes no other's."""

@@ -83,12 +83,39 @@ class _Drawn(DeviceOperation):
 
 
 class Flip(_Drawn):
+    """Mirrors and turns."""
+
     @dataclasses.dataclass(frozen=True)
     class Config:
-        flip: Literal[False, True] = False
+        flip: Literal[False, True] = False  # Left to right.
+        flip_vertical: Literal[False, True] = False
+        quarter_turns: Literal[False, True] = False  # By 0, 90, 180 or 270 degrees.
+
+    @property
+    def is_on(self) -> bool:
+        return super().is_on or self.config.flip_vertical or self.config.quarter_turns
+
+    def check_size(self, size: tuple[int, ...]) -> None:
+        if self.config.quarter_turns and size[0] != size[1]:
+            raise UserError(
+                f"augment.quarter_turns needs square images, but these are {size[0]}x{size[1]}. Make them"
+                " square, or use augment.flip and augment.flip_vertical, which together include half turns."
+            )
 
     def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
-        return jnp.where(draws[0] < 0.5, image[:, ::-1], image)
+        config = self.config
+        if config.flip or not self.is_built_in:
+            image = jnp.where(draws[0] < 0.5, image[:, ::-1], image)
+        if not (config.flip_vertical or config.quarter_turns):
+            return image
+        self.check_size(image.shape)
+        upside_down, half_turn, quarter_turn = jax.random.bernoulli(jax.random.fold_in(key, 2), shape=(3,))
+        if config.flip_vertical:
+            image = jnp.where(upside_down, image[::-1], image)
+        if config.quarter_turns:
+            image = jnp.where(half_turn, image[::-1, ::-1], image)
+            image = jnp.where(quarter_turn, jnp.rot90(image), image)
+        return image
 
 
 class Jitter(_Drawn):

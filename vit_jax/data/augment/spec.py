@@ -95,6 +95,10 @@ class Augmentation(Section):
         size: Any = self.size
         return dataclasses.replace(run, size=size) if size else run
 
+    def check_size(self, run: Preprocessing) -> None:
+        for operation in (*self.host_operations(), *self.device_operations()):
+            operation.check_size(self.preprocessing_from(run).size)
+
     def host_operations(self) -> list[OnHost]:
         """The crop, and then those that are switched on, in order."""
         return self._operations(CROPS) + self._operations(HOST_OPERATIONS)
