@@ -17,7 +17,7 @@ PROGRAM = """
 import sys
 import numpy as np
 from tests.data.samples import evaluate, open_source, take_batches
-from vit_jax import cli, data
+from vit_jax import cli, data, environment
 
 local, remote = sys.argv[1], "gs://bucket"
 for root in (local + "/out", remote):
@@ -30,6 +30,10 @@ for name in ("folder", "folder/list.csv", "arrays.npz", "as_array_record", "prep
     both = here.splits["train"], there.splits["train"]
     np.testing.assert_equal(*(take_batches(s, 3, [data.Augmentation(crop="inception")]) for s in both))
     np.testing.assert_equal(*(evaluate(split, data.Preprocessing(size=(8, 8))) for split in both))
+both = [open_source(f"{root}/folder", cache_photos=True).splits["train"] for root in (local, remote, remote)]
+first, *others = (take_batches(split, 3, [data.Augmentation(crop="inception")]) for split in both)
+np.testing.assert_equal(others, [first, first])
+assert len(list(environment.cache_dir("photos").iterdir())) == 2 * 20
 assert open_source("tfds:folder", data_dir=f"{remote}/prepared").splits["test"].count == 7
 assert cli.main(["data", "check", f"{remote}/missing"]) == 2
 """

@@ -6,6 +6,7 @@ from vit_jax.data.augment import mixing
 from vit_jax.data.augment import on_device as device
 from vit_jax.data.augment.base import Crop, DeviceOperation, HostOperation
 from vit_jax.data.listing import find_images
+from vit_jax.data.pipeline.balanced import class_counts
 from vit_jax.data.pipeline.eval_input import eval_batches
 from vit_jax.data.pipeline.train_input import choose_shuffle, train_batches
 from vit_jax.data.sources import open_source
@@ -24,6 +25,7 @@ __all__ = [
     "SourceSpec",
     "Split",
     "choose_shuffle",
+    "class_counts",
     "device",
     "eval_batches",
     "find_images",

@@ -26,6 +26,7 @@ EXTENSIONS = frozenset(
 )
 # Pillow knows others, such as EPS, which it would hand to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+JPEG_FORMATS = ("JPEG", "MPO")  # Many phones write MPO: a JPEG followed by previews or depth maps.
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
@@ -118,6 +119,21 @@ def open_image(
     """A file's picture, in mode RGB or L. `upright` applies its EXIF orientation."""
     with opened(source) as (image, _):
         return as_seen(image, upright=upright, pixel_range=pixel_range)
+
+
+def jpeg_size(content: bytes) -> tuple[int, int]:
+    """The height and width of a JPEG as a person sees it, from its header. Anything else gives (0, 0)."""
+    if content.startswith(b"\xff\xd8"):
+        with contextlib.suppress(UnreadableImage), opened(content) as (image, _):
+            return image.size if orientation(image) >= 5 else (image.height, image.width)
+    return 0, 0
+
+
+def open_jpeg(content: bytes, scale: int) -> Image.Image:
+    """`open_image` for a JPEG, whose decoder can make it 2, 4 or 8 times smaller for much less work."""
+    with opened(content) as (image, _):
+        image.draft(None, (max(image.width // scale, 1), max(image.height // scale, 1)))
+        return as_seen(image)
 
 
 def orientation(image: Image.Image) -> int:

@@ -1,7 +1,6 @@
 """Keyed hashes and permutations: which example a step reads, and with what seed, with nothing to save."""
 
 import hashlib
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -29,28 +28,31 @@ def hash_names(names: Iterable[str]) -> np.ndarray:
     return np.fromiter((int.from_bytes(digest.digest(), "little") for digest in digests), np.uint64)
 
 
-def permute(positions: ArrayLike, count: int, keys: ArrayLike) -> np.ndarray:
+def permute(positions: ArrayLike, count: int | np.ndarray, keys: ArrayLike) -> np.ndarray:
     """Where `positions` go in the permutation of range(count) that each one's key picks.
 
     A Feistel network on a grid just larger than `count`, so it needs no memory of that size.
+    Each position may have its own `count`.
     """
-    rows = math.isqrt(count - 1) + 1
-    columns = -(-count // rows)
     values = np.array(positions, np.int64, ndmin=1)
+    counts = np.broadcast_to(np.asarray(count, np.int64), values.shape)
+    all_rows = np.sqrt(counts - 1).astype(np.int64) + 1
     round_keys = np.broadcast_to(hash_numbers(keys, np.arange(_ROUNDS)[:, None]), (_ROUNDS, len(values)))
     pending = np.arange(len(values))
     while len(pending):
+        rows = all_rows[pending]
+        columns = -(-counts[pending] // rows)
         row, column = np.divmod(values[pending], columns)
         for first, second in round_keys[:, pending].reshape(_ROUNDS // 2, 2, -1):
             row = (row + below(hash_numbers(first + column.astype(np.uint64)), rows)) % rows
             column = (column + below(hash_numbers(second + row.astype(np.uint64)), columns)) % columns
         values[pending] = row * columns + column
-        pending = pending[values[pending] >= count]  # Walk on until back inside the range.
+        pending = pending[values[pending] >= counts[pending]]  # Walk on until back inside the range.
     return values
 
 
-def below(hashes: np.ndarray, limit: int) -> np.ndarray:
-    return (hashes % np.uint64(limit)).astype(np.int64)
+def below(hashes: np.ndarray, limit: int | np.ndarray) -> np.ndarray:
+    return (hashes % np.asarray(limit, np.uint64)).astype(np.int64)
 
 
 def host_rows(batch_size: int, host: int, num_hosts: int) -> range:

@@ -49,6 +49,7 @@ class Store(abc.ABC):
     shape: tuple[int, ...] | None = None  # [H, W, C], if the examples are arrays of one shape.
     random_access = True
     stores_pictures = True  # Whether encoded content is the picture as it stands, with no transform.
+    opens_as_seen = False  # Whether `picture` is `images.open_image` for a JPEG's bytes, rotation included.
     remote = False  # Whether reading waits for a bucket.
     shuffled = False  # Whether any stretch of the examples is already a random sample.
     contiguous = False  # Whether neighbouring examples cost little more to fetch together than one does.
@@ -94,6 +95,10 @@ class Store(abc.ABC):
     def as_arrays(self) -> "Store | None":
         """The same examples as an `ArrayStore`, if they have one shape and are few enough to hold."""
         return None
+
+    def reduced_for(self, side: int) -> "Store":
+        """The same examples, for a model whose input has this longer side. Large ones may come smaller."""
+        return self
 
     def name(self, id_: int) -> str:
         return self.key(id_)
@@ -172,6 +177,11 @@ class Split:
         store = copy.copy(store)
         store.pixel_range = wanted
         return Split(store, self.ids)
+
+    def reduced_for(self, *sizes: tuple[int, int]) -> "Split":
+        """The same examples, through the copies that `data.cache_photos` keeps for inputs of these sizes."""
+        store = self.store.reduced_for(max(map(max, sizes)))
+        return self if store is self.store else Split(store, self.ids)
 
     def warn_if_blank(self, pictures: np.ndarray, preprocessing: Preprocessing) -> None:
         """Looks at the first batch that is made from this store."""

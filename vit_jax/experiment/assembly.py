@@ -29,6 +29,7 @@ class Subject:
     num_classes: int
     multi_label: bool
     num_examples: int | None
+    class_counts: tuple[int, ...] | None = None  # Of the training split, if the objective needs them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +87,8 @@ def assemble(recipe: Recipe, subject: Subject, execution: Execution) -> Assembly
         multi_label=subject.multi_label,
         total_steps=total_steps,
         microbatches=recipe.microbatches(sharding.batch_shards(mesh)),
+        num_examples=subject.num_examples,
+        class_counts=subject.class_counts,
     )
     learner = Learner(
         objective_class(recipe.objective.name)(recipe.objective, task),
@@ -104,7 +107,8 @@ def abstract_step(config: Any, devices: Sequence[Any] | None = None) -> Assembly
     """What `train` would run on `devices`, made without the data; `.learner.lower()` traces the step.
 
     The data is taken to be as `data.num_classes`, `data.channels` and `data.num_examples` say; if they
-    are unset, to be 1,000 classes of RGB. Weights are read only if no model is named.
+    are unset, to be 1,000 classes of RGB. Its classes are taken to be equally common. Weights are read only
+    if no model is named.
     """
     recipe = read_recipe(config)
     return _without_data(recipe, _model(recipe), sharding.create_mesh(recipe.mesh, devices))
@@ -159,6 +163,9 @@ def _without_data(recipe: Recipe, model: ModelSpec, mesh: Mesh, device: Any = No
     data = recipe.data
     examples = data.num_examples and max(1, round(data.num_examples * data.fraction))
     preprocessing = recipe.preprocessing(data.channels or 3)
-    subject = Subject(model, preprocessing, data.num_classes or 1000, bool(data.multi_label), examples)
+    listed = recipe.objective.class_weights
+    classes = data.num_classes or (len(listed) if isinstance(listed, tuple) else 0) or 1000
+    counts = (max(1, (examples or 0) // classes),) * classes
+    subject = Subject(model, preprocessing, classes, bool(data.multi_label), examples, counts)
     execution = resolve_execution(recipe, model, mesh, verify=False, device=device)
     return assemble(recipe, subject, dataclasses.replace(execution, traced_for=device and device.platform))

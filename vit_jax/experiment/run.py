@@ -122,12 +122,14 @@ def _run(
         recipe.preprocessing(source.channels, base_preprocessing),
         pixel_range=_pixel_range(source, base_preprocessing, stored),
     )
-    subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count)
+    counts = _class_counts(recipe, source)
+    subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count, counts)
     execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
     assembly = assemble(recipe, subject, execution)
     shuffle = _choose_shuffle(assembly, source, stored)
     about = description.about(assembly, source, inherited)
     about["data"]["shuffle"] = shuffle
+    about["data"]["fast_decode_all"] = not stored or stored["data"].get("fast_decode_all", False)
     # Each host has read the pretrained weights' settings for itself.
     settings = resume.flat({key: about[key] for key in ("model", "preprocessing", "data")})
     settings |= {"init_from's step": _step_of(pretrained), "the frozen weights": about["frozen"]}
@@ -172,6 +174,8 @@ def _run(
         seed=recipe.seed,
         start_step=int(state.step),
         shuffle=shuffle,
+        sampling=recipe.data.sampling,
+        fast_decode_all=about["data"]["fast_decode_all"],
         **feeding.host_share(mesh),
     )
     with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
@@ -221,6 +225,17 @@ def _with_chosen_loss(recipe: Recipe, source: data.Source, stored: dict[str, Any
     return recipe.with_default_loss(source.multi_label, before or None)
 
 
+def _class_counts(recipe: Recipe, source: data.Source) -> tuple[int, ...] | None:
+    if not objective_class(recipe.objective.name).needs_class_counts(recipe.objective):
+        return None
+    if recipe.data.sampling == recipe.objective.class_weights == "balanced":
+        log.warning(
+            "data.sampling and objective.class_weights are both balanced. Each evens the classes out by"
+            " itself, so together they favour the rare ones. Use one of them."
+        )
+    return data.class_counts(source.splits["train"], source.num_classes)
+
+
 def _pixel_range(
     source: data.Source, inherited: Preprocessing | None, stored: dict[str, Any] | None
 ) -> tuple[float, ...] | None:
@@ -244,10 +259,13 @@ def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: j
 def _choose_shuffle(assembly: Assembly, source: data.Source, stored: dict[str, Any] | None) -> str:
     """A run keeps the order that it began with. A checkpoint that names none had a full shuffle."""
     recipe, requested = assembly.recipe, assembly.recipe.data.shuffle
-    if requested == "auto" and stored and stored["data"]["fingerprint"] == source.fingerprint:
+    goes_on = stored and stored["data"]["fingerprint"] == source.fingerprint
+    if requested == "auto" and stored and goes_on and recipe.data.sampling == "uniform":
         requested = stored["data"].get("shuffle", "full")
     views = assembly.learner.objective.views
-    return data.choose_shuffle(source.splits["train"], views, recipe.batch_size, requested)
+    return data.choose_shuffle(
+        source.splits["train"], views, recipe.batch_size, requested, recipe.data.sampling
+    )
 
 
 def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weights | None) -> TrainState:

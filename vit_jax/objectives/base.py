@@ -28,6 +28,8 @@ class Task:
     multi_label: bool
     total_steps: int
     microbatches: int = 1
+    num_examples: int | None = None  # In the training split.
+    class_counts: tuple[int, ...] | None = None  # Its images of each class, if `needs_class_counts`.
 
     @property
     def image_shape(self) -> ImageShape:
@@ -71,6 +73,11 @@ class Objective(abc.ABC):
                 " would cover a microbatch instead of the batch. Leave microbatch_size unset and use"
                 " execution.remat=full or more devices."
             )
+
+    @classmethod
+    def needs_class_counts(cls, spec: Section) -> bool:
+        """Counting may read the whole data set, so it is done only for an objective that asks."""
+        return False
 
     @property
     def uses_batch_statistics(self) -> bool:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vit_jax.components import Probability
+from vit_jax.components import Probability, Section
 from vit_jax.data.augment import mixing, on_device
 from vit_jax.errors import UserError
 from vit_jax.models import Classifier
-from vit_jax.objectives.base import Objective, Outcome, Tree, example_keys
+from vit_jax.objectives import class_weights
+from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys
 
 
 def dense_targets(labels: jax.Array, num_classes: int) -> jax.Array:
@@ -39,12 +40,29 @@ class Supervised(Objective):
         # Left as it is, it becomes "sigmoid" on multi-label data.
         loss: Literal["softmax", "sigmoid"] = Unchosen("softmax")  # type: ignore[assignment]
         label_smoothing: Probability = 0.0
+        class_weights: str | tuple[float, ...] | None = None  # "balanced", or one number per class.
 
         def __post_init__(self) -> None:
+            class_weights.check(self.class_weights)
             if self.label_smoothing == 1:
                 raise UserError("objective.label_smoothing=1 erases the labels; set it below 1.")
 
     needs_labels = True
+
+    def __init__(self, spec: Section, task: Task) -> None:
+        super().__init__(spec, task)
+        setting = getattr(self.config, "class_weights", None)  # A subclass's Config need not extend ours.
+        self._class_weights = class_weights.resolve(setting, self.config.loss, task) if setting else None
+
+    @classmethod
+    def needs_class_counts(cls, spec: Section) -> bool:
+        return spec.class_weights == class_weights.BALANCED
+
+    def describe(self) -> dict[str, str]:
+        if not self._class_weights:
+            return {}
+        weights = self._class_weights.present
+        return {"weights": f"the classes count from {weights.min():.3g} to {weights.max():.3g} times"}
 
     @property
     def model(self) -> Classifier:
@@ -89,7 +107,10 @@ class Supervised(Objective):
 
     def example_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         """One loss for each row of the [batch, classes] logits and targets."""
-        return cross_entropy(logits, targets, self.config.loss, self.config.label_smoothing)
+        kind, smoothing = self.config.loss, self.config.label_smoothing
+        if self._class_weights:
+            return class_weights.weighted_cross_entropy(logits, targets, kind, smoothing, self._class_weights)
+        return cross_entropy(logits, targets, kind, smoothing)
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
         images, targets = self.images_and_targets(examples)

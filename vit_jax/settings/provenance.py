@@ -16,7 +16,7 @@ NOT_RERUN = "Not rerun at this scale with vit-jax."
 # Keys and sections that leave what is learned the same, up to rounding.
 NEUTRAL = (
     *("log_every", "eval_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("profile_at", "hang_minutes", "microbatch_size", "allow_changes", "data.data_dir"),
+    *("profile_at", "hang_minutes", "microbatch_size", "allow_changes", "data.data_dir", "data.cache_gb"),
     *("mesh", "execution.remat", "execution.scan", "execution.attention", "about", "evaluators"),
     *("monitor.every", "monitor.queries", "monitor.neighbours", "monitor.temperature", "monitor.gradients"),
     *("wandb_project", "wandb_entity"),

@@ -29,10 +29,12 @@ def make_views(
     preprocessing: Preprocessing,
     seeds: Tensor,
     failures: list[UserError] | None = None,
+    drafts: bool = False,
 ) -> tuple[Tensor, ...]:
     """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot.
 
     tf.data turns every error into one of its own, so those of users' operations are added to `failures`.
+    With `drafts`, `fast_decode` may also pass `picture` by, and have Pillow decode a JPEG at reduced scale.
     """
     whole = functools.partial(decode, example, picture, preprocessing.channels)
     steps = [view.host_operations() for view in views]
@@ -43,11 +45,11 @@ def make_views(
         for view, (crop, *_) in zip(views, steps, strict=True)
     )
     largest = max(each.size[0] for each in targets), max(each.size[1] for each in targets)
-    pixels = None if fused else whole(largest if all(view.fast_decode for view in views) else None)
+    pixels = None if fused else whole(largest if all(view.fast_decode for view in views) else None, drafts)
     made = []
     for view, (crop, *rest), target, seed in zip(views, steps, targets, tf.unstack(seeds), strict=True):
         if fused:
-            image = crop.while_decoding(example, whole, target, seed, view.fast_decode)
+            image = crop.while_decoding(example, whole, target, seed, view.fast_decode, drafts)
         else:
             image = _apply(crop, pixels, target, seed, failures)
         image.set_shape([*target.size, target.channels])
@@ -81,6 +83,7 @@ def decode(
     picture: Callable[[bytes], images.Picture],
     channels: int,
     at_least: tuple[int, int] | None = None,
+    drafts: bool = False,
 ) -> Tensor:
     """The whole image. With `at_least`, a JPEG may come smaller, down to twice that size."""
     if "pixels" in example:
@@ -90,6 +93,12 @@ def decode(
     def other() -> Tensor:
         return tf.numpy_function(
             lambda data: images.to_array(picture(data), channels), [content], tf.uint8, stateful=False
+        )
+
+    def other_drafted() -> Tensor:
+        assert at_least is not None
+        return if_jpeg(
+            content, lambda size: _draft(content, _scale_for(size // 2, at_least), channels), otherwise=other
         )
 
     def jpeg_at(scale: int) -> Tensor:
@@ -105,6 +114,8 @@ def decode(
         return tf.io.decode_png(content, 3) if channels == 3 else _grey(tf.io.decode_png(content))
 
     branches = {Encoding.OTHER: other, Encoding.JPEG: jpeg, Encoding.PNG: png}
+    if drafts and at_least:
+        branches[Encoding.OTHER] = other_drafted
     pixels = tf.switch_case(example["encoding"], [branches[encoding] for encoding in Encoding])
     pixels.set_shape([None, None, channels])
     return pixels
@@ -128,8 +139,33 @@ def _with_channels(pixels: Tensor, channels: int) -> Tensor:
 
 def _at_reduced_scale(decoder: Callable[[int], Tensor], extent: Tensor, size: tuple[int, int]) -> Tensor:
     """Decodes at the smallest of JPEG's scales that leaves `extent` no smaller than `size`."""
-    choice = tf.reduce_sum(tf.cast(tf.reduce_min(extent // size) >= _SCALES[1:], tf.int32))
-    return tf.switch_case(choice, [functools.partial(decoder, scale) for scale in _SCALES])
+    return tf.switch_case(_halvings(extent, size), [functools.partial(decoder, scale) for scale in _SCALES])
+
+
+def _halvings(extent: Tensor, size: tuple[int, int]) -> Tensor:
+    return tf.reduce_sum(tf.cast(tf.reduce_min(extent // size) >= _SCALES[1:], tf.int32))
+
+
+def _scale_for(extent: Tensor, size: tuple[int, int]) -> Tensor:
+    return 2 ** _halvings(extent, size)
+
+
+def if_jpeg(content: Tensor, then: Callable[[Tensor], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    """`then` is given the height and width that a person sees, after any EXIF rotation."""
+    size = tf.numpy_function(
+        lambda data: np.array(images.jpeg_size(data), np.int32), [content], tf.int32, stateful=False
+    )
+    size.set_shape([2])
+    return tf.cond(size[0] > 0, lambda: then(size), otherwise)
+
+
+def _draft(content: Tensor, scale: Tensor, channels: int) -> Tensor:
+    def decoded(data: bytes, by: np.ndarray) -> np.ndarray:
+        return images.to_array(images.open_jpeg(data, int(by)), channels)
+
+    pixels = tf.numpy_function(decoded, [content, scale], tf.uint8, stateful=False)
+    pixels.set_shape([None, None, channels])
+    return pixels
 
 
 def inception_box(
@@ -170,6 +206,14 @@ def decode_crop(
         return tf.io.decode_and_crop_jpeg(content, scaled, preprocessing.channels, ratio=scale, **_JPEG)
 
     return _at_reduced_scale(crop_at, extent[:2], preprocessing.size) if fast else crop_at(1)
+
+
+def draft_crop(content: Tensor, size: Tensor, min_area: float, target: Preprocessing, seed: Tensor) -> Tensor:
+    """A fast `decode_crop`, with the same box and scale, for a JPEG that only Pillow shows as it is seen."""
+    begin, extent = inception_box(tf.concat([size, [target.channels]], 0), min_area, target.size, seed)
+    scale = _scale_for(extent[:2], target.size)
+    start, stop = ((edge + scale // 2) // scale for edge in (begin[:2], begin[:2] + extent[:2]))
+    return _draft(content, scale, target.channels)[start[0] : stop[0], start[1] : stop[1]]
 
 
 def random_window(pixels: Tensor, larger: tuple[int, int], size: tuple[int, int], seed: Tensor) -> Tensor:

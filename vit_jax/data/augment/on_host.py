@@ -89,12 +89,23 @@ class Inception(_Resizing):
         target: Preprocessing,
         seed: Tensor,
         fast: bool,
+        drafts: bool = False,
     ) -> Tensor:
         tf, crops, min_area = tensorflow(), _crops(), self.config.min_area
+
+        def from_whole() -> Tensor:
+            return crops.inception_crop(whole(), min_area, target.size, seed)
+
+        def drafted() -> Tensor:
+            content = example["content"]
+            return crops.if_jpeg(
+                content, lambda size: crops.draft_crop(content, size, min_area, target, seed), from_whole
+            )
+
         crop = tf.cond(
             tf.equal(example["encoding"], int(Encoding.JPEG)),
             lambda: crops.decode_crop(example["content"], min_area, target, seed, fast),
-            lambda: crops.inception_crop(whole(), min_area, target.size, seed),
+            drafted if fast and drafts else from_whole,
         )
         return self.resized(crop, target.size)
 

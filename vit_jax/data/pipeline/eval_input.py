@@ -50,7 +50,8 @@ def eval_batches(
 def _batches(
     split: Split, mine: np.ndarray, preprocessing: Preprocessing, steps: int, size: int
 ) -> Iterator[dict[str, np.ndarray]]:
-    parts = _parts(split.scaled_for(preprocessing).select(mine), preprocessing, size)
+    readable = split.scaled_for(preprocessing).reduced_for(preprocessing.size)
+    parts = _parts(readable.select(mine), preprocessing, size)
     label_shape = None
     for _ in range(steps):
         part = next(parts, None)

@@ -12,11 +12,12 @@ from vit_jax.data import images, order, threads
 from vit_jax.data.augment.spec import Augmentation
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.pipeline import eval_input
+from vit_jax.data.pipeline.balanced import BalancedOrder
 from vit_jax.data.pipeline.blocks import BlockOrder, BlockReader
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources.tfds import records
 from vit_jax.data.splits import Split, as_array, take
-from vit_jax.errors import RunFailed, UserError
+from vit_jax.errors import RunFailed, UserError, check_choice
 
 log = logging.getLogger(__name__)
 Batch = dict[str, Any]
@@ -27,6 +28,7 @@ _USE_BLOCKS = (
     "--config.data.shuffle=blocks reads many at once; a run that has begun also needs"
     " --config.allow_changes=True, since its order changes."
 )
+_USE_WEIGHTS = "data.sampling=balanced needs one, and objective.class_weights=balanced does not."
 _PREPARE_AGAIN = "`vit-jax data prepare` stores the images in a random order, so that many are read at once."
 
 
@@ -57,10 +59,27 @@ def _close(batches: Generator[Batch, None, None]) -> None:
 
 
 def choose_shuffle(
-    split: Split, views: Sequence[Augmentation], batch_size: int, requested: str = "auto"
+    split: Split,
+    views: Sequence[Augmentation],
+    batch_size: int,
+    requested: str = "auto",
+    sampling: str = "uniform",
 ) -> str:
     """Resolves `data.shuffle`. Where the data lies plays no part, so that moving it changes no result."""
     store = split.store
+    check_choice("data.sampling", sampling, ("uniform", "balanced"))
+    if sampling == "balanced":
+        if not store.random_access:
+            raise UserError(
+                "data.sampling=balanced picks single images, but this source can only be read in sequence."
+                " Convert it with `vit-jax data prepare`, or use objective.class_weights=balanced instead."
+            )
+        if requested == "blocks":
+            raise UserError(
+                "data.sampling=balanced picks single images, so it cannot read blocks of them. Set"
+                " data.shuffle=full, or use objective.class_weights=balanced instead."
+            )
+        return "full"
     can_use_blocks = store.contiguous and store.shuffled
     if requested == "blocks" and not can_use_blocks:
         raise UserError(
@@ -88,23 +107,30 @@ def train_batches(
     host: int = 0,
     num_hosts: int = 1,
     shuffle: str = "auto",
+    sampling: str = "uniform",
+    fast_decode_all: bool = True,
 ) -> Batches:
     """This host's rows of each global batch from `start_step` on: uint8 views, label and index.
 
     With random access the global batch is the same for any number of hosts. Without, each host shuffles
     its own share of the files, and the batches are the same for the same number of hosts.
+
+    Without `fast_decode_all`, a view's `fast_decode` passes over the JPEGs that Pillow decodes, such as
+    those with an EXIF rotation. Runs of the first release go on that way.
     """
     rows = order.host_rows(batch_size, host, num_hosts)
     if not views:
         raise ValueError("At least one view is needed.")
     if split.count < (1 if split.random_access else num_hosts):
         raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
-    in_blocks = choose_shuffle(split, views, batch_size, shuffle) == "blocks"
-    given, split = split, split.scaled_for(preprocessing)
+    in_blocks = choose_shuffle(split, views, batch_size, shuffle, sampling) == "blocks"
+    sizes = [view.preprocessing_from(preprocessing).size for view in views]
+    given, split = split, split.scaled_for(preprocessing).reduced_for(preprocessing.size, *sizes)
     if arrays := split.store.as_arrays():
         arrays.multi_label = split.store.multi_label
         split = Split(arrays, split.ids)
-    feed = _Feed(split, views, preprocessing, batch_size, seed, rows, in_blocks)
+    balanced = BalancedOrder(split, _distinct(batch_size, views), seed) if sampling == "balanced" else None
+    feed = _Feed(split, views, preprocessing, batch_size, seed, rows, balanced, fast_decode_all, in_blocks)
     batches = feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step)
     return Batches(batches, lambda batch: given.warn_if_blank(batch["views"][0], preprocessing))
 
@@ -118,7 +144,9 @@ class _Feed:
         batch_size: int,
         seed: int,
         rows: range,
-        in_blocks: bool,
+        balanced: BalancedOrder | None = None,
+        fast_decode_all: bool = True,
+        in_blocks: bool = False,
     ):
         self.split = split
         self.views = views
@@ -129,12 +157,14 @@ class _Feed:
         self.rows = rows
         self.repeats = max(view.repeats for view in views)
         plan, store = BlockOrder(split.count, _distinct(batch_size, views), seed), split.store
-        self.plan = plan if in_blocks else None
+        self.plan = plan if in_blocks else balanced
+        self.fast_decode_all = fast_decode_all
         self.reader = BlockReader(split, plan, rows) if in_blocks and store.contiguous else None
         self.held: dict[str, np.ndarray] | None = None
         if store.remote and store.contiguous and not in_blocks:
             if plan.has_room:
-                log.warning(_REQUEST_PER_IMAGE + (_USE_BLOCKS if store.shuffled else _PREPARE_AGAIN))
+                cure = _USE_WEIGHTS if balanced else _USE_BLOCKS if store.shuffled else _PREPARE_AGAIN
+                log.warning(_REQUEST_PER_IMAGE + cure)
             else:  # No more than the blocks of one global batch would be.
                 self.held = store.rows(as_array(split.ids))
 
@@ -208,11 +238,12 @@ class _Feed:
 
         tf = tensorflow()
         store = self.split.store
+        drafts = self.fast_decode_all and store.opens_as_seen
 
         def prepare(row: dict[str, Any]) -> Batch:
             example = store.parse(row)
             views = crops.make_views(
-                example, store.picture, self.views, self.preprocessing, row["seeds"], self.failures
+                example, store.picture, self.views, self.preprocessing, row["seeds"], self.failures, drafts
             )
             return {"views": views, "label": example["label"], "index": row["index"]}
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.data import roles
+from vit_jax.data.photos.copies import Copies
 from vit_jax.data.sources import audit
 from vit_jax.data.sources.base import FromPython, Request
+from vit_jax.data.sources.files import FileStore
 from vit_jax.data.sources.spec import SourceSpec
 from vit_jax.data.splits import ROLE_NAMES, NoLabels, Source, Split, as_array
 from vit_jax.errors import UserError, unknown
@@ -62,6 +64,8 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
         split.store.multi_label = multi_label
         if spec.pixel_range and not split.store.range_is_settled:
             split.store.pixel_range, split.store.range_is_settled = spec.pixel_range, True
+    if spec.cache_photos:
+        source = _with_copies(source, spec, splits.values())
     held_out = False
     if "train" in splits:
         if tests_on_holdout:
@@ -99,6 +103,16 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
     for caution in source.cautions:
         logger.warning(caution)
     return source
+
+
+def _with_copies(source: Source, spec: SourceSpec, used: Collection[Split]) -> Source:
+    stores = [split.store for split in used if isinstance(split.store, FileStore)]
+    copies = Copies.open(spec.cache_scale, spec.cache_gb)
+    for store in stores:
+        store.copies = copies
+    if stores or all(split.store.shape for split in used):  # Arrays need no decoding.
+        return source
+    return source.noting(["data.cache_photos has no effect, since this is not a folder or table of files."])
 
 
 def _noting_unused(source: Source, spec: SourceSpec, used: Collection[Split]) -> Source:

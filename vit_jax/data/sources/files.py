@@ -14,6 +14,7 @@ from vit_jax import storage
 from vit_jax.components import Section
 from vit_jax.data import images, listing, order, roles, threads
 from vit_jax.data.libraries import tensorflow
+from vit_jax.data.photos.copies import Copies
 from vit_jax.data.sources import scan
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array, pad_labels
 from vit_jax.errors import UserError
@@ -43,6 +44,9 @@ def composed(name: str) -> str:
 
 
 class FileStore(Store):
+    opens_as_seen = True
+    copies: Copies | None = None  # Set by `data.cache_photos`.
+
     def __init__(self, root: str, files: Sequence[listing.File], labels: np.ndarray, encodings: np.ndarray):
         self.count = len(files)
         self._root = root
@@ -74,6 +78,9 @@ class FileStore(Store):
     def picture(self, content: str | bytes) -> images.Picture:
         return images.open_image(content, pixel_range=self.pixel_range)
 
+    def reduced_for(self, side: int) -> Store:
+        return _ReducedFiles(self, self.copies.for_input(side)) if self.copies else self
+
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         paths = [self.name(id_) for id_ in ids]
         contents: Sequence[str | bytes] = paths
@@ -89,6 +96,34 @@ class FileStore(Store):
 
     def parse(self, row: dict[str, Any]) -> dict[str, Any]:
         return row if self.remote else {**row, "content": tensorflow().io.read_file(row["content"])}
+
+
+class _ReducedFiles(FileStore):
+    """The same files, each read through its reduced copy."""
+
+    def __init__(self, originals: FileStore, copies: Copies) -> None:
+        vars(self).update(vars(originals))
+        self._reduced = copies
+
+    def picture(self, content: str | bytes) -> images.Picture:
+        if isinstance(content, str):
+            content = self._reduced.read(content, self.pixel_range)
+        return super().picture(content)
+
+    def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        def load(id_: int) -> tuple[bytes, int]:
+            content = self._reduced.read(self.name(id_), self.pixel_range)
+            return content, scan.encoding_of(content)
+
+        contents, encodings = zip(*threads.map_ahead(load, ids, remote=self.remote, chunk=2), strict=True)
+        return {
+            "content": np.array(contents, object),
+            "encoding": np.array(encodings, np.int32),
+            "label": self._labels[ids],
+        }
+
+    def parse(self, row: dict[str, Any]) -> dict[str, Any]:
+        return row
 
 
 def _download(path: str) -> bytes:

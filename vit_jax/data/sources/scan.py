@@ -48,7 +48,7 @@ def inspect(path: str | bytes) -> Encoding | str:
     """Decodes a file to its end. Returns its encoding, or why it is unreadable."""
     try:
         with images.opened(path) as (image, file):
-            if image.format == "JPEG":
+            if image.format in images.JPEG_FORMATS:
                 image.draft(None, (1, 1))  # An eighth of the size still reads every byte.
             images.as_seen(image, upright=False)
             return _encoding(image, file)

@@ -138,6 +138,10 @@ class SourceSpec(Section):
     multi_label: bool | None = None
     shuffle: Literal["auto", "full", "blocks"] = "auto"  # Blocks of neighbours are for large ArrayRecord.
     pixel_range: tuple[float, ...] | None = None  # Black and white, beyond 8 bits. None measures them.
+    sampling: Literal["uniform", "balanced"] = "uniform"  # "balanced" draws every class equally often.
+    cache_photos: bool = False  # Read large image files through reduced copies, which are kept on disk.
+    cache_scale: Annotated[float, Between(1, 100)] = 2.0  # A copy's short side, in multiples of image_size.
+    cache_gb: Annotated[float, Between(0, 1e6)] = 10.0  # The most that all copies may take.
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
@@ -148,6 +152,10 @@ class SourceSpec(Section):
         if self.label_separator == "":
             raise UserError('data.label_separator is empty. Give some text, "space" or "none".')
         check_pixel_range(self.pixel_range)
+
+    def used_keys(self) -> list[str]:
+        off = () if self.cache_photos else ("cache_scale", "cache_gb")
+        return [key for key in super().used_keys() if key not in off]
 
     def reader_for(self, request: Request) -> Reader:
         """Among the built-ins, what is on the disk decides: a folder may be called photos.csv."""

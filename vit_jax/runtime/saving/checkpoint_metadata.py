@@ -89,6 +89,7 @@ def read_run(path: storage.Path) -> dict[str, Any]:
     about = read_about(path)
     try:
         _check(about, _RUN | {key: shape for key, shape in _MAY_BE_ABSENT.items() if key in about}, "")
+        _check(about["data"].get("fast_decode_all", False), bool, "data.fast_decode_all")
         Progress(**about["progress"])
         for architecture in filter(None, (about, about["inherited"])):
             _build(architecture)

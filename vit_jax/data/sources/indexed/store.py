@@ -58,6 +58,8 @@ class Sample(NamedTuple):
 
 
 class IndexedStore(Store):
+    opens_as_seen = True
+
     def __init__(
         self, items: Items, sample: Sample, numbering: labelling.Numbering | None, labels: np.ndarray | None
     ):

@@ -1,0 +1,1 @@
+"""Large photos: reduced copies of them, and the folder that keeps those."""
