@@ -23,15 +23,17 @@ def write_pictures(folder, per_class, rng):
 
 
 @pytest.mark.slow
-def test_a_fine_tuned_model_predicts_the_same_in_transformers_and_onnxruntime(tmp_path):
+@pytest.mark.parametrize("family", ["ViT", "Dinov2WithRegisters"])
+def test_a_fine_tuned_model_predicts_the_same_in_transformers_and_onnxruntime(family, tmp_path):
     rng = np.random.default_rng(0)
     write_pictures(tmp_path / "data/train", 8, rng)
     paths = write_pictures(tmp_path / "data/test", 3, rng)
     torch.manual_seed(0)
     sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
-    encoder = transformers.ViTModel(
-        transformers.ViTConfig(**sizes, image_size=8, patch_size=4, initializer_range=0.2)
+    config = getattr(transformers, f"{family}Config")(
+        **sizes, image_size=8, patch_size=4, initializer_range=0.2
     )
+    encoder = transformers.AutoModel.from_config(config)
     encoder.save_pretrained(tmp_path / "pretrained")
 
     overrides = {
@@ -53,6 +55,7 @@ def test_a_fine_tuned_model_predicts_the_same_in_transformers_and_onnxruntime(tm
 
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "hf")
     model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "hf")
+    assert type(model).__name__ == f"{family}ForImageClassification"
     pixels = processor([Image.open(path) for path in paths], return_tensors="pt").pixel_values
     session = onnxruntime.InferenceSession(str(tmp_path / "model.onnx"))
     expected = ours.logits(pixels.permute(0, 2, 3, 1).numpy())

@@ -114,7 +114,7 @@ def test_big_vision_scanned_in_bfloat16_with_its_fixed_table(tmp_path):
 
 def test_a_part_of_an_attention_pooling_is_refused(tmp_path):
     arrays = linen_arrays("pos_embedding", 9, token=False) | {"MAPHead_0/probe": np.ones((1, 1, 16))}
-    with pytest.raises(UserError, match="MAPHead_0/.* is missing"):
+    with pytest.raises(UserError, match=r"MAPHead_0/.* is missing"):
         weights.read(save(tmp_path / "map.npz", arrays))
 
 

@@ -38,6 +38,28 @@ def test_transformers_classifier(name):
     assert_same(ours, pixels, theirs(pixels).logits)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("facebook/dinov2-small", {}),
+        ("google/siglip-base-patch16-224", {}),
+        ("facebook/vit-mae-base", {"mask_ratio": 0.0}),
+    ],
+)
+@torch.no_grad()
+def test_todays_backbones_give_transformers_features(name, options):
+    """The crops of these sizes have odd margins, which the weights must round as transformers does."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8))
+    photos = [PHOTOS[0].resize((343, 256)), noise.resize((256, 391))]
+    pixels = transformers.AutoImageProcessor.from_pretrained(name)(photos, return_tensors="pt").pixel_values
+    theirs, ours = transformers.AutoModel.from_pretrained(name, **options), vit_jax.load(f"hf:{name}")
+    output = getattr(theirs, "vision_model", theirs)(pixels)
+    expected = output.get("pooler_output", output.last_hidden_state[:, 0])
+    actual = outputs(ours.weights, pixels.permute(0, 2, 3, 1).numpy())
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+    assert torch.cosine_similarity(torch.tensor(ours.features(photos)), expected).min() > 0.999
+
+
 @torch.no_grad()
 def test_timm_classifier():
     theirs = timm.create_model("hf-hub:timm/resnet50.a1_in1k", pretrained=True).eval()

@@ -31,6 +31,7 @@ CASES = {
     "dinov2_swiglu": ("vit_giant_patch14_reg4_dinov2", {}),
     "dinov3": ("vit_small_patch16_dinov3", {}),
     "dinov3_swiglu": ("vit_small_plus_patch16_dinov3_qkvb", {}),
+    "dinov3_ragged": ("vit_small_patch16_dinov3", dict(img_size=14, dynamic_img_size=False)),
     "dinov3_token": (
         "vit_small_patch16_dinov3_qkvb",
         dict(global_pool="token", img_size=(8, 12), rope_temperature=10, swiglu_mlp=True),
@@ -46,6 +47,7 @@ CASES = {
     "placed_registers": ("vit_base_patch16_224", dict(reg_tokens=2, init_values=0.1)),
     "late_norm": ("vit_base_patch16_224", dict(fc_norm=True)),
 }
+NEED_A_CONFIG = ("dinov3_ragged", "dinov3_token", "siglip2", "clip_quickgelu", "late_norm")
 
 
 def build(case, **changes):
@@ -71,9 +73,7 @@ def test_in_and_out(case, tmp_path):
     assert_reads_back(tmp_path / "ours", read)
 
 
-@pytest.mark.parametrize(
-    "case", [c for c in CASES if c not in ("dinov3_token", "siglip2", "clip_quickgelu", "late_norm")]
-)
+@pytest.mark.parametrize("case", [case for case in CASES if case not in NEED_A_CONFIG])
 def test_a_state_dict_with_no_config(case, tmp_path):
     torch.save((model := build(case)).state_dict(), tmp_path / "last.pt")
     assert_agrees(at_size(weights.read(tmp_path / "last.pt", num_heads=2), (12, 12)), model)
@@ -98,6 +98,16 @@ def test_the_authors_dinov2_file_runs_at_224_px(tmp_path):
     read = weights.read(tmp_path / "dinov2.pth", num_heads=2)
     assert (read.preprocessing.size, read.spec.position_grid) == ((224, 224), (37, 37))
     assert_agrees(read, model)
+
+
+@pytest.mark.parametrize("case", ["distilled", "clip"])
+def test_a_users_head_reads_timms_features(case, tmp_path):
+    model = randomise_torch(
+        torch.nn.Sequential(build(case, num_classes=0), torch.nn.Linear(16, 3, bias=False))
+    )
+    torch.save(model.state_dict(), tmp_path / "mine.pt")
+    assert_agrees(read := weights.read(tmp_path / "mine.pt", num_heads=2), model)
+    assert read.num_classes == 3
 
 
 def test_clips_projection_is_not_a_classifier(tmp_path):

@@ -83,11 +83,11 @@ def read_bare(
         stated=timm_vit.Stated(family, timm_families.gelu(architecture)),
     )
     if family.keeps_grid:
-        weights = pixels.at_most(weights, usual.size)
-    if family.doubt and not architecture:
+        weights = pixels.at_usual_size(weights)
+    if family.doubt and (not architecture or family.is_eva):  # No name says how Eva pools.
         log.warning(f"{tensors.origin} {family.doubt} If that is wrong, save it with timm's config.json.")
     log.warning("%s does not say how to prepare images; assuming %s.", tensors.origin, weights.preprocessing)
-    return timm_vit.as_published(weights)
+    return weights if timm_vit.has_users_head(tensors) else timm_vit.as_published(weights)
 
 
 def read(tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None = None) -> Weights:

@@ -111,7 +111,7 @@ def read(
     if not family.keeps_grid:
         return weights
     weights = position_tables.keep_grid(weights)
-    return pixels.at_most(weights, usual.size) if family.takes_any_size else weights
+    return pixels.at_usual_size(weights) if family.takes_any_size else weights
 
 
 def _vision_config(config: Settings, family: Family) -> Settings:

@@ -28,8 +28,9 @@ def with_channels(preprocessing: Preprocessing, channels: int) -> Preprocessing:
     return dataclasses.replace(preprocessing, channels=channels, mean=mean, std=std)
 
 
-def at_most(weights: Weights, size: tuple[int, int]) -> Weights:
-    """DINOv2's table is made for 518 px, and the model is used at 224."""
-    if min(weights.preprocessing.size) <= min(size):
+def at_usual_size(weights: Weights) -> Weights:
+    """DINOv2's released table is made for 518 px, and the model is used at 224."""
+    if weights.preprocessing.size != (518, 518):
         return weights
-    return dataclasses.replace(weights, preprocessing=dataclasses.replace(weights.preprocessing, size=size))
+    preprocessing = dataclasses.replace(weights.preprocessing, size=STANDARD.size)
+    return dataclasses.replace(weights, preprocessing=preprocessing)

@@ -83,7 +83,7 @@ def of_name(architecture: str) -> Family | None:
 
 def of_tensors(tensors: Tensors) -> Family:
     """For a state dict that does not name its architecture."""
-    if "blocks.0.gamma_1" in tensors and "reg_token" in tensors and "pos_embed" not in tensors:
+    if {"blocks.0.gamma_1", "cls_token", "reg_token"} <= tensors.arrays.keys() and "pos_embed" not in tensors:
         return DINOV3
     marks = {"dist_token": DISTILLED, "norm_pre.weight": CLIP, "attn_pool.latent": SIGLIP}
     if mark := tensors.first_of(marks):

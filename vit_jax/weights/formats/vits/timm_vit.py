@@ -147,6 +147,8 @@ def read(
     if spec.position == "learned" and (family is not timm_families.PLAIN or spec.registers):
         spec = _settle_token_rows(tensors, spec, stated_size or (size.pixels if size else None))
     if spec.distillation_token and "head.weight" in tensors:
+        if has_users_head(tensors):  # It reads timm's features, which are the mean of the two tokens.
+            tensors.arrays |= {f"head_dist.{x}": tensors.arrays[f"head.{x}"] for x in ("weight", "bias")}
         read_outs.join_heads(tensors, _TWO_HEADS, "head", spec.width)
     if spec.final_norm == "after_pool" and not _pools_first(spec):
         tensors.rename(r"^fc_norm\.", "norm.")
@@ -163,6 +165,12 @@ def read(
         zeros=[f"block_{i}/{x}/bias" for i in range(spec.depth) for x in QKV_LAYERS if not has_bias],
     )
     return position_tables.keep_grid(weights) if family.keeps_grid else weights
+
+
+def has_users_head(tensors: Tensors) -> bool:
+    """Whether the head lay beside the model in the file, and not in it."""
+    own = f"{tensors.prefix}head.weight"
+    return tensors.in_file.get("head.weight", own) != own
 
 
 def as_published(weights: Weights) -> Weights:
@@ -273,7 +281,8 @@ def architecture(weights: Weights) -> tuple[str, dict[str, Any]]:
             "init_values": layer_scale,
             "num_reg_tokens": spec.registers,
             "swiglu_mlp": spec.swiglu,
-            "swiglu_align_to": 1,
+            "swiglu_align_to": 1,  # Any number but 0 keeps the gate apart.
+            "dynamic_img_size": not any(spec.unseen_edge(size)),  # It takes only whole patches.
             "use_fc_norm": _pools_first(spec),
             "use_post_transformer_norm": spec.final_norm != "none" and not _pools_first(spec),
             "rope_temperature": spec.rotary_base,
@@ -316,9 +325,6 @@ def _problems(weights: Weights, family: Family) -> dict[str, object]:
             is_rotary and (spec.hybrid or spec.distillation_token or pools_by_attention or spec.pre_norm)
         ),
         f"rotary positions with model.gelu={spec.gelu}": is_rotary and not spec.swiglu and spec.gelu != "erf",
-        "rotary positions on an image that whole patches do not cover": (
-            is_rotary and any(spec.unseen_edge(size))
-        ),
         "attention pooling beside SwiGLU": pools_by_attention and spec.swiglu,
         f"attention pooling with model.norm_eps={spec.norm_eps}": (
             pools_by_attention and spec.norm_eps != family.norm_eps
