@@ -139,7 +139,7 @@ def test_adapting_to_another_size_keeps_what_the_weights_compute_there(name):
     assert bool(report.resized) == (source.spec.position == "learned" and not source.spec.position_grid)
 
 
-@pytest.mark.parametrize(("name", "change"), [("dinov2", {})])
+@pytest.mark.parametrize(("name", "change"), [("dinov2", {}), ("mae", {"position": "learned"})])
 @pytest.mark.parametrize("size", [(12, 12), (8, 20)])
 @pytest.mark.parametrize("keeps_grid", [False, True])
 def test_a_table_with_its_own_grid_can_keep_it_or_take_the_images(name, change, size, keeps_grid):

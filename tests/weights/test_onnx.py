@@ -37,7 +37,7 @@ def run(path, images):
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SPECS]
 )
-def test_runs_at_any_batch_size_and_reads_back(name, tmp_path):
+def test_runs_at_any_batch_size_and_reads_back(name, tmp_path, capfd):
     ours = random_weights(SPECS[name], preprocessing=Preprocessing((18, 27), channels=2), sigmoid=True)
     path = weights.export(ours, "onnx", tmp_path / "model.onnx")
     onnx.checker.check_model(str(path), full_check=True)
@@ -47,6 +47,7 @@ def test_runs_at_any_batch_size_and_reads_back(name, tmp_path):
         output, logits = run(path, images[:count])
         assert output == "logits"
         np.testing.assert_allclose(logits, expected[:count], rtol=0, atol=1e-4)
+    assert "Removing initializer" not in capfd.readouterr().err
     back = weights.read(path)
     assert_close(back.variables, ours.variables, 0)
     assert (back.spec, back.preprocessing, back.labels, back.sigmoid) == (

@@ -47,6 +47,10 @@ def write(weights: Weights, file_name: str) -> dict[str, bytes]:
     graph = onnx_graph.translate(
         forward, arrays, shape, "pixel_values", "logits" if weights.num_classes else "features"
     )
+    # `read` needs every parameter, and onnxruntime warns of one that no node takes, such as a cancelled bias.
+    taken = {name for node in graph.node for name in node.input}
+    for name in sorted(arrays.keys() - taken):
+        graph.node.append(onnx.helper.make_node("Identity", [name], [f"{name}/unused"]))
     files = {}
     if sum(array.nbytes for array in arrays.values()) > LARGEST_FILE:
         files[f"{file_name}.data"] = _move_out(graph, arrays, f"{file_name}.data")
