@@ -177,6 +177,8 @@ def _input(assembly: Assembly, source: data.Source, step: dict[str, Any], second
             batch_size=recipe.batch_size,
             seed=recipe.seed,
             shuffle=recipe.data.shuffle,
+            sampling=recipe.data.sampling,
+            fast_decode_all=True,
             **feeding.host_share(learner.mesh),
         )
 
