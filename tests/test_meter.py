@@ -29,3 +29,10 @@ def test_a_log_gets_ever_fewer_lines_and_none_from_a_quick_job(monkeypatch, capl
     assert " ".join(line.split()[0] for line in caplog.messages[:-1]) == "20 60 140 300 620 1,220 1,820"
     assert caplog.messages[0] == "20 of 1,995 photos, about 03:17 left."
     assert caplog.messages[-1] == "1,995 of 1,995 photos, in 03:20."
+
+    caplog.clear()
+    with meter.counting(100, "photos") as advance:
+        for seconds in (60, 5):  # The first batch compiles, and says nothing of the pace.
+            clock.now += seconds
+            advance(10)
+    assert caplog.messages == ["10 of 100 photos.", "20 of 100 photos, about 00:40 left."]

@@ -36,15 +36,22 @@ def log_lines(total: int, what: str) -> Advance:
     """A quick job logs nothing. A longer one logs ever less often, down to once a minute, and at its end."""
     started = logged = time.monotonic()
     done, pause = 0, _FIRST_LINE_SECONDS
+    first: tuple[float, int] | None = None  # The pace is taken from here, after any compiling.
 
     def advance(count: int) -> None:
-        nonlocal done, logged, pause
+        nonlocal done, logged, pause, first
         before, done, now = done, min(done + count, total), time.monotonic()
-        if done == before or not (now - logged >= pause or (done == total and logged != started)):
+        if done == before:
             return
-        left = tqdm.format_interval((now - started) * (total - done) / done)
-        ending = f"about {left} left" if done < total else f"in {tqdm.format_interval(now - started)}"
-        log.info(f"{done:,} of {total:,} {what}, {ending}.")
+        first = first or (now, done)
+        if now - logged < pause and (done < total or logged == started):
+            return
+        line = f"{done:,} of {total:,} {what}"
+        if done == total:
+            line += f", in {tqdm.format_interval(now - started)}"
+        elif timed := done - first[1]:
+            line += f", about {tqdm.format_interval((now - first[0]) * (total - done) / timed)} left"
+        log.info(f"{line}.")
         logged, pause = now, min(2 * pause, _LONGEST_SILENCE_SECONDS)
 
     return advance
