@@ -52,6 +52,7 @@ setup(
         "safetensors",
         "scikit-learn",
         "scipy",
+        "threadpoolctl",
         "tqdm",
     ],
     extras_require={

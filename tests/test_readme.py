@@ -33,7 +33,7 @@ MODEL = {key: value for key, value in TINY.items() if key.startswith("model.")}
 SMALLER = {
     "quickstart": TINY,
     "quickstart_sweep": TINY,
-    "finetune": {"init_from": "pretrained", "image_size": 8, "total_steps": 2},
+    "finetune_adamw": {"init_from": "pretrained", "image_size": 8, "total_steps": 2},
     "ssl_quickstart": {**MODEL, "batch_size": 16, "total_steps": 2, "augment.jitter": 0},
     "pretrain": {**MODEL, "image_size": 32},
     "benchmark": {**MODEL, "image_size": 32},
@@ -110,7 +110,10 @@ def test_the_commands_run_from_a_wheel(source, tmp_path):
         assert run(*small(command))
     for made in (
         "figures/attention.png",
-        "runs/mine/report.html",
+        "runs/fit/report.html",
+        "model.onnx",
+        "both.html",
+        "predictions.csv",
         "mine-hf/config.json",
         "runs/sweep/results.csv",
     ):

@@ -8,15 +8,21 @@ from vit_jax.errors import UserError
 
 if TYPE_CHECKING:
     from vit_jax.configs import load_config
-    from vit_jax.experiment import train
+    from vit_jax.experiment import fit, train
     from vit_jax.inference import load
     from vit_jax.models import create_model
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "create_model", "load", "load_config", "train"]
+__all__ = ["UserError", "create_model", "fit", "load", "load_config", "train"]
 
 # Resolved on first use, so that `vit-jax --help` does not wait for JAX.
-_HOMES = {"create_model": "models", "load": "inference", "load_config": "configs", "train": "experiment"}
+_HOMES = {
+    "create_model": "models",
+    "fit": "experiment",
+    "load": "inference",
+    "load_config": "configs",
+    "train": "experiment",
+}
 
 environment.set_defaults()
 moved.install()

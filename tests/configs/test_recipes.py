@@ -14,7 +14,7 @@ from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import model_spec
 from vit_jax.settings import provenance, schema, sweep_format
 
-OURS = {"benchmark", "families", "family_member", "fashion_mnist", "finetune"}
+OURS = {"benchmark", "families", "family_member", "fashion_mnist", "finetune", "finetune_adamw"}
 
 
 @pytest.mark.parametrize("text", catalogue.VARIANTS)

@@ -15,16 +15,17 @@ from vit_jax import components, errors, logs, moved
 from vit_jax.cli.support import flags, streams
 
 COMMANDS = {
+    "fit": "Make a classifier from a folder in minutes, with a linear head on frozen features.",
     "train": "Train or fine-tune a model. Rerun the same command to resume.",
     "eval": "Score weights on a data set, by any protocol.",
-    "predict": "Classify images.",
+    "predict": "Classify images, on the screen or into a table.",
     "embed": "Write images' features to a file.",
     "inspect": "Draw attention maps, attention distances, position embeddings and patch filters.",
     "export": "Convert weights for Hugging Face, timm, Google's code or ONNX.",
     "plan": "Estimate a run's memory, speed and chip-hours on a TPU slice, without a TPU.",
     "benchmark": "Measure the train step, the input pipeline and checkpoints on this machine or slice.",
     "sweep": "Run a sweep's trials and rank them.",
-    "report": "Write one HTML page about a run or a sweep.",
+    "report": "Write one HTML page about a run or a sweep, or compare runs.",
     "launch": "Run on Cloud TPU, through preemptions.",
     "data": "Check, prepare or deduplicate a data set.",
     "list": "List the models or the configs.",

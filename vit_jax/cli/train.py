@@ -37,6 +37,8 @@ def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
     result = f"Finished at step {summary['step']:,} with a training loss of {summary['train/loss']:.4f}."
     if scores := closing.run_scores(summary, workdir):
         result += f" {scores}"
+    if comparison := closing.against_fitted_head(summary):
+        result += f"\n{comparison}"
     where = shlex.quote(workdir)
     weights, name = f"--weights={where}", config.objective.name
     if components.is_external(summary.get("model")):
@@ -46,7 +48,7 @@ def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
     suggestions = (
         f"report {where}",
         use,
-        "train --config=finetune --config.data.source=FOLDER",
+        "fit --data=FOLDER",
         "list configs",
     )
     return f"{result}\n\n{closing.try_next(*suggestions)}"

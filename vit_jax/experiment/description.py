@@ -11,8 +11,10 @@ import vit_jax
 from vit_jax import data
 from vit_jax.components import is_external
 from vit_jax.data.sources import audit
+from vit_jax.data.specs import Preprocessing
 from vit_jax.experiment.assembly import Assembly
-from vit_jax.models import counting
+from vit_jax.experiment.recipe import Recipe
+from vit_jax.models import ModelSpec, counting
 from vit_jax.runtime.progress import Progress
 from vit_jax.training.state import Tree, flatten
 
@@ -40,17 +42,26 @@ def machine(assembly: Assembly) -> dict[str, Any]:
     }
 
 
-def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | None) -> dict[str, Any]:
-    subject, recipe = assembly.subject, assembly.recipe
+def weights_and_data(
+    recipe: Recipe, model: ModelSpec, preprocessing: Preprocessing, source: data.Source
+) -> dict[str, Any]:
+    """What every workdir's checkpoints say."""
     return {
-        "model": subject.model.to_dict(),
-        "grid": subject.model.backbone.feature_grid(assembly.learner.objective.task.image_shape),
-        "preprocessing": dataclasses.asdict(subject.preprocessing),
+        "model": model.to_dict(),
+        "grid": model.backbone.feature_grid((*preprocessing.size, preprocessing.channels)),
+        "preprocessing": dataclasses.asdict(preprocessing),
         "labels": source.class_names and list(source.class_names),
         "sigmoid": recipe.objective.loss == "sigmoid",
         "config": recipe.values,
-        "inherited": inherited,
         "data": {"fingerprint": source.fingerprint},
+    }
+
+
+def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | None) -> dict[str, Any]:
+    subject, recipe = assembly.subject, assembly.recipe
+    return {
+        **weights_and_data(recipe, subject.model, subject.preprocessing, source),
+        "inherited": inherited,
         "machine": machine(assembly),
         "frozen": {"checksum": _fingerprint(frozen)} if (frozen := assembly.learner.frozen_weights) else None,
         "unused_keys": list(recipe.unused_keys(subject.model)),
@@ -79,17 +90,12 @@ def opening(assembly: Assembly, source: data.Source) -> str:
     model, (height, width) = subject.model, recipe.image_size
     params = flatten(learner.abstract_variables["params"])
     frozen = counting.count_params([params[name] for name in learner.frozen])
-    splits = ", ".join(f"{split.count:,} {role}" for role, split in source.splits.items())
     microbatches = learner.objective.task.microbatches
     lines = {
         "model": f"{model_name(assembly) or recipe.init_from} ({model.backbone.outline()})"
         f" at {height}x{width}, {counting.count_params(params):,} parameters"
         + (f", {frozen:,} frozen" if frozen else ""),
-        "data": f"{source.name}: {splits}; "
-        + (f"{source.num_classes:,} classes" if source.labelled else "no labels")
-        + "".join(
-            f"\n{'data':<8}{line}" for line in audit.understood(source, subject.preprocessing.pixel_range)
-        ),
+        "data": of_data(source, subject.preprocessing),
         "devices": f"{learner.mesh.size} x {machine(assembly)['device']} on {jax.process_count()} host(s);"
         f" mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
         f" {execution.dtype}, {execution.attention} attention",
@@ -106,7 +112,18 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         lines["log"] = (
             f"a row every {interval:,} step(s); log_every={recipe.loop.log_every:,} would give too few"
         )
+    return as_table(lines)
+
+
+def as_table(lines: dict[str, str]) -> str:
     return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
+
+
+def of_data(source: data.Source, preprocessing: Preprocessing) -> str:
+    splits = ", ".join(f"{split.count:,} {role}" for role, split in source.splits.items())
+    classes = f"{source.num_classes:,} classes" if source.labelled else "no labels"
+    notes = audit.understood(source, preprocessing.pixel_range)
+    return f"\n{'data':<8}".join([f"{source.name}: {splits}; {classes}", *notes])
 
 
 def cautions(assembly: Assembly) -> list[str]:

@@ -52,6 +52,7 @@ class Recipe:
     monitor: MonitorSpec
     evaluators: EvaluatorsSpec
     loop: LoopSpec
+    fit_head: bool = False
 
     def model(self, pretrained: ModelSpec | None = None) -> ModelSpec:
         """Pretrained weights bring their own architecture, down to the GELU and the epsilons."""
@@ -166,6 +167,8 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
     check_range("seed", values["seed"], 0, 2**31 - 1)
     if values["keep_head"] and not values["init_from"]:
         raise UserError("keep_head needs weights to keep it from; set init_from.")
+    if values["fit_head"]:
+        _check_fit_head(values)
     loop = LoopSpec(**{field.name: values[field.name] for field in dataclasses.fields(LoopSpec)})
     copied = (
         "seed",
@@ -175,6 +178,7 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
         "total_steps",
         "init_from",
         "keep_head",
+        "fit_head",
         "allow_changes",
     )
     recipe = Recipe(
@@ -193,6 +197,15 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
     if name:
         recipe.model()
     return recipe
+
+
+def _check_fit_head(values: Mapping[str, Any]) -> None:
+    if not values["init_from"]:
+        raise UserError("fit_head needs pretrained features to fit to; set init_from, or fit_head=False.")
+    if values["keep_head"]:
+        raise UserError("fit_head and keep_head each choose the first head; set one of them to False.")
+    if not objective_class(name := values["objective"]["name"]).needs_labels:
+        raise UserError(f"fit_head fits a classifier, which {name} does not have; set fit_head=False.")
 
 
 def _model_default(name: str) -> Any:

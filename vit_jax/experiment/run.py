@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import re
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ from vit_jax import configs, data, logs, outputs, storage, weights, workdirs
 from vit_jax.data import sources
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import RunFailed, UserError
-from vit_jax.experiment import description, evaluators, resume
+from vit_jax.experiment import description, evaluators, fitted_run, resume, stages
 from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_execution
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import ModelSpec
@@ -82,7 +81,7 @@ def has_same_data(config: Any, workdir: storage.Path) -> bool:
     if not (stored := checkpoints.newest_about(workdir)):
         return True
     inherited = stored["inherited"] and Preprocessing.from_dict(stored["inherited"]["preprocessing"])
-    source = _open_source(read_recipe(config), inherited, stored)
+    source = stages.open_source(read_recipe(config), inherited, stored)
     return source.fingerprint == stored["data"]["fingerprint"]
 
 
@@ -95,6 +94,11 @@ def _run(
     callbacks: Callbacks,
 ) -> dict[str, Any]:
     stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
+    if stored and stored.get("fit_only"):
+        raise hosts.SharedUserError(
+            f"{workdir} was made by `vit-jax fit`, so it has no run to resume. To train on from it, use a new"
+            f" --workdir with --config.init_from={workdir}."
+        )
     # On resume the checkpoint stands in for the pretrained weights, which may be gone.
     heads = recipe.model_changes.get("num_heads")  # Some files do not say.
     pretrained = (
@@ -102,11 +106,11 @@ def _run(
         if recipe.init_from and not stored
         else None
     )
-    inherited = stored["inherited"] if stored else _inheritance(pretrained) if pretrained else None
+    inherited = stored["inherited"] if stored else stages.inheritance(pretrained) if pretrained else None
     base_model = ModelSpec.from_dict(inherited["model"]) if inherited else None
     base_preprocessing = Preprocessing.from_dict(inherited["preprocessing"]) if inherited else None
 
-    source = _open_source(recipe, base_preprocessing, stored, given)
+    source = stages.open_source(recipe, base_preprocessing, stored, given)
     recipe = _with_chosen_loss(recipe, source, stored)
     changed = stored and resume.check_recipe(recipe, stored, source.fingerprint, workdir)
     finished = stored and hosts.on_lead(lambda: _finished(workdir, stored["step"]))
@@ -118,10 +122,7 @@ def _run(
         log.warning(f"{workdir} has finished, but its last checkpoint cannot be read. Trying to recover it.")
 
     model, split = recipe.model(base_model), source.splits["train"]
-    preprocessing = dataclasses.replace(
-        recipe.preprocessing(source.channels, base_preprocessing),
-        pixel_range=_pixel_range(source, base_preprocessing, stored),
-    )
+    preprocessing = stages.preprocessing(recipe, source, base_preprocessing, stored)
     counts = _class_counts(recipe, source)
     subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count, counts)
     execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
@@ -151,17 +152,20 @@ def _run(
                 resume.with_seed(learner.with_frozen(restored[0]), recipe.seed),
                 Progress(**restored[1]["progress"]),
             )
+            fit_record = restored[1].get("fit")
             log.info(f"Resuming from step {int(state.step):,}.")
             resume.note_new_machine(restored[1]["machine"], about["machine"], split.random_access)
         else:
-            state, progress = _new_state(assembly, source, pretrained), Progress()
+            (state, fit_record), progress = _new_state(assembly, source, pretrained), Progress()
+    of_fit = {"fit": fit_record} if fit_record else {}
+    about |= of_fit
     if finished and changed and int(state.step) >= assembly.total_steps:
         raise hosts.SharedUserError(
             f"{workdir} has finished, so no step would be trained with these changes, and its results would"
             " pass for theirs. Raise total_steps too, or use a new --workdir."
         )
     del pretrained, restored
-    hosts.on_lead(lambda: _begin(workdir, recipe))
+    hosts.on_lead(lambda: stages.begin(workdir, recipe.values))
 
     peak = hardware.peak_flops(mesh.devices.flat[0])
     utilisation = peak and assembly.flops_per_image / (peak * mesh.size)
@@ -181,42 +185,14 @@ def _run(
     with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
         result = loop.run(state, progress, batches)
     summary = description.summary(assembly, result["row"], progress, source) | {"better": about["better"]}
-    return hosts.on_lead(lambda: _finish(workdir, summary, result["details"]))
+    summary |= of_fit
+    return hosts.on_lead(lambda: stages.finish(workdir, summary, result["details"]))
 
 
 def _step_of(pretrained: weights.Weights | None) -> str | None:
     """From a workdir that is still training, hosts may have read different checkpoints."""
     found = pretrained and re.search(rf"/{checkpoints.FOLDER}/(\d+)$", pretrained.origin)
     return found[1] if found else None
-
-
-def _inheritance(pretrained: weights.Weights) -> dict[str, Any]:
-    return {"model": pretrained.spec.to_dict(), "preprocessing": dataclasses.asdict(pretrained.preprocessing)}
-
-
-def _open_source(
-    recipe: Recipe, inherited: Preprocessing | None, stored: dict[str, Any] | None, given: Any = None
-) -> data.Source:
-    spec = recipe.data
-    if stored and stored["config"]["data"]["source"] == sources.FROM_PYTHON:
-        spec = spec.replace(source=sources.FROM_PYTHON)  # Never the config's own source.
-    if inherited and spec.channels is None:
-        spec = dataclasses.replace(spec, channels=inherited.channels)
-    reopen = stored and functools.partial(sources.reopen_source, fingerprint=stored["data"]["fingerprint"])
-    source = (reopen or data.open_source)(
-        spec,
-        image_size=recipe.image_size,
-        need_validation=recipe.need_validation,
-        need_labels=objective_class(recipe.objective.name).needs_labels,
-        verify=not stored,
-        data=given,
-    )
-    if "train" not in source.splits:
-        raise UserError(
-            f"{spec.source} has no training split, only {', '.join(source.splits)}. Set data.train_split"
-            " to what is left, such as train[:90%]."
-        )
-    return source
 
 
 def _with_chosen_loss(recipe: Recipe, source: data.Source, stored: dict[str, Any] | None) -> Recipe:
@@ -234,17 +210,6 @@ def _class_counts(recipe: Recipe, source: data.Source) -> tuple[int, ...] | None
             " itself, so together they favour the rare ones. Use one of them."
         )
     return data.class_counts(source.splits["train"], source.num_classes)
-
-
-def _pixel_range(
-    source: data.Source, inherited: Preprocessing | None, stored: dict[str, Any] | None
-) -> tuple[float, ...] | None:
-    """The user's, or else the one that this run or its weights had, or else the data's own."""
-    if source.splits["train"].store.range_is_settled:
-        return source.pixel_range
-    if stored:
-        return Preprocessing.from_dict(stored["preprocessing"]).pixel_range
-    return (inherited and inherited.pixel_range) or source.pixel_range
 
 
 def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh) -> Recipe:
@@ -268,10 +233,13 @@ def _choose_shuffle(assembly: Assembly, source: data.Source, stored: dict[str, A
     )
 
 
-def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weights | None) -> TrainState:
+def _new_state(
+    assembly: Assembly, source: data.Source, pretrained: weights.Weights | None
+) -> tuple[TrainState, dict[str, Any] | None]:
+    """The first state and, with `fit_head`, the record of its head."""
     recipe, learner = assembly.recipe, assembly.learner
     if pretrained is None:
-        return learner.init(recipe.seed)
+        return learner.init(recipe.seed), None
     variables, report = weights.adapt(
         pretrained,
         learner.abstract_variables,
@@ -281,7 +249,10 @@ def _new_state(assembly: Assembly, source: data.Source, pretrained: weights.Weig
         class_names=source.class_names,
     )
     log.info(str(report))
-    return learner.init(recipe.seed, variables)
+    record = None
+    if recipe.fit_head:
+        variables["params"]["head"], record = fitted_run.first_head(assembly, source, variables, report.new)
+    return learner.init(recipe.seed, variables), record
 
 
 def _finished(workdir: storage.Path, step: int) -> dict[str, Any] | None:
@@ -293,16 +264,3 @@ def _finished(workdir: storage.Path, step: int) -> dict[str, Any] | None:
             f"{path} has scores that are missing or are not numbers. Restore the file, or remove it."
         )
     return summary if summary["step"] == step else None
-
-
-def _begin(workdir: storage.Path, recipe: Recipe) -> None:
-    for name in ("summary.json", "evaluation.json"):  # From before the run was extended.
-        (workdir / name).unlink(missing_ok=True)
-    storage.write_json(workdir / "config.json", recipe.values)
-
-
-def _finish(workdir: storage.Path, summary: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
-    if details:
-        storage.write_json(workdir / "evaluation.json", details)
-    storage.write_json(workdir / "summary.json", summary)  # Last, since it marks the run as finished.
-    return summary

@@ -43,6 +43,7 @@ class _TopLevel:
     total_steps: int | None = None  # Overrides epochs.
     init_from: str | None = None
     keep_head: bool = False  # Go on with init_from's classifier instead of a new one.
+    fit_head: bool = False  # Start from the head that `vit-jax fit` would give, instead of zeros.
     need_validation: bool = False  # Hold a validation split out of training if the source has none.
     allow_changes: bool = False  # Resume although the recipe has changed.
 

@@ -132,7 +132,7 @@ def _curves(runs: Runs) -> list[Chart]:
     }
     colours, found = _colours(runs), []
     for key, title in titles.items():
-        series = [charts.series_of(run.rows, key, name, colours[name]) for name, run in runs.items()]
+        series = [charts.series_of(run.curves, key, name, colours[name]) for name, run in runs.items()]
         found += charts.curves(title, series, percent=charts.is_share(key))
     return found
 

@@ -60,7 +60,17 @@ class Run(NamedTuple):
     @property
     def latest(self) -> dict[str, Any]:
         """The last value of everything that was logged or summed up."""
-        return {key: value for row in (*self.rows, self.summary) for key, value in row.items()}
+        found = {key: value for row in (*self.rows, self.summary) for key, value in row.items()}
+        return {key: value for key, value in found.items() if key != "step" or not self.is_fit}
+
+    @property
+    def is_fit(self) -> bool:
+        """Whether `vit-jax fit` made it. Then it has no curves, and its step only counts the fits."""
+        return bool(self.summary.get("fit_only"))
+
+    @property
+    def curves(self) -> Rows:
+        return [] if self.is_fit else self.rows
 
     @property
     def result(self) -> dict[str, Any]:
@@ -86,7 +96,7 @@ class Run(NamedTuple):
 
 def describe(folder: storage.Path) -> Page:
     run = Run.read(folder)
-    rows, config, result, warnings = run.rows, run.config, run.result, run.summary.get("warnings", [])
+    rows, config, result, warnings = run.curves, run.config, run.result, run.summary.get("warnings", [])
     splits = {prefix: name for prefix, name in _SPLITS.items() if run.has_test or prefix != "eval"}
     alerts = [f"Step {w['step']:,}: {w['message']}" for w in warnings]
     sections = [
@@ -95,12 +105,13 @@ def describe(folder: storage.Path) -> Page:
         Section("Stability", charts=_stability_charts(rows, read_rows(folder / "gradients.jsonl"), warnings)),
         Section("Speed", charts=_speed_charts(rows)),
         _classes(result),
+        _cross_validation(run.summary.get("fit")),
         _mistakes(result.get("mistakes", [])),
         config_section(config),
     ]
     facts = (
         run.model,
-        config.get("objective", {}).get("name"),
+        "fitted head" if run.is_fit else config.get("objective", {}).get("name"),
         config.get("data", {}).get("source"),
         run.state,
     )
@@ -119,8 +130,8 @@ def settings_of(folder: storage.Path) -> dict[str, Any]:
         with contextlib.suppress(UserError, OSError):  # The run may be deleting it.
             recorded = storage.read_object(newest, custom_metadata=dict)["custom_metadata"]
     for name in recorded.get("unused_keys", ()):
-        section, _, key = name.partition(".")
-        config.get(section, {}).pop(key, None)
+        section, _, key = name.rpartition(".")
+        (config.get(section, {}) if section else config).pop(key, None)
     return config
 
 
@@ -264,6 +275,18 @@ def _classes(result: Mapping[str, Any]) -> Section:
             Table("confusions.csv", ("Class", "Taken for", "Images"), pairs, "Commonest confusions")
         )
     return section
+
+
+def _cross_validation(fit: Mapping[str, Any] | None) -> Section:
+    if not fit or not fit["tried"]:
+        return Section("Cross-validation")
+    header = "Penalty (l2)", "mAP" if fit["metric"] == "map" else "Balanced accuracy", "Loss", "Chosen"
+    rows = [
+        [cell(each["l2"]), share(each["score"]), cell(each["loss"]), cell("yes" * (each["l2"] == fit["l2"]))]
+        for each in fit["tried"]
+    ]
+    note = f"The fitted head's scores on {fit['images']:,} training images, each left out in one fold."
+    return Section("Cross-validation", note, tables=[Table("cross_validation.csv", header, rows)])
 
 
 def _mistakes(mistakes: Rows) -> Section:

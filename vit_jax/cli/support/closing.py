@@ -53,6 +53,19 @@ def scores(result: Mapping[str, Any], images: str = "images", top5: bool = False
     return "\n".join([*lines, *caveats.about_classes(result)])
 
 
+def against_fitted_head(summary: Mapping[str, Any]) -> str:
+    """Whether training improved on the head that it began with, or "" if it had none."""
+    began = summary.get("fit", {}).get("scores", {})
+    for prefix, images in (("validation", "validation"), ("eval", "test")):
+        for metric, name in (("map", "mAP"), ("balanced_accuracy", "balanced accuracy")):
+            if (key := f"{prefix}/{metric}") in began and key in summary:
+                change = f"Training took the {images} {name} from {began[key]:.2%} to {summary[key]:.2%}."
+                if summary[key] >= began[key]:
+                    return change
+                return f"{change} That is worse than the fitted head, which `vit-jax fit` saves."
+    return ""
+
+
 def try_next(*commands: str) -> str:
     """Each command is what follows `vit-jax`, with users' text already quoted."""
     return "Try next:" + "".join(f"\n  vit-jax {command}" for command in commands)

@@ -39,12 +39,14 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
     )
 
 
-def add_weights(parser: argparse.ArgumentParser) -> None:
+def add_weights(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument(
         "--weights",
-        required=True,
+        required=not default,
+        default=default,
         help="a workdir, hf:OWNER/NAME, a Hugging Face folder or a weights file; FILE#KEY chooses among "
-        "several models, and FILE#HEIGHTxWIDTH states the size that it was trained at",
+        "several models, and FILE#HEIGHTxWIDTH states the size that it was trained at"
+        + (f" (default: {default})" if default else ""),
     )
     parser.add_argument("--num_heads", type=int, help="attention heads, for a file that does not say")
 

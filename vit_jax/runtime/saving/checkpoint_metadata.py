@@ -41,7 +41,14 @@ _RUN = {
         "seconds": _NUMBER,
     },
 }
-_MAY_BE_ABSENT = {"better": {_EACH: str}, "unused_keys": [str], "frozen": ({"checksum": str}, None)}
+_FIT = {"l2": _NUMBER, "metric": str, "score": (_NUMBER, None), "images": int, "scores": {_EACH: _NUMBER}}
+_MAY_BE_ABSENT = {
+    "fit": _FIT,
+    "fit_only": bool,
+    "better": {_EACH: str},
+    "unused_keys": [str],
+    "frozen": ({"checksum": str}, None),
+}
 
 
 def read_about(path: storage.Path) -> dict[str, Any]:

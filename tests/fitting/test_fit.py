@@ -1,0 +1,236 @@
+"""`vit-jax fit`, and training that starts from a fitted head."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+import vit_jax
+from tests import runs
+from tests.trees import assert_close, randomised
+from vit_jax import UserError, cli, weights
+from vit_jax.data import images
+from vit_jax.data.specs import Preprocessing
+from vit_jax.fitting import head
+from vit_jax.models import Classifier, ModelSpec
+from vit_jax.runtime.saving import checkpoints
+from vit_jax.studies import protocols
+
+COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "=blue": (90, 90, 170)}
+SPEC = ModelSpec(width=16, depth=1, mlp_dim=16, num_heads=2, patch_size=4)
+
+
+def export_backbone(folder, seed=0):
+    shapes = jax.eval_shape(Classifier(SPEC, 7).init, jax.random.key(0), np.zeros((1, 8, 8, 3)))
+    params = randomised(shapes, seed)["params"]
+    return str(weights.export(weights.Weights(SPEC, params, Preprocessing((8, 8))), "hf", folder))
+
+
+def add_photos(folder, counts, seed=0):
+    random = np.random.default_rng(seed)
+    for (name, colour), count in zip(COLOURS.items(), counts, strict=True):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = random.normal(random.normal(colour, 25), 10, (12, 10, 3)).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{seed}-{number}.png")
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    return export_backbone(tmp_path_factory.mktemp("weights") / "hf")
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.setenv("VIT_JAX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    add_photos(tmp_path / "photos/train", (30, 12, 5))
+    add_photos(tmp_path / "photos/test", (8, 8, 8), seed=1)
+    return tmp_path / "photos"
+
+
+def test_the_workdir_serves_every_command(backbone, photos, capsys):
+    assert cli.main(["fit", f"--weights={backbone}", "--data=photos", "--workdir=my run"]) == 0
+    printed, summary = (
+        capsys.readouterr().out,
+        json.loads((photos.parent / "my run/summary.json").read_text()),
+    )
+    assert "Balanced accuracy" in printed and "Cross-validation on 47" in printed and "'my run'" in printed
+    assert summary["eval/balanced_accuracy"] > 0.7
+
+    scored = protocols.evaluate("my run", "photos")
+    for name in ("accuracy", "balanced_accuracy", "loss"):
+        assert scored[name] == pytest.approx(summary[f"eval/{name}"], abs=1e-4)
+    model, files = vit_jax.load("my run"), sorted(photos.glob("test/*/*"))
+    right = [
+        top["label"] == file.parent.name for (top,), file in zip(model.predict(files, 1), files, strict=True)
+    ]
+    assert np.mean(right) == pytest.approx(summary["eval/accuracy"])
+
+    assert cli.main(["export", "--weights=my run", "--format=onnx", "--out=model.onnx"]) == 0
+    session = onnxruntime.InferenceSession("model.onnx")
+    pixels, (given,) = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype("f"), session.get_inputs()
+    fed = pixels if given.shape[-1] == 3 else pixels.transpose(0, 3, 1, 2)
+    np.testing.assert_allclose(session.run(None, {given.name: fed})[0], model.logits(pixels), atol=2e-3)
+
+    assert cli.main(["report", "my run"]) == 0
+    page = (photos.parent / "my run/report.html").read_text()
+    assert "=blue" in page and "Cross-validation" in page and "log_every" not in page
+
+    settings = {"init_from": "my run", "keep_head": True, "data.source": "photos", "image_size": 8}
+    config = vit_jax.load_config("finetune", settings | {"total_steps": 1, "optimizer.learning_rate": 1e-9})
+    assert vit_jax.train(config, "tuned")["eval/loss"] == pytest.approx(summary["eval/loss"], abs=1e-3)
+    with pytest.raises(UserError, match="init_from"):
+        vit_jax.train(config, "my run")
+    with pytest.raises(UserError, match="a training run"):
+        vit_jax.fit(backbone, "photos", "tuned", overwrite=True)
+
+
+def test_only_new_photos_are_decoded_and_the_head_is_as_without_a_cache(backbone, photos, monkeypatch):
+    assert vit_jax.fit(backbone, photos, "run")["fit"]["computed"] == 71
+    add_photos(photos / "train", (1, 0, 2), seed=2)
+    (photos / "train/red/0-0.png").rename(photos / "train/green/relabelled.png")
+    shutil.copy(photos / "train/red/2-0.png", photos / "train/red/0-1.png")  # Changed under its old name.
+    decoded, real = [], images.fit
+    monkeypatch.setattr(images, "fit", lambda *arguments: decoded.append(1) or real(*arguments))
+    summary = vit_jax.fit(backbone, photos, "run")
+    assert summary["fit"]["computed"] == len(decoded) == 4 and summary["train_examples"] == 50
+    assert [path.name for path in (photos.parent / "run/checkpoints").iterdir()] == ["2"]
+
+    for database in (photos.parent / "cache/features").iterdir():
+        database.write_bytes(b"damaged" * 1000)
+    assert vit_jax.fit(backbone, photos, "anew")["fit"]["computed"] == 74
+    assert_close(vit_jax.load("anew").weights.params, vit_jax.load("run").weights.params, 0)
+
+
+def test_other_weights_or_pixels_do_not_share_features(backbone, photos):
+    vit_jax.fit(backbone, photos, "run")
+    other = export_backbone(photos.parent / "other", seed=1)
+    with pytest.raises(UserError, match="--overwrite"):
+        vit_jax.fit(other, photos, "run")
+    assert vit_jax.fit(other, photos, "run", overwrite=True)["fit"]["computed"] == 71
+    assert vit_jax.fit(backbone, photos, "std", {"preprocess.std": 0.25})["fit"]["computed"] == 71
+    larger = vit_jax.fit(backbone, photos, "larger", {"image_size": "12x16"})
+    assert larger["fit"]["computed"] == 71
+    assert protocols.evaluate("larger", photos)["loss"] == pytest.approx(larger["eval/loss"], abs=1e-4)
+
+
+def test_a_failed_save_leaves_the_earlier_head(backbone, photos, monkeypatch):
+    vit_jax.fit(backbone, photos, "run")
+    before = vit_jax.load("run").weights.params
+    add_photos(photos / "train", (0, 0, 3), seed=2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints.Saver, "save", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        vit_jax.fit(backbone, photos, "run")
+    assert_close(vit_jax.load("run").weights.params, before, 0)
+    assert vit_jax.fit(backbone, photos, "run")["fit"]["computed"] == 0
+
+
+def test_several_labels(backbone, photos):
+    tags = {"red": "red;warm", "green": "green", "=blue": "blue"}
+    rows = [f"{f.relative_to(photos)},{tags[f.parent.name]},{f.parts[-3]}" for f in photos.glob("*/*/*")]
+    (photos / "tags.csv").write_text("\n".join(["path,tags,split", *sorted(rows)]))
+    summary = vit_jax.fit(backbone, photos / "tags.csv", "run")
+    assert summary["fit"]["metric"] == "map" and summary["eval/map"] > 0.8
+    assert vit_jax.load("run").weights.sigmoid
+    assert protocols.evaluate("run", photos / "tags.csv")["map"] == pytest.approx(summary["eval/map"])
+
+
+def test_data_from_python_and_nothing_held_out(backbone, photos):
+    pairs = [(np.asarray(Image.open(file)), file.parent.name) for file in sorted(photos.glob("train/*/*"))]
+    summary = vit_jax.fit(backbone, {"train": pairs}, "given", {"data.holdout": 0})
+    assert "eval/accuracy" not in summary and summary["train_examples"] == 47
+    vit_jax.fit(backbone, photos, "files")
+    ours, theirs = (vit_jax.load(name).weights for name in ("given", "files"))
+    assert ours.labels == theirs.labels
+    assert_close(ours.params, theirs.params, 1e-4)
+    assert cli.main(["report", "given"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--config.optimizer.learning_rate=0.1"], "has no optimizer.learning_rate"),
+        (["--config.data.sampling=balanced"], "has no data.sampling"),
+        (["--config.data.source=x"], "Use --data"),
+        (["--data=photos/train/red"], "class"),
+        (["--data=nowhere"], "does not exist"),
+        (["--workdir=photos/train/red/0-0.png"], "0-0.png"),
+    ],
+)
+def test_mistakes_are_named(backbone, photos, capsys, flags, message):
+    assert cli.main(["fit", f"--weights={backbone}", "--data=photos", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_too_many_classes_are_refused_before_any_image_is_read(backbone, photos, monkeypatch):
+    monkeypatch.setattr(head, "MOST_CLASSES", 2)
+    with pytest.raises(UserError, match="at most 2"):
+        vit_jax.fit(backbone, photos, "run")
+    assert not (photos.parent / "cache/features").exists()
+
+
+def preset(backbone, **changes):
+    small = {
+        "init_from": backbone,
+        "data.source": "photos",
+        "image_size": 8,
+        "total_steps": 4,
+        "log_every": 2,
+    }
+    return small | changes
+
+
+def test_the_preset_starts_from_the_fitted_head_and_resumes_without_fitting(backbone, photos, monkeypatch):
+    fitted = vit_jax.fit(backbone, photos, "fitted")
+    config = vit_jax.load_config("finetune_adamw", preset(backbone))
+    whole = vit_jax.train(config, "whole")
+    assert whole["fit"]["computed"] == 0 and whole["fit"]["scores"]["eval/loss"] == fitted["eval/loss"]
+    start, end = (vit_jax.load(name).weights.params for name in ("fitted", "whole"))
+    assert_close(end, start, 2e-4)  # Four steps of at most 3e-5.
+    assert not np.array_equal(end["head"]["kernel"], start["head"]["kernel"])
+
+    with pytest.raises(ZeroDivisionError):
+        vit_jax.train(config, "broken", callbacks=[lambda row: 1 / 0])
+    monkeypatch.setattr(head, "fit", None)
+    assert vit_jax.train(config, "broken")["fit"] == whole["fit"]
+    assert_close(vit_jax.load("broken").weights.params, end, 0)
+
+
+def test_a_run_that_ends_below_its_fitted_head_says_so(backbone, photos, capsys):
+    settings = preset(backbone, **{"optimizer.learning_rate": 3.0})
+    assert (
+        cli.main(["train", "--config=finetune_adamw", *(f"--config.{k}={x}" for k, x in settings.items())])
+        == 0
+    )
+    assert "worse than the fitted head" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"init_from": None, "model.name": "Ti/16"}, "init_from"),
+        ({"keep_head": True}, "keep_head"),
+        ({"model.pre_logits": 8}, "pre_logits"),
+        ({"objective.name": "moco_v3"}, "moco_v3"),
+    ],
+)
+def test_fit_head_needs_a_plain_new_head(backbone, photos, changes, message):
+    with pytest.raises(UserError, match=f"fit_head.*{message}"):
+        vit_jax.train(vit_jax.load_config("finetune", preset(backbone, fit_head=True, **changes)), "run")
+
+
+@pytest.mark.slow
+def test_two_hosts_start_from_one_head(backbone, photos):
+    flags = [f"--config.{key}={value}" for key, value in preset(backbone).items()]
+    flags += [f"--coordinator=127.0.0.1:{runs.free_port()}", "--num_processes=2", "--workdir=two"]
+    hosts = [runs.start("train", "--config=finetune_adamw", *flags, f"--process_id={i}") for i in range(2)]
+    for host in hosts:
+        _, errors = host.communicate(timeout=600)
+        assert host.returncode == 0, errors
+    vit_jax.fit(backbone, photos, "fitted")
+    assert_close(vit_jax.load("two").weights.params, vit_jax.load("fitted").weights.params, 2e-4)

@@ -1,0 +1,118 @@
+"""The head and its cross-validation, against scikit-learn."""
+
+import numpy as np
+import pytest
+from scipy import special
+from sklearn import linear_model, metrics, model_selection, pipeline, preprocessing
+
+from vit_jax.fitting import cross_validation, feature_table, head, logistic
+from vit_jax.fitting.feature_table import FeatureTable
+
+SIZES = (60, 25, 9, 5)
+
+
+def table_of(features, labels):
+    table = FeatureTable(np.asarray(labels, np.int32), features.shape[1])
+    for row in np.random.default_rng(0).permutation(len(features)):
+        table.put(row, features[row])
+    return table
+
+
+def blobs(sizes=SIZES, noise=1.5, seed=0):
+    """Features on very different scales, and far from zero."""
+    centres, random = np.random.default_rng(0).normal(size=(len(sizes), 12)), np.random.default_rng(seed + 1)
+    labels = random.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    features = (random.normal(centres[labels], noise) + 10) * np.geomspace(0.1, 30, 12)
+    return features.astype(np.float32), labels
+
+
+def tagged():
+    features, _ = blobs()
+    standard = preprocessing.scale(features.astype(float))
+    targets = standard[:, :3] + np.random.default_rng(5).normal(0, 0.7, (len(features), 3)) > [0, 0.8, 1.5]
+    return features, -np.sort(-np.where(targets, np.arange(3), -1)), targets
+
+
+def reference(l2):
+    regression = linear_model.LogisticRegression(C=1 / l2, class_weight="balanced", tol=1e-9, max_iter=5000)
+    return pipeline.make_pipeline(preprocessing.StandardScaler(), regression)
+
+
+def solved(table, num_classes, sigmoid, l2):
+    scaling, loss = logistic.Scaling.of(table), logistic.BalancedLoss(table.labels, num_classes, sigmoid)
+    return scaling.absorb(logistic.solve(table, loss, scaling, l2))
+
+
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr(feature_table, "_CHUNK_ROWS", 32)
+
+
+@pytest.mark.parametrize("l2", [1.0, 100.0, 1e4])
+def test_the_softmax_head_is_scikit_learns(l2):
+    features, labels = blobs()
+    ours = special.softmax(solved(table_of(features, labels), 4, False, l2)(features), axis=1)
+    theirs = reference(l2).fit(features.astype(float), labels).predict_proba(features)
+    np.testing.assert_allclose(ours, theirs, atol=0.01 * (theirs.max() - theirs.min()))
+
+
+def test_the_sigmoid_head_is_one_of_scikit_learns_for_each_label():
+    features, labels, targets = tagged()
+    assert (labels[:, 0] == -1).any() and (labels[:, 1] >= 0).any()
+    ours = special.expit(solved(table_of(features, labels), 3, True, 10.0)(features))
+    for label in range(3):
+        theirs = reference(10.0).fit(features.astype(float), targets[:, label]).predict_proba(features)
+        np.testing.assert_allclose(ours[:, label], theirs[:, 1], atol=3e-3)
+
+
+def test_cross_validation_scores_images_that_were_left_out(monkeypatch):
+    features, labels = blobs()
+    folds = cross_validation.deal(labels, np.random.default_rng(3))
+    assert all(np.ptp(np.bincount(folds[labels == k], minlength=5)) <= 1 for k in range(4))
+    monkeypatch.setattr(cross_validation, "deal", lambda *_: folds)
+    _, record = head.fit_table(table_of(features, labels), 4, False, seed=0)
+    standard, split = preprocessing.scale(features.astype(float)), model_selection.PredefinedSplit(folds)
+    assert len(record["tried"]) >= 3
+    for tried in record["tried"]:
+        predicted = model_selection.cross_val_predict(reference(tried["l2"])[-1], standard, labels, cv=split)
+        assert tried["score"] == pytest.approx(metrics.balanced_accuracy_score(labels, predicted), abs=0.011)
+    assert record["score"] == max(tried["score"] for tried in record["tried"]) < 1
+
+
+def test_probabilities_match_how_often_the_head_is_right():
+    fitted, _ = head.fit_table(table_of(*blobs((200, 80, 40, 20), noise=2)), 4, False, seed=0)
+    features, labels = blobs((500,) * 4, noise=2, seed=1)
+    scores = special.softmax(fitted(features), axis=1)
+    assert scores.max(axis=1).mean() == pytest.approx((scores.argmax(axis=1) == labels).mean(), abs=0.08)
+
+
+def test_several_labels_are_chosen_for_by_average_precision():
+    features, labels, targets = tagged()
+    fitted, record = head.fit_table(table_of(features, labels), 4, True, seed=0)  # No image has the fourth.
+    logits = fitted(features)
+    assert record["metric"] == "map" and 0.5 < record["score"] < 1 and (logits[:, 3] < 0).all()
+    expected = metrics.average_precision_score(targets, logits[:, :3])
+    assert cross_validation.score(logits, labels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (30, 2, 1), (20, 0, 5)])
+def test_tiny_and_empty_classes_and_constant_features(sizes):
+    features, labels = blobs(sizes, noise=0.1)
+    features[:, 3] = 7.0
+    fitted, record = head.fit_table(table_of(features, labels), 3, False, seed=0)
+    assert (fitted(features).argmax(axis=1) == labels).all() and not fitted.kernel[3].any()
+    assert record["images"] == sum(size for size in sizes if size > 1)
+    assert ("untested" in head.describe(record)) == (max(sizes) == 1)
+
+
+def test_a_large_table_is_thinned_for_cross_validation_but_keeps_its_rare_classes(monkeypatch):
+    features, labels = blobs()
+    kept = cross_validation.sample(labels, 40, np.random.default_rng(0))
+    assert np.bincount(labels[kept]).tolist() == [13, 13, 9, 5]
+    table = table_of(features, labels)
+    np.testing.assert_array_equal(table.select(kept)[0], features[kept])
+    monkeypatch.setattr(cross_validation, "MOST_IMAGES", 40)
+    fitted, record = head.fit_table(table, 4, False, seed=0)
+    on_all = solved(table, 4, False, record["l2"])
+    assert record["images"] == 40
+    np.testing.assert_allclose(fitted.kernel, record["scale"] * on_all.kernel, rtol=1e-5)

@@ -1,0 +1,59 @@
+"""`vit-jax fit`."""
+
+import argparse
+import shlex
+from typing import Any
+
+from vit_jax.cli.support import closing, flags
+
+_WEIGHTS = "hf:facebook/dinov2-small"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_weights(parser, default=_WEIGHTS)
+    parser.add_argument(
+        "--data", required=True, help="a folder with a folder for each class, a table, or any data.source"
+    )
+    parser.add_argument(
+        "--workdir", default="runs/fit", help="a folder or gs:// path for the model (%(default)s)"
+    )
+    parser.add_argument_group(
+        "config keys",
+        "It takes --config.data.*, --config.preprocess.*, --config.image_size, --config.batch_size,"
+        " --config.execution.dtype and --config.seed.",
+    )
+    flags.add_overwrite(parser)
+    flags.add_json(parser)
+    parser.set_defaults(config=None)
+
+
+def run(args: argparse.Namespace) -> None:
+    from vit_jax import experiment
+
+    summary = experiment.fit(
+        args.weights,
+        args.data,
+        args.workdir,
+        args.overrides,
+        num_heads=args.num_heads,
+        overwrite=args.overwrite,
+    )
+    flags.print_result(args, summary, _closing_words(summary, args))
+
+
+def _closing_words(summary: dict[str, Any], args: argparse.Namespace) -> str:
+    from vit_jax import components
+    from vit_jax.fitting import head
+
+    where, model = shlex.quote(args.workdir), summary["model"]
+    imports = f" --import={model.partition(':')[0]}" if components.is_external(model) else ""
+    same_data = {"data.source": args.data} | {k: x for k, x in args.overrides.items() if k != "batch_size"}
+    suggestions = closing.try_next(
+        f"report {where}",
+        f"predict --weights={where}{imports} IMAGE",
+        f"export --weights={where}{imports} --format=onnx --out=model.onnx",
+        f"train --config=finetune_adamw --config.init_from={where}{imports} "
+        + shlex.join(f"--config.{key}={value}" for key, value in same_data.items()),
+    )
+    lines = head.describe(summary["fit"]), closing.run_scores(summary, args.workdir)
+    return "\n".join(filter(None, lines)) + f"\n\n{suggestions}"

@@ -1,0 +1,197 @@
+"""A linear head on frozen features: as a workdir of its own (`fit`), or as a run's start (`fit_head`)."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from vit_jax import configs, logs, outputs, storage, workdirs
+from vit_jax.components import is_external
+from vit_jax.data import Preprocessing, Source, sources
+from vit_jax.data.sources import audit
+from vit_jax.errors import UserError
+from vit_jax.evaluation import scorecards
+from vit_jax.experiment import description, resume, stages
+from vit_jax.experiment.assembly import Assembly
+from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.fitting import head
+from vit_jax.fitting.extraction import Extractor
+from vit_jax.inference import Model
+from vit_jax.models import ModelSpec, counting
+from vit_jax.runtime import compilation, hardware, hosts, lock
+from vit_jax.runtime.progress import Progress
+from vit_jax.runtime.saving import checkpoint_folders, checkpoint_reader, checkpoints
+from vit_jax.trees import Tree
+from vit_jax.weights import exporting
+
+log = logging.getLogger(__name__)
+_KEYS = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype", "seed")
+_ONLY_FOR_TRAINING = ("data.shuffle", "data.sampling", "data.cache_")
+
+
+def fit(
+    weights: storage.PathLike,
+    data: storage.PathLike | Mapping[str, Any],
+    workdir: storage.PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    num_heads: int | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Fits a class-balanced linear head to the features of `weights`, and returns what summary.json holds.
+
+    `data` is a source such as a folder, or splits as `train` takes them. `overrides` are config keys.
+    A workdir that `fit` made from the same weights and source is brought up to date.
+    """
+    logs.show()
+    started, folder, overrides = time.monotonic(), storage.as_path(workdir), overrides or {}
+    given = data if isinstance(data, Mapping) else None
+    recipe = _recipe(str(weights), str(data) if given is None else sources.FROM_PYTHON, overrides)
+    if jax.process_count() > 1:
+        raise UserError("`fit` uses one host. On several, train with --config.fit_head=True.")
+    compilation.enable_cache()
+    with storage.writing(folder, "--workdir"), contextlib.ExitStack() as stack:
+        in_the_way = workdirs.check(folder, inputs=exporting.input_files(str(weights)), overwrite=overwrite)
+        stack.enter_context(lock.hold(folder))
+        _check_replaceable(folder, recipe, overwrite)
+        stated_size = recipe.image_size if "image_size" in overrides else None
+        loaded = checkpoint_reader.read_weights(weights, num_heads, stated_size)
+        size = stated_size or loaded.preprocessing.size
+        recipe = dataclasses.replace(
+            recipe, image_size=size, values=recipe.values | {"image_size": list(size)}
+        )
+        source = stages.open_source(recipe, loaded.preprocessing, None, given)
+        recipe = recipe.with_default_loss(source.multi_label)
+        head.check(source, source.multi_label)
+
+        preprocessing = stages.preprocessing(recipe, source, loaded.preprocessing, None)
+        module, variables = Model(loaded).trainable(0, size)
+        dtype = recipe.execution.dtype
+        dtype = hardware.default_dtype(jax.devices()[0]) if dtype == "auto" else dtype
+        _introduce(recipe, module.spec, preprocessing, source, dtype)
+        batch_size = recipe.batch_size if "batch_size" in overrides else None
+        extractor = Extractor(module.spec, variables, preprocessing, dtype, batch_size)
+        fitted = head.fit(extractor, source, source.multi_label, recipe.seed)
+
+        about = description.weights_and_data(recipe, module.spec, preprocessing, source) | {
+            "inherited": stages.inheritance(loaded),
+            "machine": {"hosts": 1, "attention": "plain", "dtype": dtype, **description.versions()},
+            "unused_keys": _unused_keys(recipe),
+            "better": {
+                f"validation/{name}": better
+                for name, better in scorecards.metric_directions(source.multi_label).items()
+            },
+            "fit": fitted.record,
+            "fit_only": True,
+        }
+        params = {**variables["params"], "head": fitted.head._asdict()}
+        summary = {
+            **{key: about[key] for key in ("unused_keys", "better", "fit", "fit_only")},
+            "best": None,
+            "warnings": [],
+            "data": audit.record(source, preprocessing.pixel_range),
+            "model": module.spec.family if is_external(module.spec.family) else None,
+            "params": counting.count_params(params),
+            "train_examples": source.splits["train"].count,
+            "seconds": time.monotonic() - started,
+        }
+        state = {"params": params, "objective": {"batch_stats": variables.get("batch_stats", {})}}
+        outputs.remove(in_the_way)
+        return _write(folder, state, about, fitted, summary)
+
+
+def first_head(
+    assembly: Assembly, source: Source, variables: Tree, new_parts: Sequence[str]
+) -> tuple[Tree, dict[str, Any]]:
+    """The head for a run's pretrained `variables`, and its record. Every host calls this."""
+    recipe, subject = assembly.recipe, assembly.subject
+    if list(new_parts) != ["head"]:
+        raise hosts.SharedUserError(
+            "fit_head fits one linear head to pretrained features, but the new parts of this model are"
+            f" {', '.join(new_parts) or 'none'}. Set fit_head=False."
+        )
+
+    def fit_here() -> Any:
+        head.check(source, sigmoid := recipe.objective.loss == "sigmoid")
+        log.info("Fitting the first head to the frozen features...")
+        extractor = Extractor(subject.model, variables, subject.preprocessing, assembly.execution.dtype)
+        fitted = head.fit(extractor, source, sigmoid, recipe.seed)
+        log.info(head.describe(fitted.record))
+        return [part.tolist() for part in fitted.head], json.loads(json.dumps(fitted.record))
+
+    (kernel, bias), record = hosts.on_lead(fit_here)
+    return {"kernel": np.array(kernel, np.float32), "bias": np.array(bias, np.float32)}, record
+
+
+def _is_read(key: str) -> bool:
+    return key.startswith(_KEYS) and not key.startswith(_ONLY_FOR_TRAINING)
+
+
+def _recipe(weights: str, source: str, overrides: Mapping[str, Any]) -> Recipe:
+    for key, flag in (("init_from", "--weights"), ("data.source", "--data")):
+        if key in overrides:
+            raise UserError(f"Use {flag} instead of --config.{key}.")
+    if not weights or not source:
+        raise UserError("`fit` needs --weights, and --data such as a folder of photos.")
+    own = {"init_from": weights, "data.source": source, "model.name": None, "execution.dtype": "float32"}
+    recipe = read_recipe(configs.load_config({}, {**own, "epochs": 1, **overrides}))
+    for key in overrides:
+        if not _is_read(key):
+            taken = ", ".join(key + "*" * key.endswith(".") for key in _KEYS)
+            raise UserError(f"`fit` does not train the backbone, so it has no {key}. It takes: {taken}.")
+    return recipe
+
+
+def _unused_keys(recipe: Recipe) -> list[str]:
+    shown = ("init_from", "objective.loss")
+    keys = [key for key in resume.flat(recipe.values) if not _is_read(key) and key not in shown]
+    return sorted({*keys, *recipe.unused_keys(), "batch_size"} - set(shown))
+
+
+def _check_replaceable(folder: storage.Path, recipe: Recipe, overwrite: bool) -> None:
+    if not checkpoint_folders.saved_steps(folder):
+        return
+    stored = checkpoints.newest_about(folder)
+    if not stored or not stored.get("fit_only"):
+        holds = "a training run" if stored else "checkpoints that cannot be read"
+        raise UserError(f"{folder} holds {holds}, which `fit` never replaces. Choose another --workdir.")
+    before = stored["config"]["init_from"], stored["config"]["data"]["source"]
+    now = recipe.init_from or "", recipe.data.source
+    if not overwrite and list(map(os.path.abspath, before)) != list(map(os.path.abspath, now)):
+        raise UserError(
+            f"{folder} holds a head that was fitted with {before[0]} on {before[1]}. Choose another"
+            " --workdir, or pass --overwrite."
+        )
+
+
+def _introduce(
+    recipe: Recipe, model: ModelSpec, preprocessing: Preprocessing, source: Source, dtype: str
+) -> None:
+    height, width = preprocessing.size
+    lines = {
+        "model": f"{recipe.init_from} ({model.backbone.outline()}) at {height}x{width}, frozen",
+        "data": description.of_data(source, preprocessing),
+        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}; {dtype}",
+    }
+    log.info(description.as_table(lines))
+    for caution in preprocessing.cautions(model.unseen_edge(preprocessing.size)):
+        log.warning(caution)
+
+
+def _write(
+    folder: storage.Path, state: Any, about: dict[str, Any], fitted: head.Fitted, summary: dict[str, Any]
+) -> dict[str, Any]:
+    """The step counts the fits, so an earlier head stays whole until this one is."""
+    row = {"step": max(checkpoint_folders.saved_steps(folder), default=0) + 1, **fitted.record["scores"]}
+    stages.begin(folder, about["config"])
+    with contextlib.closing(checkpoints.Saver(folder, 1, about)) as saver:
+        saver.save(row["step"], state, dataclasses.asdict(Progress(seconds=summary["seconds"])), None)
+    storage.write_whole(folder / "metrics.jsonl", json.dumps(row) + "\n")
+    return stages.finish(folder, json.loads(json.dumps(row | summary)), fitted.details)

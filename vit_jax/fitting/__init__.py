@@ -1,0 +1,1 @@
+"""A class-balanced linear head on a frozen backbone's features."""
