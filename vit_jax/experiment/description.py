@@ -14,7 +14,7 @@ from vit_jax.data.sources import audit
 from vit_jax.data.specs import Preprocessing
 from vit_jax.experiment.assembly import Assembly
 from vit_jax.experiment.recipe import Recipe
-from vit_jax.models import ModelSpec, counting
+from vit_jax.models import ModelSpec, Role, counting
 from vit_jax.runtime.progress import Progress
 from vit_jax.training.state import Tree, flatten
 
@@ -135,7 +135,25 @@ def cautions(assembly: Assembly) -> list[str]:
             "The data has several labels per image, but objective.loss is softmax, so an image's labels share"
             " one probability. The sigmoid loss scores each by itself."
         )
-    return found
+    return found + _name_against_weights(assembly.recipe, subject.model)
+
+
+def _name_against_weights(recipe: Recipe, model: ModelSpec) -> list[str]:
+    """SigLIP-B/16 has the shape of ViT-B/16, so the one's name passes with the other's weights."""
+    if not (recipe.init_from and recipe.model_name and model.family == "vit"):
+        return []
+    named = recipe.model()
+    lacking = [
+        f"{key}={value}"
+        for key in named.keys_of(Role.MEANING)
+        if (value := getattr(named, key)) not in (getattr(ModelSpec, key), getattr(model, key))
+    ]
+    if not lacking:
+        return []
+    return [
+        f"model.name={recipe.model_name} has {', '.join(lacking)}, but {recipe.init_from} does not, and the"
+        " weights decide. To start from another backbone, set init_from to its weights."
+    ]
 
 
 def _peak_rates(assembly: Assembly) -> str:

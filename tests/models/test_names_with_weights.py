@@ -1,0 +1,34 @@
+"""A later backbone's name does not change the pretrained weights' architecture, and a run says so."""
+
+import dataclasses
+
+import pytest
+
+import vit_jax
+from tests import learners
+from vit_jax.experiment import assembly, description
+from vit_jax.experiment.recipe import read_recipe
+
+
+def cautions(name, weights_name):
+    def config(name, **more):
+        return vit_jax.load_config({}, {**learners.SMALL, "model.name": name, **more})
+
+    step = assembly.abstract_step(config(weights_name))
+    recipe = read_recipe(config(name, init_from="pretrained"))
+    assert recipe.model(step.subject.model) == step.subject.model
+    return description.cautions(dataclasses.replace(step, recipe=recipe))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights_name", "lacking"),
+    [("SigLIP-Ti/4", "Ti/4", "pool=attention"), ("DINOv2-reg-Ti/4", "DINOv2-Ti/4", "registers=4")],
+)
+def test_a_name_that_the_weights_contradict(name, weights_name, lacking):
+    (caution,) = cautions(name, weights_name)
+    assert f"model.name={name} has {lacking}, but pretrained does not" in caution
+
+
+@pytest.mark.parametrize("name", ["Ti/4", "DINOv2-Ti/4"])
+def test_a_name_that_only_says_less(name):
+    assert not cautions(name, "DINOv2-reg-Ti/4")
