@@ -11,6 +11,7 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 Advance = Callable[[int], None]
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 2, 60
+_BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} {desc} [{elapsed}<{remaining}]"
 
 
 @contextlib.contextmanager
@@ -19,7 +20,9 @@ def counting(total: int, what: str) -> Iterator[Advance]:
     if not is_watched():
         yield log_lines(total, what)
         return
-    with tqdm(total=total, unit=f" {what}", file=sys.stderr, leave=False, dynamic_ncols=True) as bar:
+    with tqdm(
+        total=total, desc=what, bar_format=_BAR, file=sys.stderr, leave=False, dynamic_ncols=True
+    ) as bar:
 
         def advance(count: int) -> None:
             bar.update(min(count, total - bar.n))
