@@ -1,7 +1,10 @@
 """`vit-jax fit`, and training that starts from a fitted head."""
 
 import json
+import os
+import shlex
 import shutil
+import tempfile
 
 import jax
 import numpy as np
@@ -130,6 +133,27 @@ def test_a_failed_save_leaves_the_earlier_head(backbone, photos, monkeypatch):
     assert vit_jax.fit(backbone, photos, "run")["fit"]["computed"] == 0
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_scratch_disk_is_not_blamed_on_the_workdir(backbone, photos, monkeypatch, capsys):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "w+b"))  # noqa: SIM115
+    assert cli.main(["fit", f"--weights={backbone}", "--data=photos"]) == 1
+    assert f"cannot be kept in {photos.parent / 'cache/features'}" in capsys.readouterr().err
+
+
+def test_eval_says_when_it_scores_the_training_images(backbone, photos, capsys):
+    vit_jax.fit(backbone, "photos/train", "all", {"data.holdout": 0})
+    assert protocols.evaluate("all", "photos/train", split="validation")["trained_on"]
+    assert "trained_on" not in protocols.evaluate("all", "photos/test")
+    assert cli.main(["eval", "--weights=all", "--data=photos/train"]) == 0
+    assert "with nothing held out" in capsys.readouterr().out.splitlines()[-1]
+
+    vit_jax.fit(backbone, "photos/train", "most")
+    assert "trained_on" not in protocols.evaluate("most", "photos/train", split="validation")
+    assert cli.main(["eval", "--weights=most", "--data=photos/train"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.index("Classes, worst first") < printed.index("that it was not")  # They are of all images.
+
+
 def test_several_labels(backbone, photos):
     tags = {"red": "red;warm", "green": "green", "=blue": "blue"}
     rows = [f"{f.relative_to(photos)},{tags[f.parent.name]},{f.parts[-3]}" for f in photos.glob("*/*/*")]
@@ -159,6 +183,7 @@ def test_data_from_python_and_nothing_held_out(backbone, photos):
         (["--config.data.source=x"], "Use --data"),
         (["--data=photos/train/red"], "class"),
         (["--data=nowhere"], "does not exist"),
+        (["--config.data.channels=1"], "takes images of 3 channels"),
         (["--workdir=photos/train/red/0-0.png"], "0-0.png"),
     ],
 )
@@ -199,6 +224,21 @@ def test_the_preset_starts_from_the_fitted_head_and_resumes_without_fitting(back
     monkeypatch.setattr(head, "fit", None)
     assert vit_jax.train(config, "broken")["fit"] == whole["fit"]
     assert_close(vit_jax.load("broken").weights.params, end, 0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--config.image_size=8x12"]])
+def test_the_suggested_fine_tuning_starts_from_the_same_head(backbone, photos, capsys, monkeypatch, flags):
+    assert cli.main(["fit", f"--weights={backbone}", "--data=photos", *flags]) == 0
+    _, *suggested = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    heads, real = [], head.fit
+
+    def fit_and_stop(*arguments):
+        heads.append(real(*arguments).head)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(head, "fit", fit_and_stop)
+    assert cli.main(suggested) == 75
+    assert_close(heads[0]._asdict(), vit_jax.load("runs/fit").weights.params["head"], 0)
 
 
 def test_a_run_that_ends_below_its_fitted_head_says_so(backbone, photos, capsys):

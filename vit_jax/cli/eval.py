@@ -87,11 +87,6 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines = [closing.run_scores(summary, result["workdir"], "images", top5=True)]
     else:
         lines = [closing.scores(result, top5=True)]
-    if held_out := result.get("held_out"):
-        lines += [
-            f"\nThe model was trained on most of them. On the {held_out['count']:,} that it was not:",
-            closing.scores(held_out | result["held_out_details"], "held-out images"),
-        ]
     for row in result.get("by_shots", ()):
         lines.append(f"{row['accuracy']:8.2%} +- {row['std']:.2%}  {row['shots']}-shot")
     for row in result.get("rates", ()):
@@ -100,6 +95,16 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines.append(f"{score}  on development data at the rate {row['learning_rate']:g}{chosen}")
     if "per_class" in result:
         lines += _classes(result["per_class"], result.get("confusion", []))
+    if held_out := result.get("held_out"):
+        lines += [
+            f"\nThe model was trained on most of these images. On the {held_out['count']:,} that it was not:",
+            closing.scores(held_out | result["held_out_details"], "held-out images"),
+        ]
+    if result.get("trained_on"):
+        lines.append(
+            "\nThe model was trained on this data, with nothing held out. These scores do not tell how it"
+            " does on new images."
+        )
     if "workdir" in result:
         lines.append(f"The run is in {result['workdir']}.")
     return lines

@@ -7,6 +7,7 @@ from typing import Any
 from vit_jax.cli.support import closing, flags
 
 _WEIGHTS = "hf:facebook/dinov2-small"
+_PRESET = "finetune_adamw"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,17 +43,21 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _closing_words(summary: dict[str, Any], args: argparse.Namespace) -> str:
-    from vit_jax import components
+    from vit_jax import components, configs, storage
     from vit_jax.fitting import head
 
     where, model = shlex.quote(args.workdir), summary["model"]
     imports = f" --import={model.partition(':')[0]}" if components.is_external(model) else ""
     same_data = {"data.source": args.data} | {k: x for k, x in args.overrides.items() if k != "batch_size"}
+    # The preset has a size of its own, at which it would fit another head than this one.
+    height, width = storage.read_json(storage.as_path(args.workdir) / "config.json")["image_size"]
+    if not height == width == configs.load_config(_PRESET).image_size:
+        same_data["image_size"] = height if height == width else f"{height}x{width}"
     suggestions = closing.try_next(
         f"report {where}",
         f"predict --weights={where}{imports} IMAGE",
         f"export --weights={where}{imports} --format=onnx --out=model.onnx",
-        f"train --config=finetune_adamw --config.init_from={where}{imports} "
+        f"train --config={_PRESET} --config.init_from={where}{imports} "
         + shlex.join(f"--config.{key}={value}" for key, value in same_data.items()),
     )
     lines = head.describe(summary["fit"]), closing.run_scores(summary, args.workdir)

@@ -57,9 +57,11 @@ def fit(
     if jax.process_count() > 1:
         raise UserError("`fit` uses one host. On several, train with --config.fit_head=True.")
     compilation.enable_cache()
-    with storage.writing(folder, "--workdir"), contextlib.ExitStack() as stack:
-        in_the_way = workdirs.check(folder, inputs=exporting.input_files(str(weights)), overwrite=overwrite)
-        stack.enter_context(lock.hold(folder))
+    with contextlib.ExitStack() as stack:
+        with storage.writing(folder, "--workdir"):
+            inputs = exporting.input_files(str(weights))
+            in_the_way = workdirs.check(folder, inputs=inputs, overwrite=overwrite)
+            stack.enter_context(lock.hold(folder))
         _check_replaceable(folder, recipe, overwrite)
         stated_size = recipe.image_size if "image_size" in overrides else None
         loaded = checkpoint_reader.read_weights(weights, num_heads, stated_size)
@@ -72,7 +74,9 @@ def fit(
         head.check(source, source.multi_label)
 
         preprocessing = stages.preprocessing(recipe, source, loaded.preprocessing, None)
-        module, variables = Model(loaded).trainable(0, size)
+        # With the data's channels, so that weights for other channels are refused as in training.
+        with_channels = dataclasses.replace(loaded.preprocessing, channels=preprocessing.channels)
+        module, variables = Model(dataclasses.replace(loaded, preprocessing=with_channels)).trainable(0, size)
         dtype = recipe.execution.dtype
         dtype = hardware.default_dtype(jax.devices()[0]) if dtype == "auto" else dtype
         _introduce(recipe, module.spec, preprocessing, source, dtype)
@@ -103,8 +107,9 @@ def fit(
             "seconds": time.monotonic() - started,
         }
         state = {"params": params, "objective": {"batch_stats": variables.get("batch_stats", {})}}
-        outputs.remove(in_the_way)
-        return _write(folder, state, about, fitted, summary)
+        with storage.writing(folder, "--workdir"):
+            outputs.remove(in_the_way)
+            return _write(folder, state, about, fitted, summary)
 
 
 def first_head(

@@ -144,7 +144,12 @@ def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     whole = split is None or split.casefold() not in (*ROLE_NAMES["validation"], HOLDOUT)
     source, role = _open(dataclasses.replace(spec, holdout=0) if whole else spec, frozen, split)
     result = frozen.classify(source, role) | _about(source, role, split)
-    if list(source.splits) == ["train"] and (seen := _as_trained_on(request, spec)):
+    has_no_splits = list(source.splits) == ["train"] or (source.held_out and role == "validation")
+    if not (has_no_splits and (seen := _as_trained_on(request, spec))):
+        return result
+    if list(seen.splits) == ["train"]:
+        result["trained_on"] = True
+    elif role == "train":
         log.warning(f"The weights were trained on {source.name}; only its held-out images test them.")
         scores = frozen.classify(seen, "validation")
         result["held_out"] = {name: x for name, x in scores.items() if not isinstance(x, list)}
@@ -153,7 +158,7 @@ def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
 
 
 def _as_trained_on(request: Request, spec: data.SourceSpec) -> data.Source | None:
-    """The source with the split that the weights' own run held out of it, if this was that run's data."""
+    """The source as the weights' own run split it, if this was that run's data."""
     origin = request.checkpoint
     if origin is None:
         return None
@@ -166,7 +171,7 @@ def _as_trained_on(request: Request, spec: data.SourceSpec) -> data.Source | Non
     source = data.open_source(dataclasses.replace(spec, holdout=theirs["holdout"]), verify=False)
     same_place = storage.as_path(theirs["source"]) == storage.as_path(spec.source)
     same = same_place or source.fingerprint == about["data"]["fingerprint"]
-    return source if same and source.held_out and not theirs["train_split"] else None
+    return source if same and not theirs["train_split"] else None
 
 
 def _for_features(request: Request, split: str | None) -> tuple[Frozen, data.Source, str]:
