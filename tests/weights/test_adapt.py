@@ -182,6 +182,8 @@ def test_the_tokens_cannot_change():
     source = random_weights(vit())
     with pytest.raises(UserError, match="pool=patch_mean averages"):
         adapt(source, vit(pool="mean"))
+    with pytest.raises(UserError, match=r"model\.pool=mean averages"):
+        adapt(random_weights(vit(pool="attention")), vit(pool="patch_mean"))
     with pytest.raises(UserError, match="registers=0"):
         adapt(source, vit(registers=4))
     with pytest.raises(UserError, match="distillation_token=False"):

@@ -1,5 +1,6 @@
 """Today's backbones in and out of timm and big_vision's files, with every parameter randomised."""
 
+import functools
 import json
 
 import numpy as np
@@ -100,6 +101,14 @@ def test_the_authors_dinov2_file_runs_at_224_px(tmp_path):
     assert_agrees(read, model)
 
 
+def test_the_authors_dinov2_without_registers_is_not_antialiased(tmp_path, monkeypatch):
+    model = build("dinov2", img_size=28, dynamic_img_size=True)
+    torch.save({**model.state_dict(), "mask_token": torch.zeros(1, 16)}, tmp_path / "dinov2.pth")
+    plain = functools.partial(timm.layers.resample_abs_pos_embed, antialias=False)
+    monkeypatch.setattr(timm.models.vision_transformer, "resample_abs_pos_embed", plain)
+    assert_agrees(at_size(weights.read(tmp_path / "dinov2.pth", num_heads=2), (12, 12)), model)
+
+
 @pytest.mark.parametrize("case", ["distilled", "clip"])
 def test_a_users_head_reads_timms_features(case, tmp_path):
     model = randomise_torch(
@@ -148,6 +157,7 @@ def test_our_own_mixtures(changes, tmp_path):
         ("timm", dict(layer_scale=True, mlp_dim=32, pool="token_and_mean"), "joined.* Use --format=hf or"),
         ("timm", dict(position="rotary"), "key_bias=True.* Use --format=onnx"),
         ("timm", dict(pool="attention", norm_eps=1e-5), "norm_eps.* Use --format=npz or"),
+        ("timm", dict(final_norm="none", norm_eps=1e-12), "final_norm=none with .* Use --format=onnx"),
         ("npz", dict(layer_scale=True), "layer_scale=True.* Use --format=timm or"),
         ("npz", dict(position="rotary"), "rotary"),
         ("npz", dict(pool="patch_mean"), "patch_mean.* Use --format=timm or"),

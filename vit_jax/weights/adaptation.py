@@ -16,6 +16,11 @@ from vit_jax.weights.layout import flatten
 _HEAD = ("pre_logits", "head")
 _READ_OUT = ("pool", "final_norm", "projection")
 _TABLE = ("position_grid", "position_resize")
+# By the pooling that was asked for, and whether the weights have a class token.
+_AVERAGES = {
+    ("mean", True): " model.pool=patch_mean averages the patches and keeps the class token.",
+    ("patch_mean", False): " model.pool=mean averages the patches and needs no class token.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,8 +150,7 @@ def _check_same_meaning(origin: str, source: ModelSpec, target: ModelSpec) -> No
         source, target, source.keys_of(Role.SIZE, Role.MEANING)
     ):
         theirs, ours = (", ".join(f"{f}={getattr(spec, f)}" for f in differing) for spec in (source, target))
-        averages = "pool" in differing and target.pool == "mean" and source.has_class_token
-        hint = " model.pool=patch_mean averages the patches and keeps the class token." if averages else ""
+        hint = _AVERAGES.get((target.pool, source.has_class_token), "") if "pool" in differing else ""
         raise UserError(
             f"{origin} has {theirs}, but the model to train has {ours}. Set model.name and its options to "
             f"match, or start from other weights.{hint}"

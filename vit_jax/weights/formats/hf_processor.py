@@ -44,6 +44,8 @@ _USUAL_CLASSES = {
     "clip": "CLIP",
     "siglip": "Siglip",
 }
+# transformers rounds a crop's offset down. These types keep the pixels that the first release gave them.
+_ROUND_TO_NEAREST = ("vit", "bit", "resnet")
 
 
 def read(
@@ -74,6 +76,7 @@ def read(
     unit = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
     if not unit > 0:
         raise settings.error("rescale_factor", "should be above 0")
+    crops = keeps_aspect or crop != size
     preprocessing = Preprocessing(
         size=fixed_size or crop,
         channels=channels,
@@ -82,9 +85,7 @@ def read(
         interpolation=settings.choose("resample", defaults.resample, _PILLOW_FILTERS),
         mean=tuple(value / unit for value in mean),
         std=tuple(value / unit for value in std),
-        crop_rounding="down"
-        if keeps_aspect or crop != size
-        else "nearest",  # Without a crop it has no effect.
+        crop_rounding="down" if crops and model_type not in _ROUND_TO_NEAREST else "nearest",
     )
     sides = settings.values.get("size")
     steps = {

@@ -71,6 +71,8 @@ def read_bare(
     if architecture:
         check_supported(Settings(tensors.origin, {"architecture": architecture}))
     family = timm_families.of_name(architecture) or timm_families.of_tensors(tensors)
+    if family is timm_families.DINOV2 and "mask_token" in tensors and "register_tokens" not in tensors:
+        family = timm_families.AUTHORS_DINOV2
     is_deit = extras.get("wrapper") in _DEIT_WRAPPERS or architecture.startswith("deit")
     usual = pixels.STANDARD if is_deit and family is timm_families.PLAIN else family.preprocessing
     weights = timm_layouts.read(

@@ -19,6 +19,7 @@ class Family:
     position_resize: str = "bicubic_antialias"
     keeps_grid: bool = False  # The stored table is interpolated for every image size, and never replaced.
     is_eva: bool = False  # Its class is `Eva`, which has rotary positions and its own names.
+    may_be_gated: bool = False  # Its larger models have a SwiGLU.
     doubt: str = ""  # What must be guessed for a state dict with no config.json.
 
 
@@ -49,8 +50,14 @@ DEIT3 = Family(
     dataclasses.replace(pixels.STANDARD, crop_fraction=1.0),
 )
 DINOV2 = Family(
-    rf"vit_{_SIZE}_patch14_(?:reg4_)?dinov2", "vit_base_patch14_dinov2", pixels.STANDARD, keeps_grid=True
+    rf"vit_{_SIZE}_patch14_(?:reg4_)?dinov2",
+    "vit_base_patch14_dinov2",
+    pixels.STANDARD,
+    keeps_grid=True,
+    may_be_gated=True,
 )
+# The authors' files have a mask token. Unlike timm, their code antialiases only if there are registers.
+AUTHORS_DINOV2 = dataclasses.replace(DINOV2, position_resize="bicubic")
 GATED_DINOV2 = dataclasses.replace(DINOV2, exported_as="vit_giant_patch14_dinov2")
 DINOV3 = Family(
     rf"vit_{_SIZE}_patch16_dinov3(?:_qkvb)?",
@@ -59,6 +66,7 @@ DINOV3 = Family(
     norm_eps=1e-5,
     position_resize="linear",  # It has no table.
     is_eva=True,
+    may_be_gated=True,
     doubt="is taken to be a DINOv3 that averages its patches, as timm's does by default.",
 )
 CLIP = Family(

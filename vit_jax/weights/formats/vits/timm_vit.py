@@ -197,7 +197,7 @@ def _spec(tensors: Tensors, stated: Stated, width: int, patch_size: int, heads: 
     mlp_dim = tensors.shape(hidden, 2)[0]
     is_fused = mlp_dim == 2 * tensors.shape("blocks.0.mlp.fc2.weight", 2)[1]
     # Other architectures have other gates, in tensors of the same shapes.
-    swiglu = family in (timm_families.DINOV2, timm_families.DINOV3) and (is_fused or "fc1_x" in hidden)
+    swiglu = family.may_be_gated and (is_fused or "fc1_x" in hidden)
     has_pre_norm = "norm_pre.weight" in tensors
     spec = ModelSpec(
         width=width,
@@ -325,6 +325,10 @@ def _problems(weights: Weights, family: Family) -> dict[str, object]:
             is_rotary and (spec.hybrid or spec.distillation_token or pools_by_attention or spec.pre_norm)
         ),
         f"rotary positions with model.gelu={spec.gelu}": is_rotary and not spec.swiglu and spec.gelu != "erf",
+        # Another epsilon is matched by scaling the residual stream, and only a norm undoes that.
+        f"model.final_norm=none with model.norm_eps={spec.norm_eps}": (
+            spec.final_norm == "none" and spec.norm_eps != family.norm_eps
+        ),
         "attention pooling beside SwiGLU": pools_by_attention and spec.swiglu,
         f"attention pooling with model.norm_eps={spec.norm_eps}": (
             pools_by_attention and spec.norm_eps != family.norm_eps
