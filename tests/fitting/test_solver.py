@@ -86,6 +86,16 @@ def test_probabilities_match_how_often_the_head_is_right():
     assert scores.max(axis=1).mean() == pytest.approx((scores.argmax(axis=1) == labels).mean(), abs=0.08)
 
 
+def test_probabilities_hold_when_the_cross_validation_saw_a_small_share(monkeypatch):
+    monkeypatch.setattr(cross_validation, "MOST_IMAGES", 160)
+    monkeypatch.setattr(cross_validation, "PENALTIES", (100.0,))  # Strong for 160 images, and weak for all.
+    monkeypatch.setattr(feature_table, "_CHUNK_ROWS", 1024)
+    fitted, _ = head.fit_table(table_of(*blobs((1000,) * 4, noise=2)), 4, False, seed=0)
+    features, labels = blobs((500,) * 4, noise=2, seed=1)
+    scores = special.softmax(fitted(features), axis=1)
+    assert scores.max(axis=1).mean() == pytest.approx((scores.argmax(axis=1) == labels).mean(), abs=0.06)
+
+
 def test_several_labels_are_chosen_for_by_average_precision():
     features, labels, targets = tagged()
     fitted, record = head.fit_table(table_of(features, labels), 4, True, seed=0)  # No image has the fourth.

@@ -97,6 +97,21 @@ def choose(table: FeatureTable, scaling: Scaling, num_classes: int, sigmoid: boo
     return Choice(best["l2"], best["scale"], best["score"], int(tested.sum()), tuple(tried))
 
 
+def for_whole_table(choice: Choice, table: FeatureTable, head: Linear, sigmoid: bool, seed: int) -> Choice:
+    """`choice`, with a scale that suits `head`, which was fitted to the whole table.
+
+    The same penalty shrinks a head less the more images it has, so a scale from a thinned table is too large.
+    So is a scale from the head's own training images, and the smaller of the two is the better.
+    """
+    if len(table) <= MOST_IMAGES:
+        return choice
+    num_classes = len(head.bias)
+    is_kept = sample(strata(table.labels, num_classes), MOST_IMAGES, np.random.default_rng(seed))
+    features, labels = table.select(is_kept)
+    scale, _ = _calibrate(head(features), labels, BalancedLoss(labels, num_classes, sigmoid))
+    return dataclasses.replace(choice, scale=min(choice.scale, scale))
+
+
 def _calibrate(logits: np.ndarray, labels: np.ndarray, loss: BalancedLoss) -> tuple[float, float]:
     """The factor on the logits that gives the least loss, and that loss for each image."""
     # As in Platt's scaling the labels are smoothed, or a few images that are all right would claim

@@ -58,6 +58,7 @@ def fit_table(
     loss = BalancedLoss(table.labels, num_classes, sigmoid)
     with meter.counting(logistic.MOST_ITERATIONS, "iterations, at most") as advance:
         head = scaling.absorb(logistic.solve(table, loss, scaling, choice.l2, tick=lambda: advance(1)))
+    choice = cross_validation.for_whole_table(choice, table, head, sigmoid, seed)
     head = Linear(*((choice.scale * part).astype(np.float32) for part in head))
     return head, {**dataclasses.asdict(choice), "metric": metric}
 
