@@ -250,6 +250,20 @@ def test_a_run_that_ends_below_its_fitted_head_says_so(backbone, photos, capsys)
     assert "worse than the fitted head" in capsys.readouterr().out
 
 
+def test_keep_best_never_ends_below_the_fitted_head(backbone, photos):
+    ruinous = {"optimizer.learning_rate": 3.0, "keep_best": True, "eval_every": 2, "keep_checkpoints": 1}
+    only_train = {"data.source": "photos/train", "select_by": "validation/loss", "log_every": 1}
+    config = vit_jax.load_config("finetune_adamw", preset(backbone, **ruinous, **only_train))
+    with pytest.raises(ZeroDivisionError):
+        vit_jax.train(config, "run", callbacks=[lambda row: 1 / 0])
+    shutil.rmtree("run/checkpoints/1")  # As if it had been killed before its second save.
+    summary, fitted = vit_jax.train(config, "run"), vit_jax.fit(backbone, "photos/train", "fitted")
+    assert summary["best"]["step"] == 0 and summary["validation/loss"] > fitted["validation/loss"]
+    assert summary["best"]["validation/loss"] == pytest.approx(fitted["validation/loss"], abs=1e-4)
+    assert_close(vit_jax.load("run@best").weights.params, vit_jax.load("fitted").weights.params, 0)
+    assert cli.main(["report", "run"]) == 0
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -170,6 +170,7 @@ def _run(
     peak = hardware.peak_flops(mesh.devices.flat[0])
     utilisation = peak and assembly.flops_per_image / (peak * mesh.size)
     loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, utilisation, callbacks)
+    loop.start_competes = recipe.fit_head
     rows = data.train_batches(
         split,
         learner.objective.views,

@@ -51,6 +51,7 @@ class Loop:
     warmup_steps: int = 0
     utilisation_per_image: float | None = None  # The share of all devices' peak that one image/s uses.
     callbacks: Callbacks | None = None
+    start_competes: bool = False  # Whether the first weights can be the best, as a fitted head can.
 
     def run(self, state: TrainState, progress: Progress, batches: Iterator[Any]) -> dict[str, Any]:
         """Trains to the end, and returns the last row with the evaluators' details."""
@@ -97,6 +98,8 @@ class Loop:
 
     def _train(self, batches: Iterator[Any]) -> dict[str, Any]:
         self._stability = StabilityWatch(max(self.warmup_steps, self._total // 10), self._progress.warnings)
+        if self.start_competes and self.spec.selects and not (self._step or self._progress.best):
+            self._keep_start_as_best()
         self._restart_clock()
         result = self._finish_step() if self._step else None
         if result is None:
@@ -118,6 +121,18 @@ class Loop:
         self._saver.check(wait=True)
         self._stop_if_asked()  # Too late for a vote, but a sweep must not go on.
         return result
+
+    def _keep_start_as_best(self) -> None:
+        row: dict[str, Any] = {"step": 0}
+        self._evaluate(self.hooks, row)
+        self._select(row)
+        self._saved_step = -1  # Step 0 counts as saved, since other runs can make it again.
+        self._save()
+
+    def _select(self, row: dict[str, Any]) -> bool:
+        if self.spec.select_by not in row:
+            raise unknown("metric in select_by:", self.spec.select_by, row)
+        return self._progress.select(row, self.spec.select_by, directions(self.hooks))
 
     def _compile(self, batch: Any) -> Any:
         self._watchdog.beat()
@@ -166,9 +181,7 @@ class Loop:
         details = self._evaluate(hooks, row)
         before, stopping = dataclasses.asdict(self._progress), False
         if spec.selects and due(spec.eval_every):
-            if spec.select_by not in row:
-                raise unknown("metric in select_by:", spec.select_by, row)
-            improved = self._progress.select(row, spec.select_by, directions(self.hooks))
+            improved = self._select(row)
             stopping = bool(
                 spec.early_stopping and self._progress.evaluations_since_best >= spec.early_stopping
             )

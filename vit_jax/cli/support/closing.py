@@ -62,7 +62,10 @@ def against_fitted_head(summary: Mapping[str, Any]) -> str:
                 change = f"Training took the {images} {name} from {began[key]:.2%} to {summary[key]:.2%}."
                 if summary[key] >= began[key]:
                     return change
-                return f"{change} That is worse than the fitted head, which `vit-jax fit` saves."
+                cure = (
+                    "WORKDIR@best has the best weights" if summary.get("best") else "`vit-jax fit` saves that"
+                )
+                return f"{change} That is worse than the fitted head; {cure}."
     return ""
 
 
