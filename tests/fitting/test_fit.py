@@ -216,7 +216,7 @@ def test_the_preset_starts_from_the_fitted_head_and_resumes_without_fitting(back
     whole = vit_jax.train(config, "whole")
     assert whole["fit"]["computed"] == 0 and whole["fit"]["scores"]["eval/loss"] == fitted["eval/loss"]
     start, end = (vit_jax.load(name).weights.params for name in ("fitted", "whole"))
-    assert_close(end, start, 2e-4)  # Four steps of at most 3e-5.
+    assert_close(end, start, 1e-4)  # Four steps of about 1e-5.
     assert not np.array_equal(end["head"]["kernel"], start["head"]["kernel"])
 
     with pytest.raises(ZeroDivisionError):

@@ -12,9 +12,9 @@ def get_config() -> ConfigDict:
         source="",
         assumed=(),
     )
-    config.update(init_from="hf:facebook/dinov2-small", fit_head=True, total_steps=200, eval_every=50)
+    config.update(init_from="hf:facebook/dinov2-small", fit_head=True, total_steps=150)
     config.data.cache_photos = True
     config.augment.antialias_above = 1.0  # As evaluation does, and so as the fitted head saw the images.
     config.objective.class_weights = "balanced"
-    config.optimizer.update(name="adamw", learning_rate=3e-5, layer_decay=0.8, weight_decay=0.05)
+    config.optimizer.update(name="adamw", learning_rate=1e-5, layer_decay=0.8, weight_decay=0.05)
     return config
