@@ -1,5 +1,6 @@
 """The names of the arrays in a tree, such as "backbone/block_0/mlp/out/kernel"."""
 
+import hashlib
 from typing import Any
 
 import jax
@@ -19,3 +20,11 @@ def flatten(tree: Any) -> Tree:
 
 def unflatten(flat: Tree) -> Tree:
     return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def checksum(weights: Tree) -> str:
+    """Checkpoints store it, so it must never change."""
+    digest = hashlib.sha256()
+    for name, array in flatten(weights).items():
+        digest.update(f"{name} {array.shape} {array.dtype}".encode() + array.tobytes())
+    return digest.hexdigest()[:16]

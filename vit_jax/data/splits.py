@@ -245,6 +245,11 @@ def numbered_classes(count: int) -> tuple[str, ...]:
     return tuple(str(index) for index in range(count))
 
 
+def count_labels(labels: np.ndarray, num_classes: int) -> np.ndarray:
+    """How often each class occurs in labels that may be padded with -1."""
+    return np.bincount(labels[labels >= 0], minlength=num_classes)[:num_classes]
+
+
 def pad_labels(lists: Collection[Collection[int]]) -> np.ndarray:
     padded = np.full((len(lists), max([1, *map(len, lists)])), -1, np.int32)
     for row, labels in zip(padded, lists, strict=True):

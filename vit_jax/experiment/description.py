@@ -1,14 +1,13 @@
 """What a run says about itself: at start-up, in its checkpoints and in summary.json."""
 
 import dataclasses
-import hashlib
 import importlib.metadata
 from typing import Any
 
 import jax
 
 import vit_jax
-from vit_jax import data
+from vit_jax import data, trees
 from vit_jax.components import is_external
 from vit_jax.data.sources import audit
 from vit_jax.data.specs import Preprocessing
@@ -16,7 +15,7 @@ from vit_jax.experiment.assembly import Assembly
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.models import ModelSpec, Role, counting
 from vit_jax.runtime.progress import Progress
-from vit_jax.training.state import Tree, flatten
+from vit_jax.training.state import flatten
 
 
 def versions() -> dict[str, str]:
@@ -63,7 +62,9 @@ def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | N
         **weights_and_data(recipe, subject.model, subject.preprocessing, source),
         "inherited": inherited,
         "machine": machine(assembly),
-        "frozen": {"checksum": _fingerprint(frozen)} if (frozen := assembly.learner.frozen_weights) else None,
+        "frozen": {"checksum": trees.checksum(frozen)}
+        if (frozen := assembly.learner.frozen_weights)
+        else None,
         "unused_keys": list(recipe.unused_keys(subject.model)),
     }
 
@@ -71,13 +72,6 @@ def about(assembly: Assembly, source: data.Source, inherited: dict[str, Any] | N
 def model_name(assembly: Assembly) -> str | None:
     family = assembly.subject.model.family
     return family if is_external(family) else assembly.recipe.model_name
-
-
-def _fingerprint(weights: Tree) -> str:
-    digest = hashlib.sha256()
-    for name, array in flatten(weights).items():
-        digest.update(f"{name} {array.shape} {array.dtype}".encode() + array.tobytes())
-    return digest.hexdigest()[:16]
 
 
 def opening(assembly: Assembly, source: data.Source) -> str:

@@ -156,7 +156,7 @@ def _recipe(weights: str, source: str, overrides: Mapping[str, Any]) -> Recipe:
 
 def _unused_keys(recipe: Recipe) -> list[str]:
     shown = ("init_from", "objective.loss")
-    keys = [key for key in resume.flat(recipe.values) if not _is_read(key) and key not in shown]
+    keys = [key for key in resume.flat(recipe.values) if not _is_read(key)]
     return sorted({*keys, *recipe.unused_keys(), "batch_size"} - set(shown))
 
 

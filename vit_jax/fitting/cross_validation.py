@@ -7,8 +7,9 @@ import numpy as np
 from scipy import optimize
 
 from vit_jax import meter
+from vit_jax.data.splits import count_labels
 from vit_jax.fitting.feature_table import FeatureTable
-from vit_jax.fitting.logistic import BalancedLoss, Linear, Scaling, class_counts, many_hot, solve
+from vit_jax.fitting.logistic import BalancedLoss, Linear, Scaling, many_hot, solve
 
 FOLDS = 5
 PENALTIES = (1e5, 1e4, 1e3, 1e2, 1e1, 1.0, 0.1)
@@ -31,7 +32,7 @@ class Choice:
 def strata(labels: np.ndarray, num_classes: int) -> np.ndarray:
     """Each image's rarest label, or -1 if it has none."""
     each = labels.reshape(len(labels), -1)
-    counts = np.append(class_counts(labels, num_classes), len(labels) + 1)
+    counts = np.append(count_labels(labels, num_classes), len(labels) + 1)
     return each[np.arange(len(each)), counts[each].argmin(axis=1)]
 
 

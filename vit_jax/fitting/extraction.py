@@ -65,14 +65,16 @@ class Extractor:
         self.computed = 0  # Images that have gone through the model.
         # A user's backbone can change while its name and weights stay the same.
         settings = model.spec.to_dict(), dtype, platform
-        self._model_key = None if is_external(spec.family) else _checksum(settings, variables)
+        self._model_key = (
+            None if is_external(spec.family) else _file_name(settings, trees.checksum(variables))
+        )
 
     def __call__(self, split: data.Split, what: str = "images") -> FeatureTable:
         split = split.scaled_for(self._preprocessing)
         reading = _CACHE_VERSION, dataclasses.asdict(self._preprocessing), split.store.pixel_range
         table = FeatureTable(split.labels(), self.width)
         with contextlib.ExitStack() as stack:
-            cache = FeatureCache(self._model_key and _checksum((self._model_key, reading), {}))
+            cache = FeatureCache(self._model_key and _file_name(self._model_key, reading))
             stack.callback(cache.close)
             advance = stack.enter_context(meter.counting(split.count, what))
             waiting: list[_Image] = []
@@ -137,8 +139,5 @@ class Extractor:
         return found
 
 
-def _checksum(settings: Any, variables: trees.Tree) -> str:
-    digest = hashlib.sha256(ascii(settings).encode())
-    for name, array in sorted(trees.flatten(variables).items()):
-        digest.update(name.encode() + np.asarray(array).tobytes())
-    return digest.hexdigest()[:20]
+def _file_name(*settings: Any) -> str:
+    return hashlib.sha256(ascii(settings).encode()).hexdigest()[:20]

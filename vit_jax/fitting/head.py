@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax import data, meter
+from vit_jax.data.splits import count_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
 from vit_jax.fitting import cross_validation, logistic
@@ -38,7 +39,7 @@ def check(source: data.Source, sigmoid: bool) -> None:
         raise UserError(
             f"{source.name} has images with several labels, so a fitted head needs objective.loss=sigmoid."
         )
-    counts = logistic.class_counts(source.splits["train"].labels(), source.num_classes)
+    counts = count_labels(source.splits["train"].labels(), source.num_classes)
     if np.count_nonzero(counts) < (1 if source.multi_label else 2):
         raise UserError(
             f"The training images of {source.name} have {np.count_nonzero(counts)} class(es), so there is"

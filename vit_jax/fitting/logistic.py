@@ -12,6 +12,7 @@ import numpy as np
 import threadpoolctl
 from scipy import optimize, special
 
+from vit_jax.data.splits import count_labels
 from vit_jax.fitting.feature_table import Chunk
 
 MOST_ITERATIONS = 500
@@ -54,16 +55,12 @@ def many_hot(labels: np.ndarray, num_classes: int) -> np.ndarray:
     return targets[:, :-1]
 
 
-def class_counts(labels: np.ndarray, num_classes: int) -> np.ndarray:
-    return np.bincount(labels[labels >= 0], minlength=num_classes)
-
-
 class BalancedLoss:
     """Under a softmax, every class weighs the same. Under sigmoids, so do each label's yes and no."""
 
     def __init__(self, labels: np.ndarray, num_classes: int, sigmoid: bool) -> None:
         self.count, self.num_classes, self._sigmoid = len(labels), num_classes, sigmoid
-        counts = class_counts(labels, num_classes)
+        counts = count_labels(labels, num_classes)
         groups = 2 if sigmoid else np.count_nonzero(counts)
         self._yes = (self.count / (groups * np.maximum(counts, 1))).astype(np.float32)
         self._no = (self.count / (2 * np.maximum(self.count - counts, 1))).astype(np.float32)

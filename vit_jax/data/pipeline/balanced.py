@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from vit_jax.data import order
-from vit_jax.data.splits import Split
+from vit_jax.data.splits import Split, count_labels
 from vit_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def _memberships(split: Split) -> tuple[np.ndarray, np.ndarray]:
 def class_counts(split: Split, num_classes: int) -> tuple[int, ...]:
     """How many images have each class. It reads every label, however long that takes."""
     classes, _ = _memberships(split)
-    return tuple(np.bincount(classes[classes >= 0], minlength=num_classes)[:num_classes].tolist())
+    return tuple(count_labels(classes, num_classes).tolist())
 
 
 class BalancedOrder:

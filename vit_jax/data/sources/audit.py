@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.depth import PixelRange
-from vit_jax.data.splits import Source, Split
+from vit_jax.data.splits import Source, Split, count_labels
 from vit_jax.errors import UserError
 
 _WHOLE_RANGES = ((0, 1), (0, 255), (0, 65535))
@@ -27,8 +27,7 @@ def class_counts(source: Source, role: str) -> np.ndarray | None:
             _LABELS[split] = split.labels().reshape(split.count, -1)
         except UserError:  # Whoever needs a damaged file will say so.
             return None
-    labels = _LABELS[split]
-    return np.bincount(labels[labels >= 0], minlength=source.num_classes)[: source.num_classes]
+    return count_labels(_LABELS[split], source.num_classes)
 
 
 def overlaps(source: Source) -> dict[str, int]:
