@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,6 +18,7 @@ from vit_jax.models.execution import Execution
 
 Grid = tuple[int, int]
 ImageShape = tuple[int, int, int]  # Height, width and channels.
+MatrixShape = tuple[int, int]  # Inputs and outputs.
 
 
 class Role(enum.Enum):
@@ -87,6 +89,21 @@ class Backbone(nn.Module):
         return [[name] for name in self.layers_by_depth(image)]
 
     @nn.nowrap
+    def hidden_matrices(
+        self, image: ImageShape, shapes: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, MatrixShape]:
+        """The parameters that map features to features, each with the matrix that it is reshaped to.
+
+        Optimizers such as Muon treat these apart. `shapes` has all its parameters, by names like
+        "block_0/mlp/out/kernel". By default they are the kernels in `layer_groups`, but for the first group
+        that has any, since that reads the pixels.
+        """
+        kernels = [name for name, shape in shapes.items() if name.endswith("kernel") and len(shape) > 1]
+        groups = (tuple(f"{layer}/" for layer in group) for group in self.layer_groups(image))
+        by_depth = [found for group in groups if (found := [k for k in kernels if f"{k}/".startswith(group)])]
+        return {name: _as_matrix(name, shapes[name]) for found in by_depth[1:] for name in found}
+
+    @nn.nowrap
     def feature_grid(self, image: ImageShape) -> Grid | None:
         return _trace(self, image).grid
 
@@ -116,6 +133,13 @@ class Backbone(nn.Module):
     def outline(self) -> str:
         """A few words on its size."""
         return ", ".join(f"{name} {value}" for name, value in vars(self.config).items()) or "no options"
+
+
+def _as_matrix(name: str, shape: tuple[int, ...]) -> MatrixShape:
+    """A kernel's outputs are its last axis, except that Flax's attention splits them into heads."""
+    has_heads = len(shape) == 3 and name.split("/")[-2:-1] in (["query"], ["key"], ["value"])
+    outputs = math.prod(shape[1:]) if has_heads else shape[-1]
+    return math.prod(shape) // outputs, outputs
 
 
 class _Traced(NamedTuple):

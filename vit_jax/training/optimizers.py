@@ -1,7 +1,11 @@
 """Optimizers, over a flat dict of parameters keyed by names like "head/kernel".
 
 An optimizer is a function that takes `learning_rate` and returns an optax transformation. Its other
-parameters are `optimizer.*` keys, but for `mask` or `weight_decay_mask`, which is given `decay_on`.
+parameters are `optimizer.*` keys, but for these, which it is given if it has them:
+
+- `mask` or `weight_decay_mask`: a function of the parameters that says which are in `decay_on`.
+- `hidden_matrices`: the (inputs, outputs) of each trained matrix in the backbone's blocks, by name.
+- `execution`: the run's `Execution`, which has the mesh, the platform and the dtype.
 """
 
 import contextlib
@@ -10,7 +14,7 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import jax
@@ -19,11 +23,15 @@ import optax
 
 from vit_jax.components import Above, Between, Kind, Section, keys, section
 from vit_jax.errors import UserError, in_users_code, unknown
+from vit_jax.models.backbone import MatrixShape
+from vit_jax.models.execution import Execution
+from vit_jax.training import orthogonalising
 
 NotNegative = Annotated[float, Between(0)]
 Decay = Annotated[float, Between(0, 1 - 1e-7)]
 Dtype = Literal["float32", "bfloat16"]
 _MASKS = ("mask", "weight_decay_mask")
+_GIVEN = ("learning_rate", *_MASKS, "hidden_matrices", "execution")
 
 
 def adamw(
@@ -84,6 +92,52 @@ def lars(
     return _chain(learning_rate, decay=_decay(weight_decay, mask), trust=of_matrices, momentum=trace)
 
 
+def muon(
+    learning_rate: optax.Schedule,
+    hidden_matrices: Mapping[str, MatrixShape],
+    execution: Execution,
+    mask: Any = None,
+    weight_decay: NotNegative = 0.0,
+    momentum: Decay = 0.9,
+    beta2: Decay = 0.999,
+    epsilon: NotNegative = 1e-8,
+    momentum_dtype: Dtype = "float32",
+    muon_momentum: Decay = 0.95,
+    newton_schulz_steps: keys.Count = 5,
+) -> optax.GradientTransformation:
+    """Orthogonalised Nesterov momentum for the hidden matrices, and AdamW for the other parameters."""
+
+    def orthogonalise(sums: Any, _: Any) -> dict[str, jax.Array]:
+        means = optax.tree.scale(1 - muon_momentum, sums)
+        found = orthogonalising.orthogonalise(means, hidden_matrices, newton_schulz_steps, execution)
+        # The entries then have a root mean square near 0.2, as AdamW's do, so one rate serves both.
+        return {name: 0.2 * math.sqrt(max(hidden_matrices[name])) * x for name, x in found.items()}
+
+    trace = optax.trace(muon_momentum, nesterov=True, accumulator_dtype=momentum_dtype)
+    return _chain(
+        learning_rate,
+        adam=_only(_adam(momentum, beta2, epsilon, momentum_dtype), hidden_matrices, inside=False),
+        momentum=_only(trace, hidden_matrices),
+        orthogonalise=_only(optax.stateless(orthogonalise), hidden_matrices),
+        decay=_decay(weight_decay, mask),
+    )
+
+
+def _only(
+    stage: optax.GradientTransformation, names: Container[str], inside: bool = True
+) -> optax.GradientTransformation:
+    """Like optax.masked, but the state is the stage's own, with no placeholders for the other parameters."""
+
+    def part(tree: Any) -> dict[str, jax.Array]:
+        return {name: value for name, value in tree.items() if (name in names) == inside}
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        changed, state = stage.update(part(updates), state)
+        return updates | changed, state
+
+    return optax.GradientTransformation(lambda params: stage.init(part(params)), update)
+
+
 def _adam(momentum: float, beta2: float, epsilon: float, dtype: str) -> optax.GradientTransformation:
     if not epsilon:
         raise UserError("optimizer.epsilon=0 divides by zero wherever a gradient is 0; set it above 0.")
@@ -123,9 +177,7 @@ def _config_of(function: Callable[..., Any]) -> type:
     hints = keys.hints_of(function) if inspect.isfunction(function) else {}
     for name, parameter in _parameters(function).items():
         default = dataclasses.MISSING if parameter.default is parameter.empty else parameter.default
-        if name in ("learning_rate", *_MASKS) or not (
-            default is dataclasses.MISSING or keys.is_plain(default)
-        ):
+        if name in _GIVEN or not (default is dataclasses.MISSING or keys.is_plain(default)):
             continue
         hint = hints.get(name, Any)
         if keys.kind_of(hint) is Any:  # A default of 0 may stand for any number.
@@ -134,7 +186,7 @@ def _config_of(function: Callable[..., Any]) -> type:
     return dataclasses.make_dataclass("Config", fields, frozen=True, kw_only=True)
 
 
-OPTIMIZERS = _Functions("optimizer.name", dict(adamw=adamw, sgd=sgd, lamb=lamb, lars=lars))
+OPTIMIZERS = _Functions("optimizer.name", dict(adamw=adamw, sgd=sgd, lamb=lamb, lars=lars, muon=muon))
 
 
 @section(
@@ -165,6 +217,10 @@ class OptimizerSpec(Section):
 
     def peak_rate(self, batch_size: int) -> float:
         return self.learning_rate * (batch_size / self.reference_batch if self.reference_batch else 1)
+
+    def takes(self, parameter: str) -> bool:
+        """Whether the chosen function has this parameter."""
+        return parameter in _parameters(self.chosen()[0].component)
 
     def multipliers(self) -> list[tuple[str, float]]:
         found = []
@@ -210,6 +266,9 @@ def create_optimizer(
     schedule: optax.Schedule,
     decayed: Iterable[str],
     multipliers: Mapping[str, float] | None = None,
+    *,
+    hidden_matrices: Mapping[str, MatrixShape] | None = None,
+    execution: Execution | None = None,
 ) -> optax.GradientTransformation:
     """The chosen optimizer, after clipping and before the multipliers. Neither adds to its state."""
     (name, function, config), decayed, factors = spec.chosen()[0], set(decayed), multipliers or {}
@@ -217,9 +276,11 @@ def create_optimizer(
     def decay_mask(params: Mapping[str, Any]) -> dict[str, bool]:
         return {name: name in decayed for name in params}
 
-    masks = {mask: decay_mask for mask in _MASKS if mask in _parameters(function)}
+    offered: dict[str, Any] = dict.fromkeys(_MASKS, decay_mask)
+    offered |= {"hidden_matrices": hidden_matrices or {}, "execution": execution or Execution()}
+    given = {parameter: value for parameter, value in offered.items() if spec.takes(parameter)}
     with _naming(name):
-        inner = function(learning_rate=schedule, **masks, **vars(config))
+        inner = function(learning_rate=schedule, **given, **vars(config))
     if not isinstance(inner, optax.GradientTransformation):
         raise UserError(f"optimizer.name={name} must return an optax transformation, not {inner!r}.")
     clip = optax.clip_by_global_norm(spec.clip_norm) if spec.clip_norm else optax.identity()

@@ -1,6 +1,9 @@
 """The one train step, and the state that it starts from."""
 
+import dataclasses
 import functools
+import logging
+import math
 from typing import Any
 
 import flax.errors
@@ -11,10 +14,13 @@ import optax
 from jax.sharding import Mesh
 
 from vit_jax.errors import UserError
+from vit_jax.models.backbone import MatrixShape
 from vit_jax.objectives import Objective, Outcome, frozen_norms, microbatches
 from vit_jax.runtime import hardware
 from vit_jax.training import averaging, layer_decay, optimizers, sharding
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
+
+log = logging.getLogger(__name__)
 
 _INIT_STREAM = 2**32 - 1  # No step has this number.
 
@@ -55,8 +61,33 @@ class Learner:
         if decay := optimizer.layer_decay:
             by_depth = layer_decay.multipliers(decay, self._backbone, objective.task.image_shape, names)
             multipliers = {name: factor * by_depth[name] for name, factor in multipliers.items()}
-        self._optimizer = optimizers.create_optimizer(optimizer, schedule, decayed, multipliers)
+        self._optimizer = optimizers.create_optimizer(
+            optimizer,
+            schedule,
+            decayed,
+            multipliers,
+            hidden_matrices=self._hidden_matrices() if optimizer.takes("hidden_matrices") else {},
+            execution=dataclasses.replace(objective.task.execution, mesh=mesh),
+        )
         self.tensor_axes = self._backbone.tensor_axes
+
+    def _hidden_matrices(self) -> dict[str, MatrixShape]:
+        """Those that are trained, under their full names."""
+        params, owner = self.abstract_variables["params"], type(self._backbone).__name__
+        shapes = {name: value.shape for name, value in flatten(params.get("backbone", {})).items()}
+        declared = self._backbone.hidden_matrices(self.objective.task.image_shape, shapes)
+        for name, shape in declared.items():
+            if name not in shapes or len(shape) != 2 or math.prod(shape) != math.prod(shapes[name]):
+                found = f"has the shape {shapes[name]}" if name in shapes else "is not one of its parameters"
+                raise UserError(
+                    f"{owner}.hidden_matrices gives {shape} as the two sides of {name}, which {found}."
+                )
+        named = {f"backbone/{name}": shape for name, shape in declared.items()}
+        trained = {name: shape for name, shape in named.items() if name not in self.frozen}
+        if not trained:
+            why = "all of them are frozen" if named else f"{owner}.hidden_matrices names none"
+            log.warning(f"optimizer.name={self._spec.name} has no hidden matrix to train: {why}.")
+        return trained
 
     @property
     def rate_factors(self) -> dict[str, float]:
