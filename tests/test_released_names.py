@@ -51,3 +51,12 @@ def test_an_old_name_works_as_an_attribute_and_as_a_program():
     )
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert printed.startswith("vit_jax.data.sources.folders\nusage: python -m vit_jax.data.fashion_mnist")
+
+
+def test_an_old_name_run_as_a_program_has_the_arguments_that_tensorflow_reads_on_import():
+    program = (
+        "import argparse, runpy, sys, vit_jax;"
+        "argparse.ArgumentParser.parse_args = lambda *_: sys.exit(not isinstance(sys.argv[0], str));"
+        "runpy.run_module('vit_jax.data.fashion_mnist', run_name='__main__', alter_sys=True)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

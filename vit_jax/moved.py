@@ -47,7 +47,10 @@ ALIASES = {f"vit_jax.{old}": f"vit_jax.{new}" for old, new in _RENAMED.items()} 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in ALIASES else None
+        if name not in ALIASES:
+            return None
+        # `python -m` puts the origin in sys.argv[0], where TensorFlow expects a string.
+        return importlib.machinery.ModuleSpec(name, self, origin=name)
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever is under its name in sys.modules once this has run.
