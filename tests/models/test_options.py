@@ -23,10 +23,10 @@ def linear(x, p):
     return x @ p["kernel"] + p.get("bias", 0)
 
 
-def turned(x, scale):
+def turned(x, scale, cells):
     """[tokens, 8] queries or keys of one head, whose last tokens are the patches."""
     x = x.copy()
-    for token, (r, c) in zip(x[-len(CELLS) :], CELLS, strict=True):
+    for token, (r, c) in zip(x[-len(cells) :], cells, strict=True):
         places = 2 * (r + 0.5) / ROWS - 1, 2 * (c + 0.5) / COLUMNS - 1
         angles = [2 * math.pi * scale * at / 100 ** (4 * k / 8) for at in places for k in range(2)]
         for j, angle in enumerate(angles):
@@ -35,12 +35,12 @@ def turned(x, scale):
     return x
 
 
-def attention(queries, x, p, scale=None):
+def attention(queries, x, p, scale=None, cells=CELLS):
     heads = []
     for head in (slice(0, 8), slice(8, 16)):
         q, k, v = (linear(y, p[name])[:, head] for y, name in [(queries, "query"), (x, "key"), (x, "value")])
         if scale:
-            q, k = turned(q, scale), turned(k, scale)
+            q, k = turned(q, scale, cells), turned(k, scale, cells)
         heads.append(scipy.special.softmax(q @ k.T / math.sqrt(8), axis=-1) @ v)
     return linear(np.concatenate(heads, axis=-1), p["out"])
 
@@ -76,12 +76,13 @@ def table(spec, p):
     return cells.reshape(-1, 16)
 
 
-def reference(spec, p, image, scale=1.0):
+def reference(spec, p, image, scale=1.0, kept=range(ROWS * COLUMNS)):
     embed, places = p["patch_embedding"], p.get("position", {})
     patches = [image[4 * r : 4 * r + 4, 4 * c : 4 * c + 4].astype(float) for r, c in CELLS]
     x = np.array([np.tensordot(patch, embed["kernel"], 3) + embed.get("bias", 0) for patch in patches])
     if spec.position != "rotary":
         x += table(spec, places)
+    x, cells = x[list(kept)], [CELLS[index] for index in kept]
     tokens = [p[name] + places.get(name, 0) for name in ("class_token", "distillation_token") if name in p]
     x = np.array([*tokens, *p.get("registers", []), *x])
     if spec.pre_norm:
@@ -90,11 +91,12 @@ def reference(spec, p, image, scale=1.0):
         block = p[f"block_{i}"]
         gains = [block[name]["gain"] if spec.layer_scale else 1 for name in ("attention_scale", "mlp_scale")]
         normed = norm(x, block["attention_norm"])
-        x = x + gains[0] * attention(normed, normed, block["attention"], spec.position == "rotary" and scale)
+        turn = spec.position == "rotary" and scale
+        x = x + gains[0] * attention(normed, normed, block["attention"], turn, cells)
         x = x + gains[1] * mlp(norm(x, block["mlp_norm"]), block["mlp"], spec.gelu)
     if spec.final_norm == "before_pool":
         x = norm(x, p["final_norm"])
-    patches = x[-len(CELLS) :]
+    patches = x[-len(cells) :]
     if spec.pool == "attention":
         pool = p["attention_pool"]
         (y,) = attention(pool["probe"][None], patches, pool["attention"])

@@ -52,6 +52,7 @@ def test_jax_does_refuse_the_odd_length_itself(a100):
 
 FAMILIES = {
     "vit": ({}, {18}),
+    "patch_dropout": ({"model.patch_dropout": 0.5}, {10}),
     "mean_pooled": ({"model.pool": "mean"}, {16}),
     "hybrid": ({"model.name": "R+Ti/16", "image_size": 64, "model.groups": 1}, {6}),
     "axial_vit": ({"model.name": "Axial-Ti/4", "image_size": (12, 16)}, {4}),

@@ -40,6 +40,10 @@ class AxialViT(ViT):
             if self.position == "rotary":
                 raise UserError("An axial ViT has no rotary positions; use model.position=relative.")
 
+        @property
+        def needs_every_patch(self) -> str:
+            return "An axial ViT"
+
     block = AxialBlock
 
     @nn.nowrap

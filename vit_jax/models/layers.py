@@ -20,7 +20,7 @@ def fold(keys: Keys, site: int | jax.Array) -> Keys:
 
 def training_keys(spec: ViTConfig, train: bool, keys: Keys) -> Keys:
     """The keys if anything random is to be done, and otherwise None, which turns it all off."""
-    drops = spec.dropout or spec.attention_dropout or spec.drop_path
+    drops = spec.dropout or spec.attention_dropout or spec.drop_path or spec.patch_dropout
     if not (train and (drops or (spec.position == "rotary" and spec.rotary_rescale > 1))):
         return None
     if keys is None:
@@ -57,6 +57,20 @@ def drop_path(branch: jax.Array, rate: float | jax.Array, keys: Keys) -> jax.Arr
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate))(keys)
     scale = (keep / (1 - rate)).astype(branch.dtype)
     return branch * scale.reshape(-1, *[1] * (branch.ndim - 1))
+
+
+def draw_patches(keys: Keys, patches: int, count: int) -> jax.Array:
+    """[batch, count] indices of different patches, drawn uniformly with each example's own key."""
+    return jax.vmap(lambda key: jnp.argsort(jax.random.bits(key, (patches,)))[:count])(keys)
+
+
+def select_patches(tokens: jax.Array, kept: jax.Array, patches: int) -> jax.Array:
+    """Of [batch or 1, tokens, width], which end with `patches` patches: the other tokens, then those kept."""
+    others = tokens.shape[1] - patches
+    rows = jnp.concatenate([jnp.tile(jnp.arange(others), (len(kept), 1)), others + kept], axis=1)
+    # A matmul, since a gather's gradient is a scatter, which is slow on a TPU.
+    choice = jax.nn.one_hot(rows, tokens.shape[1], dtype=tokens.dtype)
+    return jnp.matmul(choice, tokens, precision="highest" if tokens.dtype == jnp.float32 else None)
 
 
 def layer_norm(spec: ViTConfig, dtype: str, name: str) -> nn.Module:

@@ -44,7 +44,8 @@ class ModelSpec(Section):
         super().__post_init__()
         if self.family in FAMILIES and any(getattr(self, k) for k in self.keys_of(Role.RUN, used=False)):
             raise UserError(
-                "ResNets have no dropout or stochastic depth; set model.dropout and drop_path to 0."
+                "ResNets have no dropout or stochastic depth; set model.dropout, drop_path and patch_dropout"
+                " to 0."
             )
 
     if not TYPE_CHECKING:

@@ -43,6 +43,8 @@ class ViT(Backbone):
         edit_patches: Edit | None = None,
     ) -> Features:
         """See `Backbone`. `edit_patches` may change the [batch, patches, width] embeddings."""
+        if grid and train and self.config.patch_dropout:
+            raise UserError("This objective reads every patch's output; set model.patch_dropout=0.")
         z, shape = self.embed(images, edit_patches)
         z = self.encode_tokens(z, shape, train=train, keys=keys, every_token=grid)
         pooled, z = self.pool(z)
@@ -74,15 +76,27 @@ class ViT(Backbone):
         train: bool = False,
         keys: jax.Array | None = None,
         every_token: bool = True,
+        kept: jax.Array | None = None,
     ) -> jax.Array:
         """Eqs. 2 and 3, in each block: z' = MSA(LN(z)) + z, and then z = MLP(LN(z')) + z'.
 
-        With a position table at the stem, `z` may be any of `embed`'s patches, after its other tokens.
+        `kept` is [batch, count] indices of the only patches to encode. If it is None, patch dropout draws.
+        With a position table at the stem, `z` may also be any of `embed`'s patches, after its other tokens.
         """
         config = self.config
         if not (self.is_users and train and keys is not None):
             keys = layers.training_keys(config, train, keys)
         positions = self._shared_positions(z, shape, layers.fold(keys, config.depth + 1))
+        patches = min(math.prod(shape), z.shape[1] - config.prefix_tokens)
+        if kept is None and config.patch_dropout and keys is not None:
+            draws = layers.fold(keys, config.depth + 2)
+            kept = layers.draw_patches(draws, patches, config.kept_patches(patches))
+        if kept is not None:
+            if obstacle := config.needs_every_patch:
+                raise UserError(f"{obstacle} needs every patch in its place, so it cannot encode a subset.")
+            z = layers.select_patches(z, kept, patches)
+            if positions is not None:
+                positions = jnp.stack([layers.select_patches(part, kept, patches) for part in positions])
         z = self.execution.shard_batch(layers.dropout(z, config.dropout, layers.fold(keys, config.depth)))
         if config.pre_norm:
             z = layers.layer_norm(config, self.execution.dtype, "pre_norm")(z)
@@ -126,7 +140,10 @@ class ViT(Backbone):
         if config.position != "rotary":
             return None
         if z.shape[1] != (count := config.prefix_tokens + math.prod(shape)):
-            raise UserError(f"model.position=rotary needs all {count} tokens in order, but got {z.shape[1]}.")
+            raise UserError(
+                f"model.position=rotary needs all {count} tokens in order, but got {z.shape[1]}. To encode"
+                " some of the patches, pass their indices as `kept`."
+            )
         return rotary.rotations(config, shape, keys)
 
     @nn.nowrap
@@ -197,9 +214,11 @@ class ViT(Backbone):
 
     @nn.nowrap
     def attention_shapes(self, image_size: tuple[int, int]) -> list[Any]:
-        config = self.config
-        tokens = math.prod(config.grid(image_size)) + config.prefix_tokens
-        return [Sequences(tokens, config.num_heads, config.width // config.num_heads)]
+        config, patches = self.config, math.prod(self.config.grid(image_size))
+        return [
+            Sequences(count + config.prefix_tokens, config.num_heads, config.width // config.num_heads)
+            for count in dict.fromkeys((patches, config.kept_patches(patches)))
+        ]
 
     @nn.nowrap
     def abridged(self) -> tuple[dict[str, Any], dict[str, int]]:

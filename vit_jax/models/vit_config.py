@@ -1,6 +1,7 @@
 """The keys of a ViT."""
 
 import dataclasses
+import math
 from typing import Annotated, ClassVar, Literal
 
 from vit_jax.components import Above, Between, Count
@@ -43,6 +44,7 @@ class ViTConfig(GroupNormConfig):
     dropout: DropRate = 0.0
     attention_dropout: DropRate = 0.0
     drop_path: DropRate = 0.0  # The last block's rate; it rises linearly from 0.
+    patch_dropout: DropRate = 0.0  # The share of each image's patches that training leaves out.
 
     # The tokens.
     patch_bias: Switch = True
@@ -78,6 +80,8 @@ class ViTConfig(GroupNormConfig):
         if self.pool == "token_and_distillation" and not self.distillation_token:
             raise UserError("model.pool=token_and_distillation needs model.distillation_token=True.")
         self._check_positions()
+        if self.patch_dropout and (obstacle := self.needs_every_patch):
+            raise UserError(f"{obstacle} needs every patch in its place; set model.patch_dropout=0.")
 
     def _check_positions(self) -> None:
         if self.position_at != "stem" and self.position not in LEARNED_POSITIONS:
@@ -107,6 +111,17 @@ class ViTConfig(GroupNormConfig):
     @property
     def has_position_table(self) -> bool:
         return self.position in (*LEARNED_POSITIONS, *FIXED_POSITIONS)
+
+    @property
+    def needs_every_patch(self) -> str | None:
+        """The setting, if any, that keeps the blocks from running on some of the patches."""
+        if self.position_at != "stem":
+            return f"model.position_at={self.position_at}"
+        return "model.position=relative" if self.position == "relative" else None
+
+    def kept_patches(self, patches: int) -> int:
+        """How many of an image's patches training sees."""
+        return max(1, math.floor(round(patches * (1 - self.patch_dropout), 6)))
 
     @property
     def pooled_width(self) -> int:
