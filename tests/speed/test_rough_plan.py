@@ -91,6 +91,20 @@ def test_it_stands_in_for_the_compiler_and_says_so(plan, capsys):
         assert cli.main(["plan", *SMALL, flag]) == 2 and words in capsys.readouterr().err
 
 
+def test_muons_share_of_a_step_falls_as_the_slice_grows(plan):
+    def extra_seconds(chips):
+        flags = ("--config.model.width=768", f"--tpu=v5e-{chips}", f"--config.batch_size={8 * chips}")
+        muon, adamw = (plan(*flags, f"--config.optimizer.name={name}") for name in ("muon", "adamw"))
+        assert muon["hbm_breakdown"]["optimizer"] < 0.6 * adamw["hbm_breakdown"]["optimizer"]
+        gathered = (8 * 768 * 768 + 4 * 768 * 3072) * 2 * (chips - 1) / chips
+        assert muon["collective_bytes"].get("all-gather", 0) == pytest.approx(gathered)
+        return 8 * chips * (1 / muon["images_per_second"] - 1 / adamw["images_per_second"])
+
+    assert 0 < extra_seconds(4) < 0.6 * extra_seconds(1)
+    split = plan("--config.optimizer.name=muon", "--config.mesh.fsdp=2", "--config.mesh.shard_optimizer=True")
+    assert "all-to-all" in split["collective_bytes"]
+
+
 def test_the_suggested_flags_fit(plan):
     report = plan("--config.batch_size=262144")
     assert not report["fits"] and report["hbm_bytes"] > report["hbm_capacity_bytes"] and not report["hours"]

@@ -1,6 +1,7 @@
 """An estimate with no compiler: counted work, at rates that were fitted to the compiler's estimates."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from vit_jax.planning.cost import Charge, Cost
 from vit_jax.planning.estimate import Estimate
 from vit_jax.planning.memory import Memory
 from vit_jax.planning.slices import Slice
-from vit_jax.training import sharding
+from vit_jax.training import orthogonalising, sharding
 from vit_jax.training.step import Learner
 
 # A step's cycles for each cycle that its work would take at the chip's peak. Different kinds overlap, and
@@ -60,10 +61,35 @@ def estimate_step(learner: Learner, spec: sharding.MeshSpec, target: Slice) -> E
     ] * task.microbatches
     if spec.shard_optimizer:
         part = trained / narrowing / sharding.batch_shards(mesh)
+        if learner.newton_schulz_steps:  # Those updates come back whole.
+            part *= 1 - 4 * sum(map(math.prod, learner.hidden_matrices.values())) / _bytes(gradients)
         transfers.append(collectives.ring("all-gather", part, mesh.shape["data"], target))
     images = rows * (learner.objective.forward_passes + len(learner.objective.views))
     transfers += _between_halves(task.model, task.preprocessing.size, images * narrowing, mesh, target)
+    if learner.newton_schulz_steps:
+        transfers += _add_orthogonalising(counted.work["xla"], learner, mesh, target, spec.shard_optimizer)
     return _estimate(counted, transfers, inputs, mesh, target, learner.batch_size)
+
+
+def _add_orthogonalising(
+    total: work.Work, learner: Learner, mesh: Any, target: Slice, is_scattered: bool
+) -> list[collectives.Transfer]:
+    """Adds one device's share of Muon's iteration to `total`, and gives what is sent for it."""
+    dtype, transfers = orthogonalising.working_dtype(learner.objective.task.execution), []
+    iterate = functools.partial(orthogonalising.newton_schulz, steps=learner.newton_schulz_steps)
+    pieces = mesh.size // mesh.shape["data"]
+    for shape, names in orthogonalising.stacks(learner.hidden_matrices).items():
+        share = orthogonalising.share_of(len(names), mesh)
+        held = jax.ShapeDtypeStruct((share.matrices, *shape), dtype)
+        done = work.count(jax.make_jaxpr(iterate)(held).jaxpr, target.tpu.matrix_unit).work["xla"]
+        for kind, amount in vars(done).items():  # `_estimate` divides all work among the tensor axis.
+            setattr(total, kind, getattr(total, kind) + mesh.shape["tensor"] * amount)
+        transfers += 2 * [collectives.ring("all-to-all", _bytes(held), pieces, target)]
+        transfers.append(collectives.ring("all-gather", _bytes(held), share.ways, target))
+        if is_scattered:  # The momentum is gathered first.
+            part = _bytes(held) / share.matrices * len(names) / mesh.size
+            transfers.append(collectives.ring("all-gather", part, mesh.shape["data"], target))
+    return transfers
 
 
 def estimate_forward(

@@ -61,12 +61,13 @@ class Learner:
         if decay := optimizer.layer_decay:
             by_depth = layer_decay.multipliers(decay, self._backbone, objective.task.image_shape, names)
             multipliers = {name: factor * by_depth[name] for name, factor in multipliers.items()}
+        self.hidden_matrices = self._hidden_matrices() if optimizer.takes("hidden_matrices") else {}
         self._optimizer = optimizers.create_optimizer(
             optimizer,
             schedule,
             decayed,
             multipliers,
-            hidden_matrices=self._hidden_matrices() if optimizer.takes("hidden_matrices") else {},
+            hidden_matrices=self.hidden_matrices,
             execution=dataclasses.replace(objective.task.execution, mesh=mesh),
         )
         self.tensor_axes = self._backbone.tensor_axes
@@ -88,6 +89,11 @@ class Learner:
             why = "all of them are frozen" if named else f"{owner}.hidden_matrices names none"
             log.warning(f"optimizer.name={self._spec.name} has no hidden matrix to train: {why}.")
         return trained
+
+    @property
+    def newton_schulz_steps(self) -> int:
+        """How many of them each hidden matrix costs in a step."""
+        return self._spec.newton_schulz_steps if self._spec.takes("newton_schulz_steps") else 0
 
     @property
     def rate_factors(self) -> dict[str, float]:
