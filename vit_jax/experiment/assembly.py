@@ -13,7 +13,7 @@ from vit_jax.errors import UserError
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Task, objective_class
-from vit_jax.runtime import hardware
+from vit_jax.runtime import hardware, hosts
 from vit_jax.runtime.saving import checkpoint_reader
 from vit_jax.training import kernel_choice, schedules, sharding
 from vit_jax.training.state import flatten
@@ -64,7 +64,9 @@ def resolve_execution(
     recipe: Recipe, model: ModelSpec, mesh: Mesh, *, verify: bool, device: Any = None
 ) -> Execution:
     spec, device = recipe.execution, device or mesh.devices.flat[0]
-    dtype = hardware.default_dtype(device) if spec.dtype == "auto" else spec.dtype
+    dtype = hardware.choose_dtype(spec.dtype, device)
+    if verify and spec.dtype == "fastest" and len(set(hosts.gather(dtype))) > 1:  # Their processors differ.
+        dtype = "float32"
     execution = Execution(dtype=dtype, remat=spec.remat, scan=spec.scan, mesh=mesh)
     attention = kernel_choice.choose_attention(
         spec.attention, model, recipe.image_size, execution, verify=verify, device=device

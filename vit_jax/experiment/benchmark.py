@@ -121,7 +121,7 @@ def _steps(chosen: Assembly, seconds: float) -> dict[str, Any]:
     if not (sound := [path for path in paths if "error" not in path]):
         raise RunFailed("\n".join(f"With {path['attention']} attention: {path['error']}" for path in paths))
     best = max(sound, key=lambda path: path["images_per_second"])
-    settings = {"execution.attention": best["attention"], "execution.dtype": execution.dtype}
+    settings = {"execution.attention": best["attention"], "execution.dtype": execution.precision}
     return {
         "basis": "measured",
         "model": description.model_name(chosen) or recipe.init_from,

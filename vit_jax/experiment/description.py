@@ -36,7 +36,8 @@ def machine(assembly: Assembly) -> dict[str, Any]:
         "hosts": jax.process_count(),
         "mesh": "x".join(map(str, mesh.devices.shape)),
         "microbatches": assembly.learner.objective.task.microbatches,
-        **{name: getattr(execution, name) for name in ("dtype", "attention", "remat", "scan")},
+        "dtype": execution.precision,
+        **{name: getattr(execution, name) for name in ("attention", "remat", "scan")},
         **versions(),
     }
 
@@ -92,7 +93,7 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         "data": of_data(source, subject.preprocessing),
         "devices": f"{learner.mesh.size} x {machine(assembly)['device']} on {jax.process_count()} host(s);"
         f" mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
-        f" {execution.dtype}, {execution.attention} attention",
+        f" {execution.precision}, {execution.attention} attention",
         "steps": f"{assembly.total_steps:,} of {recipe.batch_size:,} images"
         + (f" in {microbatches} microbatches" if microbatches > 1 else "")
         + f" ({assembly.total_steps * recipe.batch_size / source.splits['train'].count:.3g} epochs),"

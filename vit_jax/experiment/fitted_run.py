@@ -77,8 +77,7 @@ def fit(
         # With the data's channels, so that weights for other channels are refused as in training.
         with_channels = dataclasses.replace(loaded.preprocessing, channels=preprocessing.channels)
         module, variables = Model(dataclasses.replace(loaded, preprocessing=with_channels)).trainable(0, size)
-        dtype = recipe.execution.dtype
-        dtype = hardware.default_dtype(jax.devices()[0]) if dtype == "auto" else dtype
+        dtype = hardware.choose_dtype(recipe.execution.dtype, jax.devices()[0])
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
         extractor = Extractor(module.spec, variables, preprocessing, dtype, batch_size)
@@ -126,7 +125,7 @@ def first_head(
     def fit_here() -> Any:
         head.check(source, sigmoid := recipe.objective.loss == "sigmoid")
         log.info("Fitting the first head to the frozen features...")
-        extractor = Extractor(subject.model, variables, subject.preprocessing, assembly.execution.dtype)
+        extractor = Extractor(subject.model, variables, subject.preprocessing, assembly.execution.precision)
         fitted = head.fit(extractor, source, sigmoid, recipe.seed)
         log.info(head.describe(fitted.record))
         return [part.tolist() for part in fitted.head], json.loads(json.dumps(fitted.record))

@@ -35,17 +35,18 @@ def attend(
     num_heads: int,
     bias: jax.Array | None = None,
     on_weights: Callable[[jax.Array], jax.Array] | None = None,
+    product: Callable[[jax.Array, jax.Array], jax.Array] = jnp.matmul,
 ) -> jax.Array:
     """The plain path: softmax((q k' + bias) / sqrt(dim)) v for each head, on [batch, tokens, heads * dim]."""
     shape = q.shape
     q, k, v = (x.reshape(*x.shape[:2], num_heads, -1).swapaxes(1, 2) for x in (q, k, v))
-    logits = (q @ k.mT).astype(jnp.float32)
+    logits = product(q, k.mT).astype(jnp.float32)
     if bias is not None:
         logits += bias
     weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5)
     if on_weights:
         weights = on_weights(weights)
-    return (weights.astype(v.dtype) @ v).swapaxes(1, 2).reshape(shape)
+    return product(weights.astype(v.dtype), v).swapaxes(1, 2).reshape(shape)
 
 
 def attend_from_one(
@@ -121,7 +122,7 @@ class SelfAttention(nn.Module):
             else:
                 q, k, v = (projected + bias for projected, bias in zip(inputs, biases, strict=True))
                 offsets = None if relative is None else self._relative_bias(q, relative)
-                y = attend(q, k, v, spec.num_heads, offsets, on_weights)
+                y = attend(q, k, v, spec.num_heads, offsets, on_weights, execution.product)
         y = layers.dense(spec.width, execution, "out")(y)
         return y.reshape(*leading, *y.shape[1:])
 

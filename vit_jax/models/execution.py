@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -20,21 +21,35 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 ATTENTION_PATHS = ("plain", "pallas", "cudnn")
+PRECISIONS = ("float32", "bfloat16", "bfloat16_matmul")
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    dtype: str = "float32"  # Of activations and matmuls. Parameters are always float32.
+    """`dtype` may be given as "bfloat16_matmul". It then reads "float32", and `rounds_operands` is set."""
+
+    dtype: str = (
+        "float32"  # Of activations, and so fit to give to a Flax layer. Parameters are always float32.
+    )
     remat: str = "none"
     scan: bool = False  # Compile one block and loop over it.
     attention: str = "plain"
     mesh: Mesh | None = None
     traced_for: str | None = None  # The platform, when a step is only traced and the mesh stands in for it.
+    rounds_operands: bool = False  # Whether `matmul` multiplies float32 arrays in bfloat16.
 
     def __post_init__(self) -> None:
-        check_choice("execution.dtype", self.dtype, ("float32", "bfloat16"))
+        check_choice("execution.dtype", self.dtype, PRECISIONS)
+        rounds = self.dtype == "bfloat16_matmul" or (self.rounds_operands and self.dtype == "float32")
+        object.__setattr__(self, "rounds_operands", rounds)
+        object.__setattr__(self, "dtype", "float32" if rounds else self.dtype)
         check_choice("execution.remat", self.remat, REMAT_POLICIES)
         check_choice("execution.attention", self.attention, ATTENTION_PATHS)
+
+    @property
+    def precision(self) -> str:
+        """The value of the key `execution.dtype` that gives this."""
+        return "bfloat16_matmul" if self.rounds_operands else self.dtype
 
     @property
     def platform(self) -> str:
@@ -65,10 +80,44 @@ class Execution:
         return x
 
     def matmul(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        """x @ kernel"""
+        """x @ kernel, where the kernel is one matrix."""
+        if self.rounds_operands:
+            return self.product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
         if self.platform != "cpu":
             return x @ kernel
         # Given a plain matrix, the CPU's matmul reads it transposed for the kernel's gradient. If XLA can see
         # the reshape, it makes a transposed copy, and recomputes whatever feeds it with strided reads.
         rows = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]) @ kernel)
         return rows.reshape(*x.shape[:-1], -1)
+
+    def product(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """a @ b, for two matrices or two stacks of as many."""
+        if not self.rounds_operands:
+            return a @ b
+        return _rounded_product(a.astype(jnp.float32), b.astype(jnp.float32))
+
+
+@jax.custom_vjp
+def _rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a @ b from operands rounded to bfloat16, summed in float32. Both gradients are computed likewise.
+
+    JAX's own rule would multiply in float32 on the way back, and then round the gradients.
+    """
+    return _round_and_multiply(a, b)[0]
+
+
+def _round_and_multiply(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return _multiply(a, b), (a, b)
+
+
+def _gradients(operands: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (a, b), slope = operands, slope.astype(jnp.bfloat16)
+    return _multiply(slope, b.mT), _multiply(jax.lax.optimization_barrier(a.mT), slope)
+
+
+def _multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision="default", preferred_element_type=jnp.float32)
+
+
+_rounded_product.defvjp(_round_and_multiply, _gradients)

@@ -158,7 +158,8 @@ class PatchEmbedding(nn.Module):
         kernel = self.param("kernel", init, (size, size, images.shape[-1], width))
         bias = _bias(self, width, self.spec.patch_bias)
         patches = cut_patches(images.astype(dtype), size)
-        return patches @ kernel.reshape(-1, width).astype(dtype) + bias.astype(dtype)
+        multiply = self.execution.matmul if self.execution.rounds_operands else jnp.matmul
+        return multiply(patches, kernel.reshape(-1, width).astype(dtype)) + bias.astype(dtype)
 
 
 def cut_patches(images: jax.Array, size: int) -> jax.Array:

@@ -1,9 +1,17 @@
 """Vendors' published figures for accelerators, and the precision that suits each."""
 
+import ctypes
 import dataclasses
+import platform
+import sys
 from typing import Any
 
+from vit_jax.errors import check_choice
+from vit_jax.models.execution import PRECISIONS
+
 GIB = 2**30
+DTYPES = ("auto", "fastest", *PRECISIONS)  # What a user may ask for.
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14  # From Linux's headers for arm64.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,3 +102,27 @@ def default_dtype(device: Any) -> str:
     is_recent_amd = str(getattr(device, "compute_capability", "")).startswith(("gfx90a", "gfx94", "gfx95"))
     native = device.platform == "tpu" or is_ampere_or_later(device) or is_recent_amd
     return "bfloat16" if native else "float32"
+
+
+def choose_dtype(requested: str, device: Any) -> str:
+    """The precision that one of `DTYPES` stands for on this device."""
+    check_choice("execution.dtype", requested, DTYPES)
+    if requested == "fastest" and device.platform == "cpu" and cpu_multiplies_bfloat16():
+        return "bfloat16_matmul"
+    return requested if requested in PRECISIONS else default_dtype(device)
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether this processor has AVX512-BF16, as all with AMX do, or Arm's BF16 under Linux."""
+    if (sys.platform, platform.machine()) == ("linux", "aarch64"):  # NumPy does not look for Arm's.
+        return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP2) & _HWCAP2_BF16)
+    # Older NumPy names the instructions only as a part of Sapphire Rapids' set.
+    return any(_cpu_features().get(name) for name in ("AVX512BF16", "AVX512_SPR"))
+
+
+def _cpu_features() -> dict[str, bool]:
+    try:
+        from numpy._core._multiarray_umath import __cpu_features__
+    except ImportError:  # The name is private, and float32 is always sound.
+        return {}
+    return __cpu_features__

@@ -5,6 +5,7 @@ import dataclasses
 from vit_jax.errors import check_choice, check_range
 from vit_jax.evaluation.built_in import EvaluatorsSpec as EvaluatorsSpec
 from vit_jax.models.execution import ATTENTION_PATHS, REMAT_POLICIES
+from vit_jax.runtime import hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +23,13 @@ class About:
 class ExecutionSpec:
     """The `execution.*` keys."""
 
-    dtype: str = "auto"  # bfloat16 where the device has it.
+    dtype: str = "auto"  # bfloat16 where an accelerator has it. "fastest" also uses a CPU's.
     remat: str = "none"
     scan: bool = False
     attention: str = "auto"
 
     def __post_init__(self) -> None:
-        check_choice("execution.dtype", self.dtype, ("auto", "float32", "bfloat16"))
+        check_choice("execution.dtype", self.dtype, hardware.DTYPES)
         check_choice("execution.remat", self.remat, REMAT_POLICIES)
         check_choice("execution.attention", self.attention, ("auto", *ATTENTION_PATHS))
 
