@@ -1,22 +1,24 @@
 """Builds the train step from a recipe. Training, planning and checking all use this one path."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from vit_jax import configs
+from vit_jax.components import is_external
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
+from vit_jax.experiment import phasing
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Task, objective_class
 from vit_jax.runtime import hardware, hosts
 from vit_jax.runtime.saving import checkpoint_reader
-from vit_jax.training import kernel_choice, schedules, sharding
-from vit_jax.training.state import flatten
+from vit_jax.training import kernel_choice, phases, schedules, sharding
+from vit_jax.training.phases import Phase, compiling
 from vit_jax.training.step import Learner
 
 
@@ -36,7 +38,7 @@ class Subject:
 class Assembly:
     recipe: Recipe
     subject: Subject
-    learner: Learner
+    learner: Learner  # With the config's own values, which evaluation always has.
     total_steps: int
     warmup_steps: int
 
@@ -52,12 +54,12 @@ class Assembly:
 
     @property
     def flops_per_image(self) -> float:
-        """The model's own work in training, as the papers count it: recomputation earns no credit."""
-        learner, objective = self.learner, self.learner.objective
-        names = flatten(learner.abstract_variables["params"])
-        learns = any(name.startswith("backbone/") and name not in learner.frozen for name in names)
-        backward_passes = len(objective.views) if learns else 0  # Each costs two forward ones.
-        return 2.0 * self.macs * (objective.forward_passes + 2 * backward_passes)
+        """Of a training step of `learner`. A run with phases has a figure for each."""
+        return phasing.flops_per_image(self.learner, self.subject.preprocessing)
+
+    def phases(self, *, verify: bool = False, device: Any = None, plain: Collection[str] = ()) -> list[Phase]:
+        """The whole run, as one phase or more. See `phasing.phases_of`."""
+        return phasing.phases_of(self.recipe, self.learner, verify=verify, device=device, plain=plain)
 
 
 def resolve_execution(
@@ -122,6 +124,17 @@ def stand_in_step(config: Any, device: Any) -> Assembly:
     return _without_data(recipe, _model(recipe), _one_cpu(), device)
 
 
+def training_flops(config: Any) -> float:
+    """Of the whole run, over all its phases. The data is taken to be as in `abstract_step`."""
+    recipe = _plain(read_recipe(config))
+    assembly = _without_data(recipe, _model(recipe), _one_cpu())
+    return phases.flops_until(assembly.phases(), assembly.total_steps)
+
+
+def _plain(recipe: Recipe) -> Recipe:
+    return dataclasses.replace(recipe, execution=dataclasses.replace(recipe.execution, attention="plain"))
+
+
 def _model(recipe: Recipe) -> ModelSpec:
     heads = recipe.model_changes.get("num_heads")
     pretrained = (
@@ -155,10 +168,20 @@ def check(config: Any, num_devices: int | None = None) -> None:
     recipe.microbatches(shape[0] * shape[1])
     if recipe.model_name:
         # The kernel's choice waits for the real devices, and the length for the real data.
-        execution = dataclasses.replace(recipe.execution, attention="plain")
         data = dataclasses.replace(recipe.data, num_examples=recipe.data.num_examples or recipe.batch_size)
-        recipe = dataclasses.replace(recipe, execution=execution, data=data)
-        _without_data(recipe, recipe.model(), _one_cpu())
+        recipe = dataclasses.replace(_plain(recipe), data=data)
+        if recipe.phases:  # Long enough for each to have steps.
+            recipe = dataclasses.replace(recipe, total_steps=10**6, epochs=recipe.epochs or 1)
+        assembly = _without_data(recipe, recipe.model(), _one_cpu())
+        if recipe.phases:
+            _check_phases(assembly)
+
+
+def _check_phases(assembly: Assembly) -> None:
+    found, learner = assembly.phases(), assembly.learner
+    if is_external(assembly.recipe.objective.name) or is_external(assembly.subject.model.family):
+        for phase in phases.with_own_steps(found):  # Only a trace shows what users' code makes of a phase.
+            compiling.trace(phase, learner.abstract_state, learner.abstract_batch)
 
 
 def _without_data(recipe: Recipe, model: ModelSpec, mesh: Mesh, device: Any = None) -> Assembly:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from vit_jax.experiment.assembly import Assembly
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.models import ModelSpec, Role, counting
 from vit_jax.runtime.progress import Progress
+from vit_jax.training.phases import Phase, flops_until
 from vit_jax.training.state import flatten
 
 
@@ -75,7 +77,40 @@ def model_name(assembly: Assembly) -> str | None:
     return family if is_external(family) else assembly.recipe.model_name
 
 
-def opening(assembly: Assembly, source: data.Source) -> str:
+def is_phased(phases: Sequence[Phase]) -> bool:
+    return any(phase.changes for phase in phases)
+
+
+def attention_of(phase: Phase) -> str:
+    return phase.learner.objective.task.execution.attention
+
+
+def record_of(phase: Phase) -> dict[str, Any]:
+    return {
+        "first_step": phase.start + 1,
+        "last_step": phase.stop,
+        "changes": phase.changes,
+        "attention": attention_of(phase),
+        "flops_per_image": phase.flops_per_image,
+    }
+
+
+def _of_phases(assembly: Assembly, phases: Sequence[Phase]) -> dict[str, str]:
+    lines = [
+        f"steps {phase.start + 1:,} to {phase.stop:,}: {phase.title};"
+        f" {phase.flops_per_image / 1e9:.3g} GFLOPs per image"
+        + (
+            f", {attention_of(phase)} attention"
+            if attention_of(phase) != assembly.execution.attention
+            else ""
+        )
+        for phase in phases
+    ]
+    total = flops_until(phases, assembly.total_steps)
+    return {"phases": f"\n{'':<8}".join(lines), "compute": f"{total / 1e18:.3g} exaFLOPs in all"}
+
+
+def opening(assembly: Assembly, source: data.Source, phases: Sequence[Phase] = ()) -> str:
     recipe, subject, learner, execution = (
         assembly.recipe,
         assembly.subject,
@@ -102,6 +137,8 @@ def opening(assembly: Assembly, source: data.Source) -> str:
         "rate": f"{recipe.optimizer.name} at {_peak_rates(assembly)},"
         f" {assembly.warmup_steps:,} warm-up steps, then {recipe.schedule.decay}",
     }
+    if is_phased(phases):
+        lines |= _of_phases(assembly, phases)
     lines |= learner.objective.describe()
     if (interval := recipe.loop.log_interval(assembly.total_steps)) != recipe.loop.log_every:
         lines["log"] = (
@@ -130,6 +167,9 @@ def cautions(assembly: Assembly) -> list[str]:
             "The data has several labels per image, but objective.loss is softmax, so an image's labels share"
             " one probability. The sigmoid loss scores each by itself."
         )
+    sizes = {phase.changes.get("image_size") for phase in assembly.recipe.phases} - {None}
+    for size in sorted({x if isinstance(x, tuple) else (x, x) for x in sizes} - {subject.preprocessing.size}):
+        found += Preprocessing(size).cautions(subject.model.unseen_edge(size))
     return found + _name_against_weights(assembly.recipe, subject.model)
 
 
@@ -158,9 +198,14 @@ def _peak_rates(assembly: Assembly) -> str:
 
 
 def summary(
-    assembly: Assembly, row: dict[str, Any], progress: Progress, source: data.Source | None = None
+    assembly: Assembly,
+    row: dict[str, Any],
+    progress: Progress,
+    source: data.Source | None = None,
+    phases: Sequence[Phase] = (),
 ) -> dict[str, Any]:
     images = row["step"] * assembly.recipe.batch_size
+    flops = progress.flops or flops_until(phases or assembly.phases(), row["step"])
     return {
         **row,
         "best": progress.best,
@@ -174,6 +219,7 @@ def summary(
         "params": counting.count_params(assembly.learner.abstract_variables["params"]),
         "train_examples": assembly.subject.num_examples,
         "images_seen": images,
-        "exaflops": images * assembly.flops_per_image / 1e18,
+        "exaflops": flops / 1e18,
+        **({"phases": [record_of(phase) for phase in phases]} if is_phased(phases) else {}),
         "seconds": progress.seconds,
     }

@@ -16,7 +16,8 @@ from vit_jax.errors import UserError, check_range
 from vit_jax.models import ModelSpec, Role, model_spec
 from vit_jax.objectives import Objective, ObjectiveSpec, objective_class
 from vit_jax.objectives.supervised import Unchosen
-from vit_jax.settings import schema
+from vit_jax.settings import phases, schema
+from vit_jax.settings.phases import Request
 from vit_jax.settings.sections import EvaluatorsSpec, ExecutionSpec, MonitorSpec
 from vit_jax.training import sharding
 from vit_jax.training.loop_spec import LoopSpec
@@ -53,6 +54,7 @@ class Recipe:
     evaluators: EvaluatorsSpec
     loop: LoopSpec
     fit_head: bool = False
+    phases: tuple[Request, ...] = ()
 
     def model(self, pretrained: ModelSpec | None = None) -> ModelSpec:
         """Pretrained weights bring their own architecture, down to the GELU and the epsilons."""
@@ -78,8 +80,13 @@ class Recipe:
         sections = {name: getattr(self, name) for name in configs.SECTIONS}
         sections["model"] = model or (self.model() if self.model_name else None)
         makes_views = objective_class(self.objective.name).views is not Objective.views
+        augmentations = [self.augment, *(self.augment.replace(**each.of("augment")) for each in self.phases)]
         also_read = {
-            "augment": self.augment.declared_keys() if makes_views else [],  # They may turn any operation on.
+            "augment": [  # An objective's own views may turn any operation on.
+                key
+                for each in augmentations
+                for key in (each.declared_keys() if makes_views else each.used_keys())
+            ],
             "data": ["data_dir", "skip_unreadable"] if self.evaluators.fewshot_source else [],
             "model": ["name"],
         }
@@ -97,6 +104,10 @@ class Recipe:
         for name, choice in self.unused_keys(model).items():
             if as_tuples(values[name]) not in (keys[name].default, _model_default(name)):
                 log.warning(f"{name}={values[name]} has no effect with {choice}.")
+        for phase in self.phases if objective_class(self.objective.name).views is Objective.views else ():
+            used = self.augment.replace(**phase.of("augment")).used_keys()
+            for key in (key for key in phase.of("augment") if key not in used):
+                log.warning(f'augment.{key} has no effect in the phase "{phase.text}".')
 
     def with_default_loss(self, multi_label: bool, earlier: str | None = None) -> "Recipe":
         """Settles `objective.loss` if the config does not. `earlier` is the loss that the run began with."""
@@ -193,9 +204,13 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
             section: configs.read_section(kind, values[section]) for section, kind in configs.SECTIONS.items()
         },
         loop=loop,
+        phases=phases.read(traverse_util.flatten_dict(values, sep=".")),
     )
-    if name:
-        recipe.model()
+    named = recipe.model() if name else None
+    for phase in recipe.phases:
+        with phases.blamed(phase.text):
+            recipe.augment.replace(**phase.of("augment"))
+            (named or ModelSpec(family=model.get("family", "vit"))).replace(**phase.of("model"))
     return recipe
 
 

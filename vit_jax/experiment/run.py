@@ -15,6 +15,7 @@ from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import RunFailed, UserError
 from vit_jax.experiment import description, evaluators, fitted_run, resume, stages
 from vit_jax.experiment.assembly import Assembly, Subject, assemble, resolve_execution
+from vit_jax.experiment.phase_input import PhaseInput
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import ModelSpec
 from vit_jax.objectives import objective_class
@@ -127,8 +128,11 @@ def _run(
     subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count, counts)
     execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
     assembly = assemble(recipe, subject, execution)
+    phases = assembly.phases(verify=True, plain=_recorded_plain_phases(recipe, stored, mesh))
     shuffle = _choose_shuffle(assembly, source, stored)
     about = description.about(assembly, source, inherited)
+    if description.is_phased(phases):
+        about["machine"]["phase_attention"] = {p.changes: description.attention_of(p) for p in phases}
     about["data"]["shuffle"] = shuffle
     about["data"]["fast_decode_all"] = not stored or stored["data"].get("fast_decode_all", False)
     # Each host has read the pretrained weights' settings for itself.
@@ -139,7 +143,7 @@ def _run(
         resume.check_components(recipe, stored, about, workdir)
     hooks = evaluators.create_hooks(assembly, source)
     about["better"] = directions(hooks)
-    log.info(description.opening(assembly, source))
+    log.info(description.opening(assembly, source, phases))
     recipe.warn_of_unused_keys(model)
     for caution in description.cautions(assembly):
         log.warning(caution)
@@ -168,25 +172,23 @@ def _run(
     hosts.on_lead(lambda: stages.begin(workdir, recipe.values))
 
     peak = hardware.peak_flops(mesh.devices.flat[0])
-    utilisation = peak and assembly.flops_per_image / (peak * mesh.size)
-    loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, utilisation, callbacks)
-    loop.start_competes = recipe.fit_head
-    rows = data.train_batches(
+    loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, callbacks=callbacks)
+    loop.start_competes, loop.phases, loop.peak_flops = recipe.fit_head, phases, peak and peak * mesh.size
+    pipeline = PhaseInput(
         split,
-        learner.objective.views,
         preprocessing,
         batch_size=recipe.batch_size,
         seed=recipe.seed,
-        start_step=int(state.step),
         shuffle=shuffle,
         sampling=recipe.data.sampling,
         fast_decode_all=about["data"]["fast_decode_all"],
         **feeding.host_share(mesh),
     )
+    rows = pipeline.chained(phases, int(state.step))
     with out_of_memory.explained(learner), contextlib.closing(feeding.prefetch(rows, mesh)) as batches:
         result = loop.run(state, progress, batches)
-    summary = description.summary(assembly, result["row"], progress, source) | {"better": about["better"]}
-    summary |= of_fit
+    summary = description.summary(assembly, result["row"], progress, source, phases)
+    summary |= {"better": about["better"]} | of_fit
     return hosts.on_lead(lambda: stages.finish(workdir, summary, result["details"]))
 
 
@@ -220,6 +222,16 @@ def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: j
     if recipe.execution.attention == "auto" and same_hardware and before["attention"] == "plain":
         return dataclasses.replace(recipe, execution=dataclasses.replace(recipe.execution, attention="plain"))
     return recipe
+
+
+def _recorded_plain_phases(
+    recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh
+) -> list[str]:
+    """As `_with_recorded_kernel`, for the phases, each of which has made its own choice."""
+    before = stored["machine"] if stored else {}
+    if recipe.execution.attention != "auto" or before.get("device") != mesh.devices.flat[0].device_kind:
+        return []
+    return [changes for changes, path in before.get("phase_attention", {}).items() if path == "plain"]
 
 
 def _choose_shuffle(assembly: Assembly, source: data.Source, stored: dict[str, Any] | None) -> str:

@@ -40,27 +40,79 @@ def measure(
     spec: ModelSpec, image_size: tuple[int, int] = (224, 224), channels: int = 3, num_classes: int = 1000
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
-    # Tracing 200 layers takes seconds, so one of each kind is traced and counted as often as it occurs.
-    changes, copies = ({}, {}) if spec.backbone.is_users else spec.backbone.abridged()
-    short = spec.replace(**changes)
+    short, copies = _abridged(spec)
     model = Classifier(short, num_classes, Execution())
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
-    variables = jax.eval_shape(model.init, jax.random.key(0), image)
+    variables = _variables(short, image_size, channels, num_classes)
 
     def encode(variables: Any, images: jax.Array) -> Any:
         return model.apply(variables, method=lambda bound: bound.backbone(images, grid=True))
 
-    def occurrences(path: object) -> int:
-        return next((count for name, count in copies.items() if f"/{name}/" in f"/{path}/"), 1)
-
-    with nn.override_named_call(True):  # Each equation is then labelled with its module's path.
-        equations = jax.make_jaxpr(encode)(variables, image).jaxpr.eqns
-    # A position table is interpolated once for the whole batch.
-    equations = [each for each in equations if "/position/" not in f"{each.source_info.name_stack}/"]
     params = traverse_util.flatten_dict(variables["params"], sep="/")
     return Size(
-        sum(occurrences(path) * leaf.size for path, leaf in params.items()),
-        sum(occurrences(equation.source_info.name_stack) * macs_of(equation) for equation in equations),
+        sum(_occurrences(path, copies) * leaf.size for path, leaf in params.items()),
+        _traced_macs(encode, variables, image, copies),
+    )
+
+
+@functools.cache
+def training_macs(
+    spec: ModelSpec, made_for: tuple[int, int], size: tuple[int, int], channels: int, train: bool = True
+) -> int:
+    """`measure`'s count for a view of `size` in training, with parameters that are `made_for` another size.
+
+    Patches that are dropped cost only their embedding.
+    """
+    short, copies = _abridged(spec)
+    if short.is_transformer and short.pool == "token" and not short.backbone.is_users:
+        short = short.replace(pool="patch_mean")  # The same parameters, and the last block has every token.
+    model = Classifier(short, 0, Execution())
+
+    def encode(variables: Any, images: jax.Array) -> Any:
+        key = jax.random.key(0)
+        return model.apply(
+            variables,
+            method=lambda bound: bound.backbone(images, train=train, keys=key[None] if train else None),
+            mutable=["batch_stats"],
+            rngs={"params": key},  # The step has the better words for a layer that asks Flax for a key.
+        )
+
+    image = jax.ShapeDtypeStruct((1, *size, channels), jnp.float32)
+    return _traced_macs(encode, _variables(_as_made(short, made_for), made_for, channels, 0), image, copies)
+
+
+def _as_made(spec: ModelSpec, image_size: tuple[int, int]) -> ModelSpec:
+    """One spec for a ViT's phases, which have the same parameters, so that those are traced once."""
+    if not spec.is_transformer or spec.backbone.is_users:
+        return spec
+    return spec.for_new_run().replace(position_grid=spec.table_grid(image_size), position_resize="linear")
+
+
+def _abridged(spec: ModelSpec) -> tuple[ModelSpec, dict[str, int]]:
+    """Tracing 200 layers takes seconds, so one of each kind is traced and counted as often as it occurs."""
+    changes, copies = ({}, {}) if spec.backbone.is_users else spec.backbone.abridged()
+    return spec.replace(**changes), copies
+
+
+@functools.cache
+def _variables(spec: ModelSpec, image_size: tuple[int, int], channels: int, num_classes: int) -> Any:
+    image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
+    return jax.eval_shape(Classifier(spec, num_classes, Execution()).init, jax.random.key(0), image)
+
+
+def _occurrences(path: object, copies: dict[str, int]) -> int:
+    return next((count for name, count in copies.items() if f"/{name}/" in f"/{path}/"), 1)
+
+
+def _traced_macs(encode: Any, variables: Any, image: Any, copies: dict[str, int]) -> int:
+    with nn.override_named_call(True):  # Each equation is then labelled with its module's path.
+        equations = jax.make_jaxpr(encode)(variables, image).jaxpr.eqns
+    places = [(f"{equation.source_info.name_stack}/", equation) for equation in equations]
+    return sum(
+        _occurrences(place, copies) * macs_of(equation)
+        for place, equation in places
+        # A position table is interpolated once for the whole batch, and choosing patches is no arithmetic.
+        if "/position/" not in place and not place.endswith(".encode_tokens/")
     )
 
 

@@ -32,6 +32,7 @@ class Progress:
     evaluations_since_best: int = 0
     warnings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
+    flops: float | None = None  # Of the steps so far, as they were run. Older checkpoints do not say.
 
     def check_finite(self, last_step: int) -> None:
         for step, metrics in enumerate(self.window, last_step - len(self.window) + 1):

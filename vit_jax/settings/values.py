@@ -50,11 +50,13 @@ def convert(name: str, value: Any, key: schema.Key | None = None) -> Any:
         return math.inf
     is_tuple = typing.get_origin(key.kind) is tuple
     kind = typing.get_args(key.kind)[0] if is_tuple else key.kind
+    if name == "schedule.phases" and isinstance(value, str) and not value.lstrip().startswith(("(", "[")):
+        value = [] if is_none else split_outside_brackets(value, ",")
     try:
         if key.kind is object:
             return _size(value)
         if key.kind is Any:
-            return _literal(value)
+            return literal(value)
         return tuple(_scalar(kind, item) for item in _items(value)) if is_tuple else _scalar(kind, value)
     except OverflowError:
         raise UserError(f"{name} must be a finite number of a sensible size, not {value!r}.") from None
@@ -82,7 +84,7 @@ def _scalar(kind: type, value: Any) -> Any:
     return kind(float(value))
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """For a key whose type is not declared: what Python would make of the text, or else the text."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, SyntaxError):
@@ -102,6 +104,18 @@ def _items(value: Any) -> list[Any]:
             return [item.strip() for item in value.split(",") if item.strip()]
         value = parsed
     return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    """`separator` is a pattern for one character."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if depth <= 0 and re.match(separator, character):
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts if part.strip()]
 
 
 def _size(value: Any) -> int | tuple[int, ...]:

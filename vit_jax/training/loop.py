@@ -6,6 +6,7 @@ those. So a stop at any moment, in the middle of an evaluation too, needs no spe
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import numbers
 import time
@@ -25,6 +26,8 @@ from vit_jax.runtime.reporting import Reporter, tracking
 from vit_jax.runtime.reporting.callbacks import Callback, Callbacks
 from vit_jax.runtime.saving import checkpoints
 from vit_jax.training.loop_spec import Hook, LoopSpec, directions
+from vit_jax.training.phases import Phase, flops_until
+from vit_jax.training.phases.compiling import compile_steps
 from vit_jax.training.stability import StabilityWatch
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner
@@ -52,11 +55,20 @@ class Loop:
     utilisation_per_image: float | None = None  # The share of all devices' peak that one image/s uses.
     callbacks: Callbacks | None = None
     start_competes: bool = False  # Whether the first weights can be the best, as a fitted head can.
+    phases: Sequence[Phase] = ()  # Without any, `learner` makes every step.
+    peak_flops: float | None = None  # Of all devices. With `phases`, it replaces `utilisation_per_image`.
 
     def run(self, state: TrainState, progress: Progress, batches: Iterator[Any]) -> dict[str, Any]:
-        """Trains to the end, and returns the last row with the evaluators' details."""
+        """Trains to the end, and returns the last row with the evaluators' details.
+
+        `batches` has one batch for each step that is left, made for that step's phase.
+        """
         self._state, self._progress, self._step = state, progress, int(state.step)
         self._total = self.learner.objective.task.total_steps
+        self._phases = self.phases or [Phase(0, self._total, self.learner)]
+        self._flops_until = functools.partial(flops_until, self._phases)
+        if progress.flops is None:
+            progress.flops = self._flops_until(self._step)
         self._saved_step, self._saved_at = self._step, time.monotonic()
         self._started_at = time.monotonic() - progress.seconds
         self._unfetched: list[Any] = []
@@ -93,11 +105,16 @@ class Loop:
         )
         writers, note = stack.enter_context(tracking.track(self.workdir, self._step, project, entity, config))
         self.about = {**self.about, **note}  # The lead host writes the checkpoints' metadata.
-        self._reporter = Reporter(self.workdir, self._step, self._total, self.learner.batch_size, writers)
+        work = self._flops_until if all(phase.flops_per_image for phase in self._phases) else float
+        self._reporter = Reporter(
+            self.workdir, self._step, self._total, self.learner.batch_size, writers, work
+        )
         stack.callback(self._reporter.close)
 
     def _train(self, batches: Iterator[Any]) -> dict[str, Any]:
-        self._stability = StabilityWatch(max(self.warmup_steps, self._total // 10), self._progress.warnings)
+        settled, changes = max(self.warmup_steps, self._total // 10), [p.start for p in self._phases[1:]]
+        queued = len(self._state.queue["labels"]) if self._state.queue else 0
+        self._stability = StabilityWatch(settled, self._progress.warnings, changes, queued)
         if self.start_competes and self.spec.selects and not (self._step or self._progress.best):
             self._keep_start_as_best()
         self._restart_clock()
@@ -105,13 +122,22 @@ class Loop:
         if result is None:
             self._watchdog.allow_longer()  # A resumed TFRecord source first reads through its epoch so far.
             batch = next(batches)
-            step_function = self._compile(batch)
+            ahead = self._compile(batch)
+            (phase, step_function), self._has_forecast = ahead.pop(0), False
+            if self._step and self._step == phase.start:
+                self._announce(phase)
         while result is None:
+            if self._step == phase.stop:
+                phase, step_function = ahead.pop(0)  # This lets go of the program before.
+                self._begin(phase)
             with jax.profiler.StepTraceAnnotation("train", step_num=self._step):
                 self._state, metrics = step_function(self._state, batch)
             self._step += 1
+            self._progress.flops = (self._progress.flops or 0) + phase.flops_per_step
             self._unfetched.append(metrics)
             if self._step < self._total:  # Before any wait, so that it is copied while the step runs.
+                if self._step == phase.stop:
+                    self._watchdog.allow_longer()  # The next phase's input starts as a resumed one does.
                 asked_at = time.perf_counter()
                 batch = next(batches)
                 self._input_wait += time.perf_counter() - asked_at
@@ -134,17 +160,34 @@ class Loop:
             raise unknown("metric in select_by:", self.spec.select_by, row)
         return self._progress.select(row, self.spec.select_by, directions(self.hooks))
 
-    def _compile(self, batch: Any) -> Any:
-        self._watchdog.beat()
-        self._stop_if_asked()
-        started = time.perf_counter()
-        log.info("Compiling the step...")
-        compiled = self.learner.step.lower(self._state, batch).compile()
+    def _compile(self, batch: Any) -> list[tuple[Phase, Any]]:
+        """The phases that are left, each with its step."""
+
+        def tick() -> None:
+            self._watchdog.beat()
+            self._stop_if_asked()
+
+        tick()
+        started, left = time.perf_counter(), [phase for phase in self._phases if phase.stop > self._step]
+        log.info(
+            "Compiling the step..." if len(left) == 1 else f"Compiling the steps of {len(left)} phases..."
+        )
+        compiled = compile_steps(left, self._state, batch, tick)
         # One host may have had the step cached, and on CPUs a first collective waits only 30 s for the rest.
         self._stop_if_asked()
         log.info(f"Compiled in {time.perf_counter() - started:.0f} s. Timing the first step...")
         self._restart_clock()
-        return compiled
+        return list(zip(left, compiled, strict=True))
+
+    def _begin(self, phase: Phase) -> None:
+        self._fetch()
+        self._pacer = Pacer()  # The last phase's pace would let too many of these steps queue up.
+        self._announce(phase)
+
+    def _announce(self, phase: Phase) -> None:
+        number = [each.start for each in self._phases].index(phase.start) + 1
+        which = f"phase {number} of {len(self._phases)}"
+        log.info(f"step {self._step}/{self._total}: {which} begins, with {phase.title}.")
 
     def _keep_pace(self, result: jax.Array) -> None:
         is_first = self._pacer.step_seconds is None
@@ -152,8 +195,9 @@ class Loop:
         if not self._reporter:
             return
         seconds = self._pacer.step_seconds or 0.0
-        if is_first:
+        if not self._has_forecast:
             self._reporter.forecast(self._step, seconds)
+            self._has_forecast = True
         self._reporter.advance(self._step)
         if (
             not is_first
@@ -286,6 +330,9 @@ class Loop:
             return {}
         images = steps * self.learner.batch_size / seconds
         speed = {"speed/images_per_second": images, "speed/input_wait": self._input_wait / seconds}
-        if self.utilisation_per_image:
+        if self.peak_flops and self.phases:
+            flops = self._flops_until(self._step) - self._flops_until(self._clock_step)
+            speed["speed/utilisation"] = flops / seconds / self.peak_flops
+        elif self.utilisation_per_image:
             speed["speed/utilisation"] = images * self.utilisation_per_image
         return speed

@@ -20,12 +20,16 @@ class ScheduleSpec:
     end_rate: float = 0.0  # Of linear and cosine decay.
     drop_at: tuple[float, ...] = (0.3, 0.6, 0.9)  # Step decay: shares of the whole run.
     drop_factor: float = 0.1
+    # Each is "SHARE KEY=VALUE ...". They come first, and the rest of the run has the config's own values.
+    phases: tuple[str, ...] = ()
+    all_patches_share: float = 0.1  # This last share of the steps has no patch dropout.
 
     def __post_init__(self) -> None:
         check_choice("schedule.decay", self.decay, ("cosine", "linear", "step", "constant"))
         for name in ("warmup_steps", "warmup_epochs", "start_rate", "end_rate", "drop_factor"):
             check_range(f"schedule.{name}", getattr(self, name) or 0, 0)
         check_range("schedule.warmup_share", self.warmup_share, 0, 1)
+        check_range("schedule.all_patches_share", self.all_patches_share, 0, 1)
         for share in self.drop_at:
             check_range("Each of schedule.drop_at", share, 0, 1)
 

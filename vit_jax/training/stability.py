@@ -29,8 +29,15 @@ _COLLAPSE = (
 class StabilityWatch:
     """Reads the rows as they are logged, so it costs the devices nothing."""
 
-    def __init__(self, settled_step: int, warnings: list[dict[str, Any]]) -> None:
-        """A network looks collapsed when it starts, so that is judged only after `settled_step`."""
+    def __init__(
+        self, settled_step: int, warnings: list[dict[str, Any]], changes: Sequence[int] = (), queued: int = 0
+    ) -> None:
+        """A network looks collapsed when it starts, so that is judged only after `settled_step`.
+
+        After each of the steps in `changes` a new phase begins, with its own usual values. The monitor's
+        queue holds the features of the last `queued` steps.
+        """
+        self._changes, self._queued = changes, queued
         self._settled_step, self._warnings = settled_step, warnings
         self._recent: dict[str, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=100)
@@ -39,10 +46,13 @@ class StabilityWatch:
     def observe(self, row: Mapping[str, float], steps: Sequence[Mapping[str, float]]) -> None:
         step = int(row["step"])
         for at, metrics in enumerate(steps, step - len(steps) + 1):
+            if at - 1 in self._changes:
+                self._recent.clear()
             for key in ("gradient_max/first_layer", "gradient_max/last_layer"):
                 if key in metrics:
                     self._check_spike(at, key, metrics[key])
-        if "monitor/knn" in row:
+        is_mixed = any(change < step < change + self._queued for change in self._changes)
+        if "monitor/knn" in row and not is_mixed:
             self._check_dip(step, row["monitor/knn"], row["monitor/count"])
         signs = [
             f"{meaning} ({key} {row[key]:.3g})"

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -26,9 +26,13 @@ class Reporter:
         total_steps: int,
         batch_size: int,
         writers: Sequence[Any] = (),
+        work_until: Callable[[int], float] = float,
     ) -> None:
-        """`writers` are CLU writers that never raise. The caller closes them."""
-        self._writers = writers
+        """`writers` are CLU writers that never raise. The caller closes them.
+
+        `work_until(step)` is the work of the first steps in any unit, if the steps are not all alike.
+        """
+        self._writers, self._work_until, self._start_step = writers, work_until, start_step
         self._workdir, self._total_steps, self._batch_size = workdir, total_steps, batch_size
         self._metrics = Journal(workdir / "metrics.jsonl", start_step)
         self._gradients: Journal | None = None
@@ -56,8 +60,15 @@ class Reporter:
         if left := self._total_steps - step:
             log.info(
                 f"step {step}/{self._total_steps} took {seconds:.3g} s. At that pace the {left:,} left take"
-                f" {tqdm.format_interval(left * seconds)}; the first step is often the slowest."
+                f" {self._time_left(step, seconds)}; the first step is often the slowest."
             )
+
+    def _time_left(self, step: int, step_seconds: float, timed: int = 1) -> str:
+        """The last `timed` steps took `step_seconds` each. Later ones take as long for the same work."""
+        done, timed = self._work_until(step), max(1, min(timed, step - self._start_step))
+        work_per_step = (done - self._work_until(step - timed)) / timed
+        steps_left = (self._work_until(self._total_steps) - done) / work_per_step
+        return tqdm.format_interval(steps_left * step_seconds)
 
     def show_pace(self, step: int, step_seconds: float) -> None:
         """For steps so slow that the next row is a long way off."""
@@ -81,9 +92,9 @@ class Reporter:
         self._events.write(row)
         for writer in self._writers:
             write_row(writer, row)
-        self._show(row)
+        self._show(row, len(steps))
 
-    def _show(self, row: Mapping[str, Any]) -> None:
+    def _show(self, row: Mapping[str, Any], steps: int) -> None:
         self._latest = [f"loss {row['train/loss']:.4f}"]
         if "train/teacher_momentum" in row:
             self._latest.append(f"teacher momentum {row['train/teacher_momentum']:.5g}")
@@ -94,12 +105,12 @@ class Reporter:
         ]
         if "validation/probe_rate" in row:
             scores.append(f"by the probe at the rate {row['validation/probe_rate']:g}")
-        self._status(row["step"], row.get("speed/images_per_second"), scores)
+        self._status(row["step"], row.get("speed/images_per_second"), scores, steps)
 
-    def _status(self, step: int, speed: float | None, scores: Sequence[str] = ()) -> None:
+    def _status(self, step: int, speed: float | None, scores: Sequence[str] = (), timed: int = 1) -> None:
         parts = list(self._latest)
         if speed:
-            left = tqdm.format_interval((self._total_steps - step) * self._batch_size / speed)
+            left = self._time_left(step, self._batch_size / speed, timed)
             parts += [f"{speed:,.{0 if speed > 20 else 1}f} images/s", f"{left} left"]
         if self._bar is not None:
             self._bar.set_description_str(", ".join(parts))
