@@ -171,7 +171,7 @@ def test_bfloat16_stays_near_the_formula_and_zeros_stay_zero():
     arrays, execution = {"a": 1e-4 * u, "b": 0 * u}, Execution("bfloat16", traced_for="tpu")
     found = orthogonalising.orthogonalise(arrays, dict.fromkeys(arrays, u.shape), 5, execution)
     error = np.linalg.norm(found["a"] - orthogonalised(u)) / np.linalg.norm(orthogonalised(u))
-    assert 1e-3 < error < 0.08 and found["a"].dtype == np.float32 and not found["b"].any()
+    assert 1e-3 < error < 0.05 and found["a"].dtype == np.float32 and not found["b"].any()
 
 
 @pytest.mark.parametrize(

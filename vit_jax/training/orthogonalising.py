@@ -15,6 +15,9 @@ from vit_jax.models.backbone import MatrixShape
 from vit_jax.models.execution import Execution
 
 _WEIGHT_AXES = ("tensor", "fsdp")  # In the order in which they split a parameter's longest axis.
+# optax rounds these to the matrix's dtype. In bfloat16 all three would round down, and the errors add up,
+# so there the first is rounded up.
+_COEFFICIENTS = {"float32": (3.4445, -4.7750, 2.0315), "bfloat16": (3.453125, -4.78125, 2.03125)}
 
 
 class Share(NamedTuple):
@@ -67,7 +70,12 @@ def newton_schulz(stack: jax.Array, steps: int) -> jax.Array:
     """optax's Muon without momentum is its iteration alone. A matrix of zeros stays zero."""
     each = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
     muon = optax.contrib.scale_by_muon(
-        ns_steps=steps, beta=0.0, eps=1e-7, nesterov=False, weight_dimension_numbers=each
+        _COEFFICIENTS[stack.dtype.name],
+        ns_steps=steps,
+        beta=0.0,
+        eps=1e-7,
+        nesterov=False,
+        weight_dimension_numbers=each,
     )
     result: Any = muon.update(stack, muon.init(stack))[0]
     return result
