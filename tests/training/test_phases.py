@@ -11,6 +11,7 @@ from PIL import Image
 
 import vit_jax
 from tests.runs import on_one_device, rows, tiny
+from tests.training.test_processes import finish, start_hosts
 from tests.training.test_runs import everything, steps, stop_after
 from tests.trees import assert_close
 from vit_jax import data, experiment
@@ -116,18 +117,22 @@ def test_a_last_phase_that_does_not_fit_stops_the_run_at_its_start(tmp_path, mon
 
 
 @pytest.mark.usefixtures("one_device")
-def test_a_signal_stops_the_compiling_of_later_phases(tmp_path, monkeypatch):
-    traced = []
+def test_each_step_is_traced_once_and_a_signal_ends_the_wait_for_later_ones(tmp_path, monkeypatch):
+    traced, ready = [], []
 
     def trace(phase, *arguments, real=compiling.trace):
         traced.append(phase.start)
-        signal.raise_signal(signal.SIGTERM)
         return real(phase, *arguments)
 
+    def check_fit(phase, _):
+        ready.append(phase.start)
+        signal.raise_signal(signal.SIGTERM)
+
     monkeypatch.setattr(compiling, "trace", trace)
+    monkeypatch.setattr(compiling, "_check_fit", check_fit)
     with pytest.raises(Interrupted, match="before the first step"):
         vit_jax.train(tiny(PHASED), tmp_path)
-    assert traced == [0]
+    assert traced == [0, 2, 5] and ready == [0]
 
 
 @pytest.mark.usefixtures("one_device")
@@ -206,3 +211,10 @@ def test_a_change_of_phase_is_not_taken_for_instability(changes, kinds):
         row = {"step": step, "monitor/knn": knn, "monitor/count": 1000}
         watch.observe(row, [{"gradient_max/first_layer": gradient}] * (30 if step == 30 else 10))
     assert [warning["kind"] for warning in warnings] == kinds
+
+
+@pytest.mark.slow
+def test_two_hosts_match_one_device(whole, tmp_path):
+    logs = finish(start_hosts(tmp_path, PHASED, devices=1), 0, 0)
+    assert "phase 3 of 3 begins" in logs[0] and "begins" not in logs[1]
+    assert_close(rows(tmp_path), rows(whole), 1e-4)

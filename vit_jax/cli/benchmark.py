@@ -1,12 +1,14 @@
 """`vit-jax benchmark`"""
 
 import argparse
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vit_jax.cli.support import flags
 
 GIB = 2**30
 _COLUMNS = ("Attention", "Images/s", "Range", "Step, ms", "Of peak", "Memory, GiB", "Compile, s", "Distance")
+_PHASE_COLUMNS = ("Phase", "Steps", "Attention", "Images/s", "Input, images/s", "Memory, GiB", "Compile, s")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,19 +55,45 @@ def describe(report: dict[str, Any]) -> str:
         f"Measured on {report['devices']} x {machine['device']} (mesh {machine['mesh']}), {machine['hosts']}"
         f" host(s) with {machine['cores']} cores each; {versions}."
     )
-    rows = [_COLUMNS, ["---", *["--:"] * (len(_COLUMNS) - 1)], *map(_cells, report["paths"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join(
-        "| " + " | ".join(cell.rjust(n) for cell, n in zip(row, widths, strict=True)) + " |" for row in rows
-    )
+    table = _table(_COLUMNS, map(_cells, report["paths"]))
     faults = [
         f"Do not use {path['attention']}: {path['error']}" for path in report["paths"] if "error" in path
     ]
     legend = "Memory is per device. Distance is a kernel's largest relative difference from the plain path."
     closing = f"Fastest: `{report['flags']}`"
-    return "\n\n".join(
-        [title, table, legend, *faults, _input(report), _checkpoint(report["checkpoint"]), closing]
+    parts = [_input(report), *_phases(report), _checkpoint(report["checkpoint"])]
+    return "\n\n".join([title, table, legend, *faults, *parts, closing])
+
+
+def _table(columns: Sequence[str], cells: Iterable[Sequence[str]]) -> str:
+    rows = [columns, ["---", *["--:"] * (len(columns) - 1)], *cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "| " + " | ".join(cell.rjust(n) for cell, n in zip(row, widths, strict=True)) + " |" for row in rows
     )
+
+
+def _phases(report: dict[str, Any]) -> list[str]:
+    if "phases" not in report:
+        return []
+    cells = [
+        [
+            phase["changes"] or "the config's own values",
+            f"{phase['share']:.0%}",
+            phase["attention"],
+            _rate(phase["images_per_second"]),
+            _rate(rate) if (rate := (phase["input"] or {}).get("images_per_second")) else "-",
+            f"{phase['memory_bytes'] / GIB:.2f}",
+            f"{phase['compile_seconds']:.0f}",
+        ]
+        for phase in report["phases"]
+    ]
+    return [
+        "The figures above are for the config's own values. Over the run's phases, the steps average"
+        f" {_rate(report['mean_images_per_second'])} images/s. An input that is slower than its step is a"
+        " bottleneck.",
+        _table(_PHASE_COLUMNS, cells),
+    ]
 
 
 def _rate(images_per_second: float) -> str:

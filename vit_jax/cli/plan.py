@@ -82,8 +82,11 @@ def _table(report: dict[str, Any]) -> str:
         ),
         ("", ", ".join(parts)),
     ]
+    if "phase" in report:
+        which = "needs the most memory" if report["fits"] else "does not fit"
+        rows.insert(0, ("phase", f"the one with {report['phase']}, which {which}"))
     if report["fits"]:
-        rows += _speed(report) + _length(report) + _costliest(report)
+        rows += _speed(report) + _phases(report) + _length(report) + _costliest(report)
     return "\n".join(f"{name:<13}{text}" for name, text in rows)
 
 
@@ -114,9 +117,21 @@ def _speed(report: dict[str, Any]) -> list[tuple[str, str]]:
         (
             "input",
             f"each of {report['hosts']} host(s) must decode"
-            f" {report['images_per_second_per_host']:,.0f} images/s{views}",
+            f" {report['images_per_second_per_host']:,.0f} images/s{views}"
+            + (", in the fastest phase" if "phases" in report else ""),
         ),
         *(("caveat", caveat) for caveat in report["caveats"]),
+    ]
+
+
+def _phases(report: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (
+            "" if row else "all phases",
+            f"{phase['share']:4.0%} of the steps at {phase['images_per_second']:,.0f} images/s in"
+            f" {phase['hbm_bytes'] / GIB:.2f} GiB: " + (phase["changes"] or "the config's own values"),
+        )
+        for row, phase in enumerate(report.get("phases", ()))
     ]
 
 

@@ -13,11 +13,13 @@ from vit_jax.data import threads
 from vit_jax.errors import RunFailed, UserError, check_range
 from vit_jax.experiment import description, resume
 from vit_jax.experiment.assembly import Assembly, abstract_step, assemble, with_a_length
+from vit_jax.experiment.phase_input import PhaseInput
 from vit_jax.experiment.recipe import read_recipe
 from vit_jax.objectives import objective_class
 from vit_jax.planning import memory, out_of_memory
 from vit_jax.runtime import compilation, hardware, hosts
 from vit_jax.training import feeding, kernel_choice, timing
+from vit_jax.training.phases import Phase
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +74,16 @@ def benchmark(
         config = configs.load_config(config, {f"data.{key}": value for key, value in facts.items()})
     chosen = abstract_step(config)
     chosen.recipe.warn_of_unused_keys(chosen.subject.model)
+    is_phased = description.is_phased(chosen.phases())
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(compilation.without_cache())  # So that the compile time is a first run's.
         scratch = stack.enter_context(timing.scratch_folder(folder)) if folder else None
         report = _steps(chosen, seconds)
-        report["input"] = _input(chosen, source, report, seconds) if source else no_input
+        own = Phase(0, chosen.total_steps, chosen.learner)
+        report["input"] = _input(chosen, own, source, report, seconds) if source else no_input
+        if is_phased:
+            report |= _phases(chosen, source, report, seconds)
         report["checkpoint"] = None
         if scratch:
             log.info("Saving and restoring a checkpoint...")
@@ -165,14 +171,42 @@ def _step(chosen: Assembly, path: str, seconds: float) -> dict[str, Any]:
     }
 
 
-def _input(assembly: Assembly, source: data.Source, step: dict[str, Any], seconds: float) -> dict[str, Any]:
+def _phases(
+    chosen: Assembly, source: data.Source | None, own: dict[str, Any], seconds: float
+) -> dict[str, Any]:
+    """Each phase's step and input. `own` has those of the config's own values, on the fastest path."""
+    execution = dataclasses.replace(chosen.execution, attention=own["attention"])
+    assembly = assemble(chosen.recipe, chosen.subject, execution)
+    plain = [phase.changes for phase in chosen.phases()] if own["attention"] == "plain" else []
+    phases, timed, rows = assembly.phases(verify=True, plain=plain), {id(assembly.learner.step): own}, []
+    for phase in phases:
+        if (key := id(phase.learner.step)) not in timed:
+            log.info(f"Compiling and timing the step with {phase.title}...")
+            with out_of_memory.explained(phase.learner):
+                timed[key] = timing.time_step(phase.learner, seconds)
+        figures = {
+            name: timed[key][name] for name in ("images_per_second", "memory_bytes", "compile_seconds")
+        }
+        fed = _input(assembly, phase, source, figures, seconds) if source and phase.changes else own["input"]
+        share = phase.steps / assembly.total_steps
+        rows.append(
+            {"changes": phase.changes, "share": share, "attention": description.attention_of(phase)}
+            | figures
+            | {"input": fed}
+        )
+    mean = 1 / sum(row["share"] / row["images_per_second"] for row in rows)
+    return {"phases": rows, "mean_images_per_second": mean}
+
+
+def _input(
+    assembly: Assembly, phase: Phase, source: data.Source, step: dict[str, Any], seconds: float
+) -> dict[str, Any]:
     recipe, learner = assembly.recipe, assembly.learner
     log.info(f"Timing the input pipeline on {source.name}...")
 
     def batches() -> Any:
-        return data.train_batches(
+        return PhaseInput(
             source.splits["train"],
-            learner.objective.views,
             assembly.subject.preprocessing,
             batch_size=recipe.batch_size,
             seed=recipe.seed,
@@ -180,7 +214,7 @@ def _input(assembly: Assembly, source: data.Source, step: dict[str, Any], second
             sampling=recipe.data.sampling,
             fast_decode_all=True,
             **feeding.host_share(learner.mesh),
-        )
+        ).batches(phase, 0)
 
     try:
         found = timing.time_input(batches, recipe.batch_size, seconds)

@@ -6,7 +6,7 @@ The TPU compiler estimates it where libtpu is installed. Elsewhere its work is c
 import dataclasses
 import logging
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from vit_jax.planning.estimate import Estimate, estimate
 from vit_jax.planning.slices import Slice, find_slice, has_compiler
 from vit_jax.runtime import hardware
 from vit_jax.training import sharding
+from vit_jax.training.phases import Phase, with_own_steps
+from vit_jax.training.step import Learner
 from vit_jax.trees import path_name
 
 log = logging.getLogger(__name__)
@@ -35,32 +37,40 @@ _UNREAD_WEIGHTS = (
 )
 
 
+class _Run(NamedTuple):
+    assembly: Assembly
+    phases: list[Phase]
+    estimates: dict[int, Estimate]  # By the id of a phase's step. They end at the first that does not fit.
+    deciding: Phase  # The one that does not fit, or else the one that needs the most memory.
+
+    def estimate(self, phase: Phase | None = None) -> Estimate:
+        return self.estimates[id((phase or self.deciding).learner.step)]
+
+
 def plan_training(config: Any, tpu: str, *, find_fit: bool = True, basis: str = "auto") -> dict[str, Any]:
     """What `vit-jax plan --json` prints. If the step does not fit, `suggestion` plans one that does."""
     target, basis = find_slice(tpu), _resolve(basis)
     config, knows_length = with_a_length(config)
     read_recipe(config).warn_of_unused_keys()
-    assembly, result = _estimate_step(config, target, basis)
-    report = _training_report(assembly, result, knows_length, basis)
+    run = _estimate_run(config, target, basis)
+    report, result = _training_report(run, knows_length, basis), run.estimate()
     if result.fits or not find_fit:
         return report
-    start, assemblies = _layout(assembly), {}
+    start, runs = _layout(run.assembly), {}
 
     def trial(layout: search.Layout) -> Estimate | None:
         try:
-            assemblies[layout], tried = _estimate_step(
-                configs.load_config(config, layout.overrides()), target, basis
-            )
+            runs[layout] = _estimate_run(configs.load_config(config, layout.overrides()), target, basis)
         except UserError as error:
             log.info(f"Skipping {_flags(start, layout)}: {error}")
             return None
-        return tried
+        return runs[layout].estimate()
 
     log.info(f"It needs {result.memory}, which does not fit. Searching for settings that do.")
     if not (found := search.cheapest_layout(start, result, trial)):
         return report | {"suggestion": None}
-    layout, fitting = found
-    suggestion = _training_report(assemblies[layout], fitting, knows_length, basis)
+    layout, _ = found
+    suggestion = _training_report(runs[layout], knows_length, basis)
     return report | {"suggestion": {"flags": _flags(start, layout), **suggestion}}
 
 
@@ -103,21 +113,33 @@ def _assemble(config: Any, target: Slice, basis: str) -> Assembly:
     if basis == "compiler":
         return abstract_step(config, target.devices)
     recipe.microbatches(sharding.batch_shards(rough.mesh_of(recipe.mesh, target)))
-    return stand_in_step(
-        config, types.SimpleNamespace(platform="tpu", device_kind=target.tpu.device_kinds[0])
-    )
+    return stand_in_step(config, _stand_in(target))
 
 
-def _estimate_step(config: Any, target: Slice, basis: str) -> tuple[Assembly, Estimate]:
+def _stand_in(target: Slice) -> Any:
+    return types.SimpleNamespace(platform="tpu", device_kind=target.tpu.device_kinds[0])
+
+
+def _estimate_run(config: Any, target: Slice, basis: str) -> _Run:
     assembly = _assemble(config, target, basis)
-    learner = assembly.learner
+    phases = assembly.phases(device=_stand_in(target) if basis == "rough" else None)
+    distinct, estimates = sorted(with_own_steps(phases), key=lambda phase: -phase.flops_per_image), {}
+    for phase in distinct:
+        estimates[id(phase.learner.step)] = result = _estimate_step(assembly, phase.learner, target, basis)
+        if not result.fits:
+            return _Run(assembly, phases, estimates, phase)
+    largest = max(distinct, key=lambda phase: estimates[id(phase.learner.step)].memory.total)
+    return _Run(assembly, phases, estimates, largest)
+
+
+def _estimate_step(assembly: Assembly, learner: Learner, target: Slice, basis: str) -> Estimate:
     if basis == "rough":
-        return assembly, rough.estimate_step(learner, assembly.recipe.mesh, target)
+        return rough.estimate_step(learner, assembly.recipe.mesh, target)
     settings = ", ".join(f"{key}={value}" for key, value in _layout(assembly).overrides().items())
     log.info(f"Compiling for {target.name} with {settings}. The first time takes minutes.")
     inputs = memory.held_by(learner.abstract_state, learner.abstract_batch)
     options = hardware.compiler_options(learner.mesh)
-    return assembly, estimate(learner.lower(), target, learner.batch_size, inputs, options)
+    return estimate(learner.lower(), target, learner.batch_size, inputs, options)
 
 
 def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int, basis: str) -> Estimate:
@@ -147,9 +169,22 @@ def _estimate_forward(assembly: Assembly, target: Slice, batch_size: int, basis:
     return estimate(forward.lower(variables, images), target, batch_size, inputs)
 
 
-def _training_report(assembly: Assembly, result: Estimate, knows_length: bool, basis: str) -> dict[str, Any]:
-    report = _report(assembly, result, assembly.flops_per_image, basis)
-    hours = assembly.total_steps * result.step_seconds / 3600 if result.fits and knows_length else None
+def _training_report(run: _Run, knows_length: bool, basis: str) -> dict[str, Any]:
+    """The step's figures are the deciding phase's. The hours are the whole run's."""
+    assembly, result = dataclasses.replace(run.assembly, learner=run.deciding.learner), run.estimate()
+    report = _report(assembly, result, run.deciding.flops_per_image, basis)
+    seconds = sum(p.steps * run.estimate(p).step_seconds for p in run.phases) if result.fits else None
+    hours = seconds / 3600 if seconds and knows_length else None
+    if description.is_phased(run.phases):
+        report["phase"] = run.deciding.title
+    if seconds and description.is_phased(run.phases):
+        rows = [_phase_row(phase, run.estimate(phase), knows_length) for phase in run.phases]
+        report |= {
+            "phases": rows,
+            "mean_images_per_second": assembly.total_steps * result.images / seconds,
+            # The cheapest steps ask for images the fastest.
+            "images_per_second_per_host": max(row["images_per_second"] for row in rows) / result.target.hosts,
+        }
     return report | {
         "microbatch_size": _layout(assembly).microbatch_size,
         "remat": assembly.execution.remat,
@@ -157,6 +192,18 @@ def _training_report(assembly: Assembly, result: Estimate, knows_length: bool, b
         "total_steps": assembly.total_steps if knows_length else None,
         "hours": hours,
         "chip_hours": hours and hours * result.target.chips,
+    }
+
+
+def _phase_row(phase: Phase, result: Estimate, knows_length: bool) -> dict[str, Any]:
+    total = phase.learner.objective.task.total_steps
+    return {
+        "changes": phase.changes,
+        "share": phase.steps / total,
+        "attention": description.attention_of(phase),
+        "hbm_bytes": result.memory.total,
+        "images_per_second": result.images / result.step_seconds,
+        "hours": phase.steps * result.step_seconds / 3600 if knows_length else None,
     }
 
 

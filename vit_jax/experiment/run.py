@@ -27,6 +27,7 @@ from vit_jax.runtime.saving import checkpoint_metadata, checkpoint_reader, check
 from vit_jax.training import feeding, sharding
 from vit_jax.training.loop import Loop, check_listeners
 from vit_jax.training.loop_spec import directions
+from vit_jax.training.phases.compiling import Compiler
 from vit_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -149,8 +150,9 @@ def _run(
         log.warning(caution)
 
     hosts.on_lead(lambda: outputs.remove(in_the_way))
-    learner = assembly.learner
+    learner, compiler = assembly.learner, Compiler()
     with out_of_memory.explained(learner):
+        compiler.begin_early([phase for phase in phases if phase.stop > (stored["step"] if stored else 0)])
         if restored := checkpoints.restore(workdir, learner.abstract_state, checkpoint_metadata.read_run):
             state, progress = (
                 resume.with_seed(learner.with_frozen(restored[0]), recipe.seed),
@@ -172,8 +174,19 @@ def _run(
     hosts.on_lead(lambda: stages.begin(workdir, recipe.values))
 
     peak = hardware.peak_flops(mesh.devices.flat[0])
-    loop = Loop(learner, recipe.loop, workdir, hooks, about, assembly.warmup_steps, callbacks=callbacks)
-    loop.start_competes, loop.phases, loop.peak_flops = recipe.fit_head, phases, peak and peak * mesh.size
+    loop = Loop(
+        learner,
+        recipe.loop,
+        workdir,
+        hooks,
+        about,
+        assembly.warmup_steps,
+        callbacks=callbacks,
+        start_competes=recipe.fit_head,
+        phases=phases,
+        peak_flops=peak and peak * mesh.size,
+        compiler=compiler,
+    )
     pipeline = PhaseInput(
         split,
         preprocessing,

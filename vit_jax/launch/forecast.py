@@ -1,23 +1,24 @@
 """What a launch will roughly take, and whether its step will fit, before any machine is paid for."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from vit_jax import configs
-from vit_jax.experiment import plan
+from vit_jax.experiment import phasing, plan
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.launch.request import Request
-from vit_jax.models import counting
 from vit_jax.settings import provenance
 
 MOST_PLANS = 6  # Each takes seconds. A sweep's other shapes are scaled from these.
 # Trials that agree on these keys have steps that cost about the same.
 _SHAPE = re.compile(
     r"model\.(?!dropout|attention_dropout|drop_path|head_bias)|mesh\.|execution\.|(objective|optimizer)\.name"
-    r"|image_size|(micro)?batch_size|data\.(channels|num_classes)"
+    r"|image_size|(micro)?batch_size|data\.(channels|num_classes)|schedule\.(phases|all_patches_share)"
+    r"|augment\.size"
 )
 
 
@@ -36,10 +37,22 @@ class _Shape:
     recipe: Recipe
     rate: float | None = None  # Images per second, on all of a run's slices.
 
+    @functools.cached_property
+    def _macs_by_phase(self) -> list[tuple[float, int]]:
+        recipe, steps = self.recipe, 10**6
+        own = phasing.Setting(recipe.model(), recipe.preprocessing(recipe.data.channels or 3), recipe.augment)
+        spans = phasing.spans(recipe, own, steps)
+        return [((span.stop - span.start) / steps, span.setting.macs(own)) for span in spans]
+
     @property
-    def macs(self) -> int:
-        recipe = self.recipe
-        return counting.measure(recipe.model(), recipe.image_size, recipe.data.channels or 3, 0).macs
+    def macs(self) -> float:
+        """The mean over the run's steps."""
+        return sum(share * macs for share, macs in self._macs_by_phase)
+
+    @property
+    def largest_step(self) -> int:
+        most = max(macs for _, macs in self._macs_by_phase)
+        return most * (self.recipe.microbatch_size or self.recipe.batch_size)
 
 
 def make(request: Request, runs: Sequence[Any]) -> Forecast:
@@ -112,7 +125,7 @@ def _find_rates(request: Request, shapes: list[_Shape]) -> list[str]:
     if (
         len(shapes) > MOST_PLANS
     ):  # From the least work per step to the most, which is the least likely to fit.
-        shapes.sort(key=lambda shape: shape.macs * (shape.recipe.microbatch_size or shape.recipe.batch_size))
+        shapes.sort(key=lambda shape: shape.largest_step)
         planned = [shapes[round(i * (len(shapes) - 1) / (MOST_PLANS - 1))] for i in range(MOST_PLANS)]
     # The search for flags that fit plans many times over, and they would change every trial.
     warnings = [warning for shape in planned if (warning := _plan(request, shape, find_fit=len(shapes) == 1))]
@@ -135,7 +148,9 @@ def _plan(request: Request, shape: _Shape, find_fit: bool) -> str:
         configs.load_config(shape.config, share), tpu, find_fit=find_fit, basis="rough"
     )
     fitting = report if report["fits"] else report.get("suggestion")
-    shape.rate = fitting["images_per_second"] * slices if fitting else None
+    shape.rate = (
+        fitting.get("mean_images_per_second", fitting["images_per_second"]) * slices if fitting else None
+    )
     if report["fits"]:
         return ""
     cure = "Choose a larger slice, or ask `vit-jax plan` for settings that fit."

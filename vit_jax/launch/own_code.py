@@ -16,9 +16,13 @@ from vit_jax.errors import UserError
 
 def named_by(runs: Iterable[Any]) -> list[str]:
     """The modules of the components that these configs name."""
-    from vit_jax.settings import schema
+    from vit_jax.settings import phases, provenance, schema
 
-    names = {name for run in runs for name in schema.components_of(run)}
+    names = {
+        name
+        for run in runs
+        for name in (*schema.components_of(run), *phases.components_of(provenance.flat(run)))
+    }
     return sorted({name.partition(":")[0] for name in names if components.is_external(name)})
 
 

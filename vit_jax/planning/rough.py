@@ -65,7 +65,7 @@ def estimate_step(learner: Learner, spec: sharding.MeshSpec, target: Slice) -> E
             part *= 1 - 4 * sum(map(math.prod, learner.hidden_matrices.values())) / _bytes(gradients)
         transfers.append(collectives.ring("all-gather", part, mesh.shape["data"], target))
     images = rows * (learner.objective.forward_passes + len(learner.objective.views))
-    transfers += _between_halves(task.model, task.preprocessing.size, images * narrowing, mesh, target)
+    transfers += _between_halves(task.model, task.preprocessing.size, images * narrowing, mesh, target, True)
     if learner.newton_schulz_steps:
         transfers += _add_orthogonalising(counted.work["xla"], learner, mesh, target, spec.shard_optimizer)
     return _estimate(counted, transfers, inputs, mesh, target, learner.batch_size)
@@ -133,12 +133,15 @@ def _gathers(weights: float, mesh: Any, target: Slice) -> list[collectives.Trans
 
 
 def _between_halves(
-    model: Any, image_size: Any, images: float, mesh: Any, target: Slice
+    model: Any, image_size: Any, images: float, mesh: Any, target: Slice, train: bool = False
 ) -> list[collectives.Transfer]:
     """Under tensor parallelism, each half of a block ends by summing its tokens over the devices."""
     if not model.is_transformer:
         return []
-    tokens = 4 * images * (math.prod(model.grid(image_size)) + model.prefix_tokens) * model.width
+    patches = math.prod(model.grid(image_size))
+    tokens = (
+        4 * images * ((model.kept_patches(patches) if train else patches) + model.prefix_tokens) * model.width
+    )
     return 2 * model.depth * [collectives.ring("all-reduce", tokens, mesh.shape["tensor"], target)]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vit_jax.components import marked
+from vit_jax.data.specs import Augmentation
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec, Role
 from vit_jax.settings import values
@@ -50,6 +51,17 @@ def read(settings: Mapping[str, Any]) -> tuple[Request, ...]:
             " phase's own length, not the point where it ends."
         )
     return tuple(requests)
+
+
+def components_of(settings: Mapping[str, Any]) -> list[str]:
+    """The augmentations that the phases name."""
+    return [
+        name
+        for request in read(settings)
+        for kind in Augmentation.KINDS
+        if kind.key in request.changes
+        for name in kind.chosen(request.changes[kind.key])
+    ]
 
 
 def _request(text: str, settings: Mapping[str, Any]) -> Request:

@@ -27,7 +27,7 @@ from vit_jax.runtime.reporting.callbacks import Callback, Callbacks
 from vit_jax.runtime.saving import checkpoints
 from vit_jax.training.loop_spec import Hook, LoopSpec, directions
 from vit_jax.training.phases import Phase, flops_until
-from vit_jax.training.phases.compiling import compile_steps
+from vit_jax.training.phases.compiling import Compiler
 from vit_jax.training.stability import StabilityWatch
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner
@@ -57,6 +57,7 @@ class Loop:
     start_competes: bool = False  # Whether the first weights can be the best, as a fitted head can.
     phases: Sequence[Phase] = ()  # Without any, `learner` makes every step.
     peak_flops: float | None = None  # Of all devices. With `phases`, it replaces `utilisation_per_image`.
+    compiler: Compiler | None = None  # One that has already begun.
 
     def run(self, state: TrainState, progress: Progress, batches: Iterator[Any]) -> dict[str, Any]:
         """Trains to the end, and returns the last row with the evaluators' details.
@@ -163,19 +164,21 @@ class Loop:
     def _compile(self, batch: Any) -> list[tuple[Phase, Any]]:
         """The phases that are left, each with its step."""
 
+        # One host may have had a step cached, and on CPUs a first collective waits only 30 s for the rest.
         def tick() -> None:
             self._watchdog.beat()
             self._stop_if_asked()
 
         tick()
-        started, left = time.perf_counter(), [phase for phase in self._phases if phase.stop > self._step]
+        compiler, left = (
+            self.compiler or Compiler(),
+            [phase for phase in self._phases if phase.stop > self._step],
+        )
         log.info(
             "Compiling the step..." if len(left) == 1 else f"Compiling the steps of {len(left)} phases..."
         )
-        compiled = compile_steps(left, self._state, batch, tick)
-        # One host may have had the step cached, and on CPUs a first collective waits only 30 s for the rest.
-        self._stop_if_asked()
-        log.info(f"Compiled in {time.perf_counter() - started:.0f} s. Timing the first step...")
+        compiled = compiler.finish(left, self._state, batch, tick)
+        log.info(f"Compiled in {compiler.seconds:.0f} s. Timing the first step...")
         self._restart_clock()
         return list(zip(left, compiled, strict=True))
 

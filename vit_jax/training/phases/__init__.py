@@ -1,14 +1,10 @@
-"""A run is a row of phases over one state. Each has its own compiled step and its own input."""
+"""A run is a sequence of phases over one state. Each has its own compiled step and its own input."""
 
-import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from vit_jax.errors import UserError
 from vit_jax.objectives import Objective
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner

@@ -1,6 +1,7 @@
 """Builds the steps of all phases when a run starts."""
 
 import concurrent.futures
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from vit_jax.errors import UserError
 from vit_jax.training.phases import Phase, with_own_steps
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Learner
+
+_MOST_AT_ONCE = 4  # Each takes gigabytes of the host's memory for a large model.
 
 
 def trace(phase: Phase, state: TrainState, batch: Any) -> Any:
@@ -31,32 +34,62 @@ def _trace(learner: Learner, state: TrainState, batch: Any) -> Any:
     return learner.step.trace(state, {**batch, "views": learner.abstract_batch["views"]})
 
 
-def compile_steps(
-    phases: Sequence[Phase], state: TrainState, batch: Any, tick: Callable[[], None]
-) -> list[Any]:
-    """Every phase's compiled step, so that a run that cannot finish does not begin.
+class Compiler:
+    """Compiles in other threads, while this one traces the next step or makes the state."""
 
-    One step is traced while those before it compile. `tick` is called between waits, equally on all hosts.
-    """
-    distinct = with_own_steps(phases)
-    if len(distinct) == 1:
-        return [trace(phases[0], state, batch).lower().compile()] * len(phases)
-    # Hosts share out the tuning of a GPU's kernels, so they must compile in one order.
-    in_turn = jax.process_count() > 1 and jax.default_backend() == "gpu"
-    pool = concurrent.futures.ThreadPoolExecutor(1 if in_turn else len(distinct), "compile")
-    try:
-        pending, compiled = [], {}
-        for phase in distinct:
-            pending.append(pool.submit(trace(phase, state, batch).lower().compile))
-            tick()
-        for phase, future in zip(distinct, pending, strict=True):
-            compiled[id(phase.learner.step)] = step = future.result()
-            phase.learner.step.clear_cache()  # Or JAX would keep the program after its phase is over.
-            _check_fit(phase, step)
-            tick()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # A stop must not wait for what it will not use.
-    return [compiled[id(phase.learner.step)] for phase in phases]
+    def __init__(self) -> None:
+        # Hosts share out the tuning of a GPU's kernels, so they must compile everything in one order.
+        self._in_turn = jax.process_count() > 1 and jax.default_backend() == "gpu"
+        self._pool = concurrent.futures.ThreadPoolExecutor(_MOST_AT_ONCE, "compile")
+        self._begun: dict[Any, concurrent.futures.Future[Any]] = {}
+        self._started_at: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - (self._started_at or time.perf_counter())
+
+    def begin_early(self, phases: Sequence[Phase]) -> None:
+        """Before there is a state or a batch. Only the data says how many labels an image may have."""
+        for phase in with_own_steps(phases):
+            learner = phase.learner
+            if not (self._in_turn or learner.objective.task.multi_label):
+                self._begin(phase, learner.abstract_state, learner.abstract_batch)
+
+    def finish(
+        self, phases: Sequence[Phase], state: TrainState, batch: Any, tick: Callable[[], None]
+    ) -> list[Any]:
+        """Every phase's compiled step, so that a run that cannot finish does not begin.
+
+        `tick` is called between waits, equally often on all hosts.
+        """
+        distinct, pending, compiled = with_own_steps(phases), [], {}
+        try:
+            for phase in distinct:
+                pending.append(self._begin(phase, state, batch))
+                tick()
+            for phase, future in zip(distinct, pending, strict=True):
+                compiled[id(phase.learner.step)] = step = future.result()
+                if len(distinct) > 1:
+                    phase.learner.step.clear_cache()  # Or JAX would keep the program after its phase.
+                    _check_fit(phase, step)
+                tick()
+        finally:
+            self._begun.clear()
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        return [compiled[id(phase.learner.step)] for phase in phases]
+
+    def _begin(self, phase: Phase, state: TrainState, batch: Any) -> concurrent.futures.Future[Any]:
+        self._started_at = self._started_at or time.perf_counter()
+        key = id(phase.learner.step), *((name, x.shape, x.dtype) for name, x in _beside_views(batch))
+        if key not in self._begun:
+            self._begun[key] = self._pool.submit(trace(phase, state, batch).lower().compile)
+        if self._in_turn:
+            self._begun[key].result()
+        return self._begun[key]
+
+
+def _beside_views(batch: Any) -> list[tuple[str, Any]]:
+    return [(name, batch[name]) for name in sorted(batch) if name != "views"]
 
 
 def _check_fit(phase: Phase, step: Any) -> None:
