@@ -205,6 +205,12 @@ def test_a_key_counts_as_used_if_any_phase_uses_it(caplog):
     assert caplog.messages == ['augment.min_area has no effect in the phase "0.1 augment.min_area=0.5".']
 
 
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_the_last_stretch_is_said_to_need_patch_dropout(rate, caplog):
+    read_recipe(tiny({"schedule.all_patches_share": 0.2, "model.patch_dropout": rate})).warn_of_unused_keys()
+    assert ("all_patches_share has no effect" in caplog.text) == (not rate)
+
+
 def test_a_phase_brings_its_own_augmentations_keys_and_code():
     text = "0.5 augment.device=examples.augmentation:Cutout augment.holes=2"
     config = tiny({"schedule.phases": text})

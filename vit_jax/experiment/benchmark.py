@@ -178,7 +178,8 @@ def _phases(
     execution = dataclasses.replace(chosen.execution, attention=own["attention"])
     assembly = assemble(chosen.recipe, chosen.subject, execution)
     plain = [phase.changes for phase in chosen.phases()] if own["attention"] == "plain" else []
-    phases, timed, rows = assembly.phases(verify=True, plain=plain), {id(assembly.learner.step): own}, []
+    phases, timed = assembly.phases(verify=True, plain=plain), {id(assembly.learner.step): own}
+    rows: list[dict[str, Any]] = []
     for phase in phases:
         if (key := id(phase.learner.step)) not in timed:
             log.info(f"Compiling and timing the step with {phase.title}...")

@@ -104,6 +104,10 @@ class Recipe:
         for name, choice in self.unused_keys(model).items():
             if as_tuples(values[name]) not in (keys[name].default, _model_default(name)):
                 log.warning(f"{name}={values[name]} has no effect with {choice}.")
+        drops = [(model or self.model()).patch_dropout] if model or self.model_name else [True]
+        drops += [phase.changes.get("model.patch_dropout") for phase in self.phases]
+        if self.schedule.all_patches_share not in (0, ScheduleSpec.all_patches_share) and not any(drops):
+            log.warning("schedule.all_patches_share has no effect without model.patch_dropout.")
         for phase in self.phases if objective_class(self.objective.name).views is Objective.views else ():
             used = self.augment.replace(**phase.of("augment")).used_keys()
             for key in (key for key in phase.of("augment") if key not in used):

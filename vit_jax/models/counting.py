@@ -78,7 +78,10 @@ def training_macs(
         )
 
     image = jax.ShapeDtypeStruct((1, *size, channels), jnp.float32)
-    return _traced_macs(encode, _variables(_as_made(short, made_for), made_for, channels, 0), image, copies)
+    variables = _variables(_as_made(short, made_for), made_for, channels, 0)
+    return _traced_macs(
+        encode, variables, image, copies, drops=short.is_transformer and short.patch_dropout > 0
+    )
 
 
 def _as_made(spec: ModelSpec, image_size: tuple[int, int]) -> ModelSpec:
@@ -104,7 +107,7 @@ def _occurrences(path: object, copies: dict[str, int]) -> int:
     return next((count for name, count in copies.items() if f"/{name}/" in f"/{path}/"), 1)
 
 
-def _traced_macs(encode: Any, variables: Any, image: Any, copies: dict[str, int]) -> int:
+def _traced_macs(encode: Any, variables: Any, image: Any, copies: dict[str, int], drops: bool = False) -> int:
     with nn.override_named_call(True):  # Each equation is then labelled with its module's path.
         equations = jax.make_jaxpr(encode)(variables, image).jaxpr.eqns
     places = [(f"{equation.source_info.name_stack}/", equation) for equation in equations]
@@ -112,7 +115,7 @@ def _traced_macs(encode: Any, variables: Any, image: Any, copies: dict[str, int]
         _occurrences(place, copies) * macs_of(equation)
         for place, equation in places
         # A position table is interpolated once for the whole batch, and choosing patches is no arithmetic.
-        if "/position/" not in place and not place.endswith(".encode_tokens/")
+        if "/position/" not in place and not (drops and place.endswith(".encode_tokens/"))
     )
 
 

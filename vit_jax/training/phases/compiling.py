@@ -43,10 +43,7 @@ class Compiler:
         self._pool = concurrent.futures.ThreadPoolExecutor(_MOST_AT_ONCE, "compile")
         self._begun: dict[Any, concurrent.futures.Future[Any]] = {}
         self._started_at: float | None = None
-
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - (self._started_at or time.perf_counter())
+        self.seconds = 0.0  # From the first trace until the last step was ready.
 
     def begin_early(self, phases: Sequence[Phase]) -> None:
         """Before there is a state or a batch. Only the data says how many labels an image may have."""
@@ -82,10 +79,15 @@ class Compiler:
         self._started_at = self._started_at or time.perf_counter()
         key = id(phase.learner.step), *((name, x.shape, x.dtype) for name, x in _beside_views(batch))
         if key not in self._begun:
-            self._begun[key] = self._pool.submit(trace(phase, state, batch).lower().compile)
+            self._begun[key] = self._pool.submit(self._compile, trace(phase, state, batch).lower())
         if self._in_turn:
             self._begun[key].result()
         return self._begun[key]
+
+    def _compile(self, lowered: Any) -> Any:
+        compiled = lowered.compile()
+        self.seconds = time.perf_counter() - (self._started_at or 0)
+        return compiled
 
 
 def _beside_views(batch: Any) -> list[tuple[str, Any]]:
