@@ -17,8 +17,9 @@ from PIL import Image
 from vit_jax import meter, storage, trees, weights
 from vit_jax.data import depth, images, threads
 from vit_jax.data.augment import on_device
-from vit_jax.errors import UserError, check_range
+from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.models import Classifier, Execution
+from vit_jax.runtime import hardware
 from vit_jax.runtime.saving.checkpoint_reader import read_weights
 from vit_jax.weights.bundle import Weights
 
@@ -32,18 +33,21 @@ def load(
     num_heads: int | None = None,
     image_size: tuple[int, int] | None = None,
     pixel_range: tuple[float, ...] | None = None,
+    dtype: str = "float32",
 ) -> "Model":
     """Opens a workdir, one of its checkpoints, `hf:OWNER/NAME`, a Hugging Face folder or a weights file.
 
     A workdir gives its last sound checkpoint, and "WORKDIR@best" the one that scored best on validation data.
     `image_size` gives the grid of a weights file that does not state its own. `pixel_range` is black and
     white in images of more than 8 bits, in the place of the range that the weights were trained with.
+    `dtype` is any value of the key `execution.dtype`, such as "fastest". Results are always float32.
     """
+    check_choice("dtype", dtype, hardware.DTYPES)
     loaded = read_weights(location, num_heads, image_size)
     if pixel_range:
         preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=tuple(pixel_range))
         loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
-    return Model(loaded)
+    return Model(loaded, dtype)
 
 
 def resized(loaded: Weights, size: tuple[int, int]) -> Weights:
@@ -67,11 +71,11 @@ def _highest(values: np.ndarray, count: int) -> list[int]:
 
 
 class Model:
-    """Weights on the default device, in float32. Images may be paths, PIL images or uint8 arrays."""
+    """Weights on the default device. Images may be paths, PIL images or uint8 arrays."""
 
-    def __init__(self, loaded: Weights) -> None:
-        self.weights = loaded
-        self._module = Classifier(loaded.spec, loaded.num_classes)
+    def __init__(self, loaded: Weights, dtype: str = "float32") -> None:
+        self.weights, self.dtype = loaded, hardware.choose_dtype(dtype)
+        self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
         self._logits = jax.jit(self._module.apply)
         self._output = jax.jit(self._one_output, static_argnames="layer")
         self._is_told_of_module = False
@@ -118,7 +122,7 @@ class Model:
         loaded = resized(self.weights, (height, width))
         for caution in loaded.preprocessing.cautions(loaded.spec.unseen_edge((height, width))):
             log.warning(caution)
-        return Model(loaded)
+        return Model(loaded, self.dtype)
 
     def trainable(
         self,
@@ -202,7 +206,7 @@ class Model:
         if layer in ("pooled", "pre_logits"):  # These need only the last block's class token.
             return self._module.apply(variables, pixels, method="features")[layer == "pre_logits"]
         outputs: Any = self._module.apply(variables, pixels, layer, method="outputs")
-        return outputs[layer]
+        return outputs[layer].astype(jnp.float32)
 
     def as_list(self, pictures: Any) -> list[Any]:
         """One image, or any number. A 3-D array is one image if its last axis could be its channels."""
@@ -216,7 +220,7 @@ class Model:
         return items
 
     def _run(self, function: Any, pixels: Any) -> Any:
-        with jax.default_matmul_precision("highest"):  # Accelerators round float32 matmuls by default.
+        with self._module.execution.as_precise_as_named():
             return jax.device_get(function(self._variables, pixels))
 
     def _batches(

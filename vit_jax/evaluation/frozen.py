@@ -13,10 +13,11 @@ import numpy as np
 
 from vit_jax import data, inference, meter, weights
 from vit_jax.data.sources import audit
-from vit_jax.errors import UserError, check_choice, check_range
+from vit_jax.errors import UserError, check_range
 from vit_jax.evaluation import classes, classification, fewshot, knn, scorecards
 from vit_jax.evaluation.forward import Forward, feature_function
 from vit_jax.models import Classifier, Execution
+from vit_jax.runtime import hardware
 from vit_jax.training import sharding
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Frozen:
     def __init__(
         self, loaded: weights.Weights, batch_size: int | None = None, dtype: str = "float32", **changes: Any
     ) -> None:
-        check_choice("dtype", dtype, ("float32", "bfloat16"))
+        dtype = hardware.choose_dtype(dtype)
         self.mesh = sharding.create_mesh()
         self._batch_size = _IMAGES_A_DEVICE * self.mesh.size if batch_size is None else batch_size
         check_range("batch_size", self._batch_size, 1)
@@ -45,11 +46,8 @@ class Frozen:
         return jax.tree.map(lambda array: sharding.place(array, sharding.replicated(self.mesh)), variables)
 
     def forward(self, function: Callable[..., dict[str, Any]]) -> Forward:
-        # Accelerators round float32 matmuls by default.
-        precision = "highest" if self.model.execution.dtype == "float32" else "default"
-
         def precise(*arguments: Any) -> dict[str, Any]:
-            with jax.default_matmul_precision(precision):
+            with self.model.execution.as_precise_as_named():
                 return function(*arguments)
 
         return Forward(precise, self.preprocessing, self.mesh, self._batch_size)

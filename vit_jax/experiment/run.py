@@ -127,7 +127,7 @@ def _run(
     preprocessing = stages.preprocessing(recipe, source, base_preprocessing, stored)
     counts = _class_counts(recipe, source)
     subject = Subject(model, preprocessing, source.num_classes, source.multi_label, split.count, counts)
-    execution = resolve_execution(_with_recorded_kernel(recipe, stored, mesh), model, mesh, verify=True)
+    execution = resolve_execution(_with_recorded_fallbacks(recipe, stored, mesh), model, mesh, verify=True)
     assembly = assemble(recipe, subject, execution)
     phases = assembly.phases(verify=True, plain=_recorded_plain_phases(recipe, stored, mesh))
     shuffle = _choose_shuffle(assembly, source, stored)
@@ -228,19 +228,24 @@ def _class_counts(recipe: Recipe, source: data.Source) -> tuple[int, ...] | None
     return data.class_counts(source.splits["train"], source.num_classes)
 
 
-def _with_recorded_kernel(recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh) -> Recipe:
-    """Kernels round differently, so on the same hardware a run that fell back to plain stays there."""
+def _with_recorded_fallbacks(
+    recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh
+) -> Recipe:
+    """On the same hardware, a run that fell back to plain attention or to float32 keeps its rounding."""
     before = stored["machine"] if stored else {}
     same_hardware = before.get("device") == mesh.devices.flat[0].device_kind
-    if recipe.execution.attention == "auto" and same_hardware and before["attention"] == "plain":
-        return dataclasses.replace(recipe, execution=dataclasses.replace(recipe.execution, attention="plain"))
-    return recipe
+    execution = recipe.execution
+    if execution.attention == "auto" and same_hardware and before["attention"] == "plain":
+        execution = dataclasses.replace(execution, attention="plain")
+    if execution.dtype == "fastest" and same_hardware and before.get("dtype") == "float32":
+        execution = dataclasses.replace(execution, dtype="float32")
+    return dataclasses.replace(recipe, execution=execution)
 
 
 def _recorded_plain_phases(
     recipe: Recipe, stored: dict[str, Any] | None, mesh: jax.sharding.Mesh
 ) -> list[str]:
-    """As `_with_recorded_kernel`, for the phases, each of which has made its own choice."""
+    """As `_with_recorded_fallbacks`, for the phases, each of which has made its own choice."""
     before = stored["machine"] if stored else {}
     if recipe.execution.attention != "auto" or before.get("device") != mesh.devices.flat[0].device_kind:
         return []

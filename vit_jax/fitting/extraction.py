@@ -50,8 +50,7 @@ class Extractor:
         platform = model.execution.platform
 
         def features(variables: trees.Tree, pixels: jax.Array) -> Any:
-            # Accelerators round float32 matmuls by default.
-            with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
+            with model.execution.as_precise_as_named():
                 return model.apply(variables, on_device.normalise(pixels, preprocessing))
 
         usual = _IMAGES_A_CPU if platform == "cpu" else _IMAGES_AN_ACCELERATOR

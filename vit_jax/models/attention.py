@@ -11,6 +11,7 @@ import numpy as np
 from vit_jax.errors import UserError
 from vit_jax.models import kernels, layers, rotary
 from vit_jax.models.execution import Execution
+from vit_jax.models.kernels.rounded_attention import rounded_attention
 from vit_jax.models.vit_config import ViTConfig
 
 MAPS = "attention_maps"  # Make this collection mutable to get every layer's weights.
@@ -121,8 +122,11 @@ class SelfAttention(nn.Module):
                 y = kernels.fused_attention(inputs, biases, spec.num_heads, execution)
             else:
                 q, k, v = (projected + bias for projected, bias in zip(inputs, biases, strict=True))
-                offsets = None if relative is None else self._relative_bias(q, relative)
-                y = attend(q, k, v, spec.num_heads, offsets, on_weights, execution.product)
+                if execution.rounds_operands and relative is None and not needs_weights:
+                    y = rounded_attention(q, k, v, spec.num_heads)
+                else:
+                    offsets = None if relative is None else self._relative_bias(q, relative)
+                    y = attend(q, k, v, spec.num_heads, offsets, on_weights, execution.product)
         y = layers.dense(spec.width, execution, "out")(y)
         return y.reshape(*leading, *y.shape[1:])
 

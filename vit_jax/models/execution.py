@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
 }
 ATTENTION_PATHS = ("plain", "pallas", "cudnn")
 PRECISIONS = ("float32", "bfloat16", "bfloat16_matmul")
+# Whether XLA on a CPU multiplies a.T @ b in bfloat16. In jax 0.10 it widens both to float32.
+_READS_LEFT_TRANSPOSED = jax.__version_info__ >= (0, 12, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Execution:
     def precision(self) -> str:
         """The value of the key `execution.dtype` that gives this."""
         return "bfloat16_matmul" if self.rounds_operands else self.dtype
+
+    def as_precise_as_named(self) -> AbstractContextManager[Any]:
+        """Accelerators round the operands of float32 matmuls, except in this context."""
+        return jax.default_matmul_precision("highest" if self.precision == "float32" else "default")
 
     @property
     def platform(self) -> str:
@@ -107,17 +114,35 @@ def _rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _round_and_multiply(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return _multiply(a, b), (a, b)
+    a, b = operand(a), operand(b)
+    return contract(a, b, -1, -2), (a, b)
 
 
 def _gradients(operands: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (a, b), slope = operands, slope.astype(jnp.bfloat16)
-    return _multiply(slope, b.mT), _multiply(jax.lax.optimization_barrier(a.mT), slope)
-
-
-def _multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="default", preferred_element_type=jnp.float32)
+    (a, b), slope = operands, operand(slope)
+    return contract(slope, b, -1, -1), contract(a, slope, -2, -2)
 
 
 _rounded_product.defvjp(_round_and_multiply, _gradients)
+
+
+def operand(x: jax.Array) -> jax.Array:
+    """`x` in bfloat16, stored row by row.
+
+    XLA's CPU compiler widens a matmul to float32 if an operand comes from a transpose. A reshape that it
+    cannot remove hides the transpose.
+    """
+    return jax.lax.optimization_barrier(x.astype(jnp.bfloat16).reshape(1, *x.shape)).reshape(x.shape)
+
+
+def contract(a: jax.Array, b: jax.Array, axis_of_a: int, axis_of_b: int) -> jax.Array:
+    """The float32 product of two `operand`s, summed along one of the last two axes of each."""
+    if axis_of_a == -2 and not _READS_LEFT_TRANSPOSED:
+        if a.size > b.size and axis_of_b == -2:  # Copy the smaller.
+            return contract(operand(b.mT), a, -1, -2).mT
+        a, axis_of_a = operand(a.mT), -1
+    stack = tuple(range(a.ndim - 2))
+    axes = ((a.ndim + axis_of_a,), (b.ndim + axis_of_b,)), (stack, stack)
+    product = jax.lax.dot_general(a, b, axes, jax.lax.Precision.DEFAULT, jnp.float32)
+    # Alone, it goes to the library's bfloat16 kernel whatever is done with the result.
+    return jax.lax.optimization_barrier(product)

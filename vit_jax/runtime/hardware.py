@@ -6,6 +6,8 @@ import platform
 import sys
 from typing import Any
 
+import jax
+
 from vit_jax.errors import check_choice
 from vit_jax.models.execution import PRECISIONS
 
@@ -104,12 +106,15 @@ def default_dtype(device: Any) -> str:
     return "bfloat16" if native else "float32"
 
 
-def choose_dtype(requested: str, device: Any) -> str:
-    """The precision that one of `DTYPES` stands for on this device."""
+def choose_dtype(requested: str, device: Any = None) -> str:
+    """The precision that one of `DTYPES` stands for on this device, or else on the default one."""
     check_choice("execution.dtype", requested, DTYPES)
+    if requested in PRECISIONS:
+        return requested
+    device = device or jax.local_devices()[0]
     if requested == "fastest" and device.platform == "cpu" and cpu_multiplies_bfloat16():
         return "bfloat16_matmul"
-    return requested if requested in PRECISIONS else default_dtype(device)
+    return default_dtype(device)
 
 
 def cpu_multiplies_bfloat16() -> bool:

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="such as 384, or 224x320 for height and width; the default is the weights' own size",
     )
+    parser.add_argument(
+        "--dtype",
+        default="float32",
+        help="the precision: float32 (the default), fastest, or another value of execution.dtype",
+    )
     parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
 
 
@@ -41,6 +46,10 @@ def load_model(args: argparse.Namespace) -> "Model":
     size = args.image_size
     # The size also tells the grid of a file that does not state its own.
     model = inference.load(
-        args.weights, num_heads=args.num_heads, image_size=size, pixel_range=args.pixel_range
+        args.weights,
+        num_heads=args.num_heads,
+        image_size=size,
+        pixel_range=args.pixel_range,
+        dtype=args.dtype,
     )
     return model.at_size(size) if size else model
