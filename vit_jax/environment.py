@@ -1,9 +1,14 @@
 """Process-wide settings that must be in place before JAX or TensorFlow is imported."""
 
+import contextlib
 import os
+import platform
+import sys
 from pathlib import Path
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and any under Windows.
 
 
 def set_defaults() -> None:
@@ -18,6 +23,36 @@ def set_defaults() -> None:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     if not has_tpu_chips():
         keep_libtpu_offline()
+
+
+def restart_with_huge_pages() -> None:
+    """Starts this program again, in the same process, if huge pages would speed up its work on the CPU.
+
+    XLA maps a step's working memory afresh each time, and pays a page fault for every 4 kB. Many Linux
+    systems give 2 MB pages only on request, and glibc reads the setting that makes it ask only at start-up.
+    Keeping freed memory instead would need one heap for all threads, and would never give any back.
+    """
+    with contextlib.suppress(OSError):  # It only costs speed.
+        if _needs_to_ask_for_huge_pages():
+            restart_with_allocator(hugetlb=1)
+
+
+def restart_with_allocator(**settings: int) -> None:
+    """Starts this program again with these settings of glibc's malloc, unless the user has given any."""
+    given = os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and "glibc.malloc." not in given:
+        tunables = [*filter(None, [given]), *(f"glibc.malloc.{key}={x}" for key, x in settings.items())]
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"GLIBC_TUNABLES": ":".join(tunables)})
+
+
+def _needs_to_ask_for_huge_pages() -> bool:
+    library, version = platform.libc_ver()
+    if library != "glibc" or [int(part) for part in version.split(".")[:2]] < [2, 35]:
+        return False
+    has_accelerator = has_tpu_chips() or any(map(os.path.exists, _GPU_FILES))
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator
+    return on_cpu and "[madvise]" in _HUGE_PAGES.read_text()
 
 
 def keep_libtpu_offline() -> None:
