@@ -1,9 +1,10 @@
 """PyTorch's side of `against_torch`, in a process of its own so that it may use another interpreter.
 
-It reads the work from its argument, as JSON. Then for each line on stdin it runs that many steps, and
-prints the seconds they took, by the clock and of CPU time.
+It reads the work from its argument, as JSON. Each line on stdin names a setting and a number of steps. It
+runs those, and prints the seconds they took, by the clock and of CPU time.
 """
 
+import copy
 import json
 import sys
 import time
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 
 
-def create_model(work: dict[str, Any]) -> tuple[torch.nn.Module, Callable[[torch.Tensor], torch.Tensor], str]:
-    """`transformers`, eager, on a CPU; `timm` under `torch.compile` on a GPU. Both use fused attention."""
+def create_model(work: dict[str, Any]) -> tuple[torch.nn.Module, str]:
+    """`transformers` on a CPU, and `timm` on a GPU. Both use fused attention."""
     spec = work["spec"]
     if work["device"] == "cpu":
         import transformers
@@ -28,8 +29,7 @@ def create_model(work: dict[str, Any]) -> tuple[torch.nn.Module, Callable[[torch
             num_labels=1000,
             attn_implementation="sdpa",
         )
-        model = transformers.ViTForImageClassification(config)
-        return model, lambda images: model(images).logits, f"transformers {transformers.__version__}"
+        return transformers.ViTForImageClassification(config), f"transformers {transformers.__version__}"
     import timm
 
     model = timm.models.VisionTransformer(
@@ -38,41 +38,63 @@ def create_model(work: dict[str, Any]) -> tuple[torch.nn.Module, Callable[[torch
         depth=spec["depth"],
         num_heads=spec["num_heads"],
         mlp_ratio=spec["mlp_dim"] / spec["width"],
-    ).cuda()
-    return model, torch.compile(model), f"timm {timm.__version__}, compiled"
+    )
+    return model.cuda(), f"timm {timm.__version__}"
 
 
-def create_step(work: dict[str, Any]) -> tuple[Callable[[], torch.Tensor], str]:
-    torch.set_float32_matmul_precision("high" if work["device"] == "cuda" else "highest")  # As JAX does.
-    model, forward, library = create_model(work)
-    images = torch.randn(work["batch"], 3, 224, 224, device=work["device"])
+def compile_in_place(model: torch.nn.Module, work: dict[str, Any]) -> None:
+    if work["device"] == "cuda":
+        model.compile()
+    elif not work["train"]:
+        # Freezing makes the weights constants, which are then packed for oneDNN once.
+        torch._inductor.config.freezing = True
+        model.compile()
+    else:  # The blocks share one compiled function, which saves minutes of compiling on a small CPU.
+        for block in (module for module in model.modules() if type(module).__name__ == "ViTLayer"):
+            block.compile()
+
+
+def create_step(model: torch.nn.Module, setting: str, work: dict[str, Any]) -> Callable[[], torch.Tensor]:
+    """`setting` is float32, autocast or bfloat16 (weights and all), and may end in +compile."""
+    precision, _, compiled = setting.partition("+")
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model = copy.deepcopy(model).to(dtype).train(work["train"])
+    if compiled:
+        compile_in_place(model, work)
+    images = torch.randn(work["batch"], 3, 224, 224, device=work["device"], dtype=dtype)
     labels = torch.randint(1000, (work["batch"],), device=work["device"])
-    autocast = torch.autocast(work["device"], torch.bfloat16, enabled=work["dtype"] == "bfloat16")
+    autocast = torch.autocast(work["device"], torch.bfloat16, enabled=precision == "autocast")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
-    model.train(work["train"])
+
+    def logits() -> torch.Tensor:
+        result = model(images)
+        return getattr(result, "logits", result)
 
     def infer() -> torch.Tensor:
         with torch.inference_mode(), autocast:
-            return forward(images).sum()
+            return logits().sum()
 
     def train() -> torch.Tensor:
         optimizer.zero_grad()
         with autocast:
-            loss = torch.nn.functional.cross_entropy(forward(images), labels)
+            loss = torch.nn.functional.cross_entropy(logits(), labels)
         loss.backward()
         optimizer.step()
         return loss
 
-    return train if work["train"] else infer, f"{library}, torch {torch.__version__}"
+    return train if work["train"] else infer
 
 
 def main() -> None:
-    step, description = create_step(json.loads(sys.argv[1]))
-    print(description, flush=True)
-    for line in sys.stdin:
+    work = json.loads(sys.argv[1])
+    torch.set_float32_matmul_precision("high" if work["device"] == "cuda" else "highest")  # As JAX does.
+    model, library = create_model(work)
+    steps = {setting: create_step(model, setting, work) for setting in work["settings"]}
+    print(f"{library} on torch {torch.__version__}", flush=True)
+    for setting, count in map(str.split, sys.stdin):
         start = time.perf_counter(), time.process_time()
-        for _ in range(int(line)):
-            result = step()
+        for _ in range(int(count)):
+            result = steps[setting]()
         result.item()  # Waits for the GPU.
         print(time.perf_counter() - start[0], time.process_time() - start[1], flush=True)
 
