@@ -339,6 +339,9 @@ def test_a_network_fault_is_not_called_damage(monkeypatch):
         def __init__(self, error):
             self.error = error
 
+        def with_options(self, options):
+            return self
+
         def as_numpy_iterator(self):
             raise self.error
 

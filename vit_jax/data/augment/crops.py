@@ -110,8 +110,7 @@ def decode(
         return _at_reduced_scale(jpeg_at, tf.image.extract_jpeg_shape(content)[:2] // 2, at_least)
 
     def png() -> Tensor:
-        # libpng's own conversion to grey depends on the file's gamma.
-        return tf.io.decode_png(content, 3) if channels == 3 else _grey(tf.io.decode_png(content))
+        return decode_as(Encoding.PNG, content, channels)
 
     branches = {Encoding.OTHER: other, Encoding.JPEG: jpeg, Encoding.PNG: png}
     if drafts and at_least:
@@ -119,6 +118,14 @@ def decode(
     pixels = tf.switch_case(example["encoding"], [branches[encoding] for encoding in Encoding])
     pixels.set_shape([None, None, channels])
     return pixels
+
+
+def decode_as(encoding: Encoding, content: Tensor, channels: int) -> Tensor:
+    """`decode`, for what is known to be a JPEG or a PNG."""
+    if encoding == Encoding.JPEG:
+        return tf.io.decode_jpeg(content, channels, **_JPEG)
+    # libpng's own conversion to grey depends on the file's gamma.
+    return tf.io.decode_png(content, 3) if channels == 3 else _grey(tf.io.decode_png(content))
 
 
 def _grey(pixels: Tensor) -> Tensor:
@@ -226,19 +233,32 @@ def fit(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     size = preprocessing.size
 
     def fitted() -> Tensor:
-        shape = tf.shape(pixels)[:2]
-        larger = tf.constant(images.enlarged(size, preprocessing.crop_fraction))
-        if preprocessing.resize == "short_side":
-            larger = tf.maximum(larger, larger[::-1] * shape // shape[::-1])
-        rounded = tf.floor if preprocessing.crop_rounding == "down" else tf.round
-        corner = rounded(tf.cast(larger - size, tf.float32) / 2)
-        return _filtered(
-            pixels, size, tf.cast(larger / shape, tf.float32), -corner, preprocessing.interpolation
-        )
+        scale, shift = _placement(tf.shape(pixels)[:2], preprocessing)
+        return _filtered(pixels, size, scale, shift, preprocessing.interpolation)
 
     if preprocessing.crop_fraction < 1:
         return fitted()
     return tf.cond(tf.reduce_all(tf.equal(tf.shape(pixels)[:2], size)), lambda: pixels, fitted)
+
+
+def fit_batch(batch: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """`fit` for uint8 [batch, H, W, C] that needs resizing, outside tf.data."""
+    with tf.device("CPU"):
+        scale, shift = _placement(tf.constant(batch.shape[1:3]), preprocessing)
+        # As the channels of one image, because the kernel wakes its threads for every image.
+        planes = np.moveaxis(batch, 0, 2).reshape(*batch.shape[1:3], -1)
+        resized = _filtered(planes, preprocessing.size, scale, shift, preprocessing.interpolation).numpy()
+    return np.ascontiguousarray(np.moveaxis(resized.reshape(*preprocessing.size, len(batch), -1), 2, 0))
+
+
+def _placement(shape: Tensor, preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
+    """The scale and the shift with which `fit` samples an image of this height and width."""
+    size = preprocessing.size
+    larger = tf.constant(images.enlarged(size, preprocessing.crop_fraction))
+    if preprocessing.resize == "short_side":
+        larger = tf.maximum(larger, larger[::-1] * shape // shape[::-1])
+    rounded = tf.floor if preprocessing.crop_rounding == "down" else tf.round
+    return tf.cast(larger / shape, tf.float32), -rounded(tf.cast(larger - size, tf.float32) / 2)
 
 
 def resize(pixels: Tensor, size: tuple[int, int], interpolation: str, antialias_above: float) -> Tensor:

@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data import images, order, threads
+from vit_jax.data.augment.base import OnHost
+from vit_jax.data.augment.on_host import NoCrop, Pad
 from vit_jax.data.augment.spec import Augmentation
 from vit_jax.data.libraries import tensorflow, unconverted
-from vit_jax.data.pipeline import eval_input
+from vit_jax.data.pipeline import eval_input, tiny_files
 from vit_jax.data.pipeline.balanced import BalancedOrder
 from vit_jax.data.pipeline.blocks import BlockOrder, BlockReader
+from vit_jax.data.pipeline.tiny_files import TINY_SIDE
 from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.tfds import records
 from vit_jax.data.splits import Split, as_array, take
 from vit_jax.errors import RunFailed, UserError, check_choice
@@ -126,7 +130,7 @@ def train_batches(
     in_blocks = choose_shuffle(split, views, batch_size, shuffle, sampling) == "blocks"
     sizes = [view.preprocessing_from(preprocessing).size for view in views]
     given, split = split, split.scaled_for(preprocessing).reduced_for(preprocessing.size, *sizes)
-    if arrays := split.store.as_arrays():
+    if arrays := split.store.as_arrays() or tiny_files.decoded(split.store, views, preprocessing.channels):
         arrays.multi_label = split.store.multi_label
         split = Split(arrays, split.ids)
     balanced = BalancedOrder(split, _distinct(batch_size, views), seed) if sampling == "balanced" else None
@@ -190,12 +194,24 @@ class _Feed:
         return {**rows, **self.seeds(step), "index": positions.astype(np.int32)}
 
     def only_gathers(self) -> bool:
-        """Whether the images are arrays that NumPy can turn into every view, with no TensorFlow."""
+        """Whether the images are arrays from which every view can be made a batch at a time."""
         shape = self.split.store.shape
         return shape is not None and all(
-            operation.takes_arrays(shape, view.preprocessing_from(self.preprocessing))
+            operation.takes_arrays(shape, target) or self._resizes_at_once(operation, target)
             for view in self.views
+            for target in [view.preprocessing_from(self.preprocessing)]
             for operation in view.host_operations()
+        )
+
+    def _resizes_at_once(self, operation: OnHost, target: Preprocessing) -> bool:
+        """tf.data's own work for each example is many times that of resizing a tiny image."""
+        store = self.split.store
+        return (
+            type(operation) in (NoCrop, Pad)
+            and isinstance(store, ArrayStore)
+            and store.shape[2] == target.channels
+            and max(*store.shape[:2], *target.size) <= TINY_SIDE
+            and not images.is_prepared(store.shape, target)
         )
 
     def gathered(self, start_step: int) -> Generator[Batch, None, None]:
@@ -207,6 +223,10 @@ class _Feed:
             )
             for number, (operations, target) in enumerate(steps):
                 pixels = whole
+                if self._resizes_at_once(operations[0], target):
+                    from vit_jax.data.augment import crops
+
+                    pixels = crops.fit_batch(pixels, target)
                 for operation in operations:
                     pixels = operation.on_arrays(pixels, target, rows["seeds"][:, number])
                 views.append(pixels)

@@ -87,15 +87,28 @@ class HeldRecords:
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         if self._records is None:
-            batches = iterate(in_order(self._shards, range(self._shards.count)).batch(1024))
-            self._records = np.concatenate([batch["record"] for batch in batches])
+            self._records = np.concatenate([*map(self._read_shard, range(len(self._shards.paths)))])
         return self._records[ids]
+
+    def _read_shard(self, shard: int) -> np.ndarray:
+        """`in_order` runs a function for each record, which costs far more than reading a small one."""
+        path, skip = self._shards.paths[shard], self._shards.skips[shard]
+        wanted = int(np.diff(self._shards.starts)[shard])
+        stored = tensorflow().data.TFRecordDataset(path, buffer_size=2**20).skip(skip).take(wanted)
+        records = np.concatenate([np.empty(0, object), *iterate(stored.batch(1024))])
+        if len(records) < wanted:
+            raise damaged(f"{path} has fewer records than the data set's description says")
+        return records
 
 
 def iterate(dataset: Any) -> Iterator[Any]:
     tf = tensorflow()
+    options = tf.data.Options()
+    # The tuner times every stage for every record, and threads that share out so little work mostly wait.
+    options.autotune.enabled = False
+    options.threading.max_intra_op_parallelism = 1
     try:
-        yield from dataset.as_numpy_iterator()
+        yield from dataset.with_options(options).as_numpy_iterator()
     except tf.errors.OpError as error:
         if check := re.search(r"assertion failed: \[(.*?)\]", error.message):  # One of ours.
             raise UserError(f"{check[1]}.") from None

@@ -129,6 +129,15 @@ class Schema:
             encoding = tf.reduce_sum(matches * [int(Encoding.JPEG), int(Encoding.PNG)])
         return {"content": content, "encoding": encoding, "label": self._label(values)}
 
+    def parse_all(self, serialised: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The encoded images and the labels of many records, each with at most one stored label."""
+        tf = tensorflow()
+        specs = {key: self._specs[key] for key in (self._image_key, self._label_key) if key}
+        whole = tf.data.Dataset.from_tensors(serialised)
+        (values,) = records.iterate(whole.map(unconverted(lambda part: tf.io.parse_example(part, specs))))
+        labels = values[self._label_key] if self._label_key else np.full(len(serialised), -1)
+        return values[self._image_key], labels.astype(np.int32)
+
     def _label(self, values: dict[str, Any]) -> Any:
         tf = tensorflow()
         if rule := self.derived:
@@ -267,7 +276,7 @@ class TfdsStore(Store):
             )
             return {"index": row["index"], "content": content, "label": example["label"]}
 
-        yield from records.iterate(rows.map(unconverted(parse)).batch(_PARSE_BATCH))
+        yield from records.iterate(rows.map(unconverted(parse), _PARSE_BATCH).batch(_PARSE_BATCH))
 
     def as_arrays(self) -> ArrayStore | None:
         shape = self._schema.fixed_shape
@@ -275,13 +284,42 @@ class TfdsStore(Store):
             return self._decoded
         if self.count * math.prod(shape) <= _DECODED_BYTES:
             pixels, labels = np.empty((self.count, *shape), np.uint8), []
-            for batch in self._parsed(range(self.count), decode=True):
+            for batch in self._plain_pngs() or self._parsed(range(self.count), decode=True):
                 pixels[batch["index"]] = batch["content"]
                 labels.append(batch["label"])
             self._decoded = ArrayStore("decoded", pixels, np.concatenate(labels), checksum=0)
         return self._decoded
 
+    def _plain_pngs(self) -> Iterator[dict[str, np.ndarray]] | None:
+        """Decoded batches, if every image is a PNG with the data set's channels, as in CIFAR and MNIST.
+
+        Choosing a decoder for each tiny image takes longer than decoding it.
+        """
+        tf, channels = tensorflow(), self._schema.channels
+        if self._schema.multi_label or self.remote or not self.count:
+            return None
+        contents, labels = self._schema.parse_all(self.rows(np.arange(self.count))["record"])
+        kind = b"\x08\x00" if channels == 1 else b"\x08\x02"  # The header's depth and colour type.
+        if not all(content[:2] == b"\x89P" and content[24:26] == kind for content in contents):
+            return None
+        rows = tf.data.Dataset.from_tensor_slices(contents)
+        # One call at a time would wait for a thread to wake for every image.
+        decoded = rows.map(unconverted(lambda content: tf.io.decode_png(content, channels)), _PARSE_BATCH)
+        parts = np.split(np.arange(self.count), range(_PARSE_BATCH, self.count, _PARSE_BATCH))
+        return (
+            {"index": index, "content": pixels, "label": labels[index]}
+            for index, pixels in zip(parts, records.iterate(decoded.batch(_PARSE_BATCH)), strict=True)
+        )
+
     def labels(self, ids: Ids) -> np.ndarray:
+        schema = self._schema
+        if (
+            len(ids)
+            and self.random_access
+            and self.labels_at_hand
+            and not (schema.multi_label or schema.derived)
+        ):
+            return schema.parse_all(self.rows(as_array(ids))["record"])[1]
         batches = [(batch["index"], batch["label"]) for batch in self._parsed(ids)]
         if not batches:
             return np.empty(0, np.int32)

@@ -1,0 +1,60 @@
+"""The short cuts for tiny images give the pixels of the general pipeline."""
+
+import io
+
+import numpy as np
+import pytest
+
+from tests.data.samples import encoded, open_source, photo, take_batches, write_photos, write_tfds
+from vit_jax.data import Augmentation, Preprocessing
+from vit_jax.data.libraries import tensorflow_datasets
+from vit_jax.data.pipeline import tiny_files, train_input
+from vit_jax.errors import UserError
+
+PAD = [Augmentation(crop="pad"), Augmentation(size=(12, 20))]
+
+
+@pytest.mark.parametrize(
+    ("extension", "preprocessing"),
+    [
+        ("jpg", Preprocessing(size=(40, 48))),
+        ("jpg", Preprocessing(size=(16, 16), channels=1)),
+        ("png", Preprocessing((24, 24), 1, "short_side", 0.8, "bicubic")),
+    ],
+)
+def test_held_files_are_the_streamed_ones(extension, preprocessing, tmp_path, monkeypatch):
+    write_photos(tmp_path / "set", [f"{i % 2}/{i}.{extension}" for i in range(12)])
+    split = open_source(tmp_path / "set").splits["train"]
+    streamed = take_batches(split, 3, PAD, preprocessing=preprocessing)
+    monkeypatch.setattr(tiny_files, "_FEWEST", 1)
+    monkeypatch.delattr(train_input._Feed, "decoded")
+    np.testing.assert_equal(take_batches(split, 3, PAD, preprocessing=preprocessing), streamed)
+
+
+def test_files_that_cannot_be_held_are_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny_files, "_FEWEST", 1)
+    folder = write_photos(tmp_path / "set", [f"{i % 2}/{i}.jpg" for i in range(12)])
+    store = open_source(folder, holdout=0).splits["train"].store
+    assert tiny_files.decoded(store, PAD, 3)
+    for view in (Augmentation(crop="inception"), Augmentation(fast_decode=True)):
+        assert tiny_files.decoded(store, [view], 3) is None
+    photo(0, 30, 30).save(folder / "1/other.jpg")
+    assert tiny_files.decoded(open_source(folder, holdout=0).splits["train"].store, PAD, 3) is None
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_small_tfds_pngs_are_decoded_exactly_and_a_short_file_is_refused(mode, tmp_path):
+    kinds = tensorflow_datasets().features
+    pictures = [photo(i, 8, 6).convert(mode) for i in range(300)]
+    features = {"image": kinds.Image(shape=(6, 8, len(mode))), "label": kinds.ClassLabel(num_classes=300)}
+    examples = [{"image": io.BytesIO(encoded(x, "PNG")), "label": i} for i, x in enumerate(pictures)]
+    write_tfds(tmp_path, "tiny", features, {"train": examples, "test": examples[:3]})
+    store = open_source(tmp_path / "tiny", train_split="train[10:]").splits["train"].store
+    assert store._plain_pngs()
+    rows = store.as_arrays().rows(np.arange(290))
+    np.testing.assert_array_equal(rows["label"], store.labels(range(290)))
+    np.testing.assert_array_equal(rows["pixels"], [np.atleast_3d(pictures[i]) for i in rows["label"]])
+
+    next(tmp_path.glob("tiny/*/*train*00001-of*")).write_bytes(b"")
+    with pytest.raises(UserError, match="damaged or incomplete"):
+        open_source(tmp_path / "tiny").splits["train"].labels()
