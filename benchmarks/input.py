@@ -1,10 +1,13 @@
 """Images a second through the training input pipeline, beside plain tf.data in the same run.
 
-    python benchmarks/input.py [--photos FOLDER]
+    python benchmarks/input.py [--photos FOLDER] [--randaugment]
 
 The baseline is the usual fast pipeline: crop while decoding, resize, flip and scale to floats on the host,
 in parallel and in any order. Ours makes the same crop and resize in a fixed order, and leaves the flip and
 the scaling to the accelerator, whose share is not timed here.
+
+With --randaugment, our own plain pipeline is the baseline, for both forms of RandAugment and for smaller
+images. RandAugment runs wholly on the host, so all of its cost is timed.
 """
 
 import argparse
@@ -32,8 +35,17 @@ PIPELINES = {
     # The baseline never antialiases, so this is its very resize.
     "vit-jax, no antialiasing": [data.Augmentation(**CROP, antialias_above=1000.0)],
     "vit-jax, fast_decode": [data.Augmentation(**CROP, fast_decode=True)],
-    "vit-jax, RandAugment(2, 10)": [data.Augmentation(**CROP, randaugment_ops=2)],
     "vit-jax, two views": [data.Augmentation(**CROP)] * 2,
+}
+AGAINST_OURS = {
+    "plain": [data.Augmentation(**CROP)],
+    "RandAugment(2, 10)": [data.Augmentation(**CROP, randaugment_ops=2)],
+    "the same, fast_randaugment": [data.Augmentation(**CROP, randaugment_ops=2, fast_randaugment=True)],
+    **{
+        f"plain, {size} px{', fast_decode' * fast}": [data.Augmentation(**CROP, size=size, fast_decode=fast)]
+        for size in (160, 96)
+        for fast in (False, True)
+    },
 }
 
 
@@ -89,7 +101,8 @@ def make_photos(folder, count=64):
     return folder
 
 
-def measure(folder, names, batch_size, seconds, rounds):
+def measure(folder, pipelines, baselines, batch_size, seconds, rounds):
+    """Ratios are to the first baseline, or else to the first pipeline."""
     split = data.open_source(data.SourceSpec(source=folder, holdout=0), need_labels=False).splits["train"]
     jpegs = []
     for index in range(split.count):  # The baseline can read nothing else.
@@ -99,18 +112,16 @@ def measure(folder, names, batch_size, seconds, rounds):
     split = split.select(jpegs)
     paths = [split.name_of(index) for index in range(split.count)]
     preprocessing = data.Preprocessing(size=SIZE)
-    runs = {name: [] for name in (BASELINE, TUNED, *names)}
+    runs = {name: [] for name in (*baselines, *pipelines)}
     for seed in range(rounds):  # In turns, so that a busy moment falls on all alike.
-        runs[BASELINE].append(rate(baseline(paths, batch_size), batch_size, seconds))
-        runs[TUNED].append(rate(baseline(paths, batch_size, cast_first=True), batch_size, seconds))
-        for name in names:
-            batches = data.train_batches(
-                split, PIPELINES[name], preprocessing, batch_size=batch_size, seed=seed
-            )
+        for name in baselines:
+            runs[name].append(rate(baseline(paths, batch_size, name == TUNED), batch_size, seconds))
+        for name, views in pipelines.items():
+            batches = data.train_batches(split, views, preprocessing, batch_size=batch_size, seed=seed)
             runs[name].append(rate(batches, batch_size, seconds))
-    results = {}
+    results, first = {}, next(iter(runs.values()))
     for name, timings in runs.items():
-        ratios = [ours[0] / plain[0] for ours, plain in zip(timings, runs[BASELINE], strict=True)]
+        ratios = [ours[0] / plain[0] for ours, plain in zip(timings, first, strict=True)]
         results[name] = {
             "images_per_second": statistics.median(speed for speed, _ in timings),
             "cpu_ms_per_image": 1000 * statistics.median(cpu for _, cpu in timings),
@@ -129,13 +140,20 @@ def main(argv=None):
     parser.add_argument("--seconds", type=float, default=2.0, help="for each pipeline in each round")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--crop_only", action="store_true", help="time only the pipeline that has a target")
+    parser.add_argument("--randaugment", action="store_true", help="time it, and smaller sizes, instead")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
 
-    names = ["vit-jax"] if args.crop_only else list(PIPELINES)
+    pipelines = {"vit-jax": PIPELINES["vit-jax"]} if args.crop_only else PIPELINES
+    pipelines, baselines = (AGAINST_OURS, ()) if args.randaugment else (pipelines, (BASELINE, TUNED))
     with tempfile.TemporaryDirectory() as scratch:
         results = measure(
-            args.photos or make_photos(scratch), names, args.batch_size, args.seconds, args.rounds
+            args.photos or make_photos(scratch),
+            pipelines,
+            baselines,
+            args.batch_size,
+            args.seconds,
+            args.rounds,
         )
     if args.json:
         print(json.dumps(results, indent=2))
@@ -146,7 +164,10 @@ def main(argv=None):
         low, high = row["ratio_range"]
         figures = f"{row['images_per_second']:>9,.0f}{row['cpu_ms_per_image']:>8.2f}{row['ratio']:>6.2f}x"
         print(f"{name:<38}{figures}  {low:.2f}-{high:.2f}")
-    print(f"Target {TARGET}x: {'met' if results['vit-jax']['ratio'] >= TARGET else 'missed'}")
+    if args.randaugment:
+        print("The device's part of RandAugment: none, in either form.")
+    else:
+        print(f"Target {TARGET}x: {'met' if results['vit-jax']['ratio'] >= TARGET else 'missed'}")
     return results
 
 

@@ -129,14 +129,12 @@ class RandAugment(OnHost):
         randaugment_magnitude: Annotated[float, Between(0, 30)] = 10.0
         randaugment_std: Annotated[float, Between(0)] = 0.0
         randaugment_style: Literal["big_vision", "timm"] = "big_vision"  # DeiT uses timm's.
+        fast_randaugment: Literal[False, True] = False  # Compiled. A few pixels round differently.
 
     @classmethod
     def unused_keys(cls, config: Any) -> tuple[str, ...]:
-        return (
-            ()
-            if config.randaugment_ops
-            else ("randaugment_magnitude", "randaugment_std", "randaugment_style")
-        )
+        settings = ("randaugment_magnitude", "randaugment_std", "randaugment_style", "fast_randaugment")
+        return () if config.randaugment_ops else settings
 
     @property
     def is_on(self) -> bool:

@@ -17,22 +17,45 @@ Tensor = Any
 
 def apply(image: Tensor, view: Any, preprocessing: Preprocessing, seed: Tensor) -> Tensor:
     """`view` has the `randaugment_*` keys."""
-    draws = tf.random.stateless_uniform([view.randaugment_ops, 5], seed)
-    magnitudes = tf.fill([view.randaugment_ops], float(view.randaugment_magnitude))
+    count, timm = view.randaugment_ops, view.randaugment_style == "timm"
+    # Never compiled, because XLA has a generator of its own.
+    draws = tf.random.stateless_uniform([count, 5], seed)
+    magnitudes = tf.fill([count], float(view.randaugment_magnitude))
     if view.randaugment_std:
-        magnitudes += view.randaugment_std * tf.random.stateless_normal([view.randaugment_ops], seed + 1)
-    timm = view.randaugment_style == "timm"
+        magnitudes += view.randaugment_std * tf.random.stateless_normal([count], seed + 1)
     levels = tf.clip_by_value(magnitudes / 10, 0, max(view.randaugment_magnitude / 10, 1) if timm else 3)
-    for layer in range(view.randaugment_ops):
-        which, skips, flips, *place = tf.unstack(draws[layer])
-        named = operations(image, view, preprocessing, levels[layer], flips < 0.5, tf.stack(place))
+
+    def layer(image: Tensor, draws: Tensor, level: Tensor) -> Tensor:
+        which, skips, flips, *place = tf.unstack(draws)
+        named = operations(image, view, preprocessing, level, flips < 0.5, tf.stack(place))
         index = tf.cast(which * len(named), tf.int32)
         if timm:
             index = tf.where(skips < 0.5, index, len(named))
-        shape = image.shape
-        image = tf.switch_case(index, list(named.values()), default=lambda image=image: image)
-        image.set_shape(shape)
+        changed = tf.switch_case(index, list(named.values()), default=lambda: image)
+        changed.set_shape(image.shape)
+        return changed
+
+    def all_layers(image: Tensor, draws: Tensor, levels: Tensor) -> Tensor:
+        """A loop, so that each operation is compiled once, and one call runs them all."""
+        return tf.while_loop(
+            lambda at, _: at < count,
+            lambda at, image: (at + 1, layer(image, tf.gather(draws, at), tf.gather(levels, at))),
+            (0, image),
+        )[1]
+
+    if view.fast_randaugment:
+        return _costly_operations(view).compiled(all_layers)(image, draws, levels)
+    for at in range(count):
+        image = layer(image, draws[at], levels[at])
     return image
+
+
+def _costly_operations(view: Any) -> Any:
+    if not view.fast_randaugment:
+        return ops
+    from vit_jax.data.augment import compiled_ops
+
+    return compiled_ops
 
 
 def operations(
@@ -45,6 +68,7 @@ def operations(
 ) -> dict[str, Callable[[], Tensor]]:
     """Each operation at `level` (magnitude / 10). `negate` and `place`, in [0, 1)², are its own draws."""
     height, width, _ = image.shape
+    costly = _costly_operations(view)
     timm = view.randaugment_style == "timm"
     signed = tf.where(negate, -level, level)
     if timm:
@@ -59,23 +83,23 @@ def operations(
         shift = 100 / 224 * signed  # The original's distances are pixels of a 224-pixel image.
 
     def affine(*matrix: Tensor) -> Tensor:
-        return ops.affine(image, matrix, fill, smooth=timm)
+        return costly.affine(image, matrix, fill, smooth=timm)
 
     def cutout() -> Tensor:
         reach = tf.cast(level * (40 * min(height, width) / 224), tf.int32)
         return ops.cutout(image, tf.cast(place * [height, width], tf.int32), reach, fill)
 
     named = {
-        "autocontrast": lambda: ops.autocontrast(image),
-        "equalise": lambda: ops.equalise(image),
+        "autocontrast": lambda: costly.autocontrast(image),
+        "equalise": lambda: costly.equalise(image),
         "invert": lambda: ops.invert(image),
         "posterise": lambda: ops.posterise(image, tf.clip_by_value(bits, 0, 8)),
         "solarise": lambda: ops.solarise(image, threshold),
         "solarise_add": lambda: ops.solarise_add(image, 110 * level),
-        "colour": lambda: ops.colour(image, factor),
-        "contrast": lambda: ops.contrast(image, factor),
+        "colour": lambda: costly.colour(image, factor),
+        "contrast": lambda: costly.contrast(image, factor),
         "brightness": lambda: ops.brightness(image, factor),
-        "sharpness": lambda: ops.sharpness(image, factor),
+        "sharpness": lambda: costly.sharpness(image, factor),
         "rotate": lambda: affine(*ops.rotation(30 * signed, height, width)),
         "shear_x": lambda: affine(1, 0.3 * signed, 0, 0, 1, 0),
         "shear_y": lambda: affine(1, 0, 0, 0.3 * signed, 1, 0),

@@ -1,0 +1,132 @@
+"""Those of `pixel_ops` that XLA compiles badly, or not at all, as one or two loops over the image each.
+
+XLA computes a cheap value again wherever it is used, even for every pixel, unless the value is `_stored`.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tensorflow.compiler.tf2xla.python import xla
+
+from vit_jax.data.augment import pixel_ops
+from vit_jax.data.augment.pixel_ops import blend, by_rows, floats, rows_of, truncated
+from vit_jax.data.libraries import tensorflow
+
+tf = tensorflow()
+Tensor = Any
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    _start_compiler()
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+@functools.cache
+def _start_compiler() -> None:
+    """TensorFlow's XLA reads XLA_FLAGS once, and ends the process if it has a flag that only JAX's knows."""
+    flags = os.environ.pop("XLA_FLAGS", None)
+    try:
+        with tf.init_scope(), tf.device("CPU"):
+            tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.constant(0))
+    finally:
+        if flags is not None:
+            os.environ["XLA_FLAGS"] = flags
+
+
+def _stored(value: Tensor) -> Tensor:
+    return xla.optimization_barrier(value)[0]
+
+
+def _luma(image: Tensor) -> Tensor:
+    """Rounded, as uint8 [H, W, 1]."""
+    channels = image.shape[2]
+    weights = [0.299, 0.587, 0.114] if channels == 3 else [1 / channels] * channels
+    total = sum(weight * floats(image[..., i]) for i, weight in enumerate(weights))
+    return _stored(truncated(total + 0.5))[..., None]
+
+
+def autocontrast(image: Tensor) -> Tensor:
+    rows = rows_of(image)
+    low, high = (
+        floats(extreme(tf.reshape(_stored(extreme(rows, 0)), image.shape[1:]), 0))
+        for extreme in (tf.reduce_min, tf.reduce_max)
+    )
+    scale, offset = (_stored(by_rows(image, each)) for each in pixel_ops.stretch(low, high))
+    return tf.reshape(truncated(floats(rows) * scale + offset), image.shape)
+
+
+def equalise(image: Tensor) -> Tensor:
+    _, width, channels = image.shape
+    bins = tf.cast(rows_of(image), tf.int32) + np.tile(256 * np.arange(channels, dtype=np.int32), width)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(bins), bins, 256 * channels)
+    table = pixel_ops.equalising_table(tf.reshape(counts, [channels, 256]))
+    return tf.reshape(tf.gather(_stored(table), bins), image.shape)
+
+
+def contrast(image: Tensor, factor: Tensor) -> Tensor:
+    columns = tf.reduce_sum(tf.cast(_luma(image)[..., 0], tf.int32), 0)
+    mean = tf.reduce_mean(floats(columns)) / image.shape[0]
+    return tf.reshape(blend(_stored(tf.floor(mean + 0.5)), rows_of(image), factor), image.shape)
+
+
+def colour(image: Tensor, factor: Tensor) -> Tensor:
+    return blend(floats(_luma(image)), image, factor)
+
+
+def sharpness(image: Tensor, factor: Tensor) -> Tensor:
+    height, width, channels = image.shape
+    if min(height, width) < 3:
+        return image
+    rows = rows_of(image)
+    wide = tf.cast(rows, tf.int16)
+    columns = _stored(wide[:-2] + wide[1:-1] + wide[2:])
+    box = columns[:, : -2 * channels] + columns[:, channels:-channels] + columns[:, 2 * channels :]
+    centre = rows[1:-1, channels:-channels]
+    smooth = tf.floor((floats(box) + 4 * floats(centre)) * (1 / 13) + 0.5)
+    inside = _stored(blend(smooth, centre, factor))
+    return tf.reshape(xla.dynamic_update_slice(rows, inside, [1, channels]), image.shape)
+
+
+def affine(image: Tensor, matrix: Sequence[Tensor], fill: Sequence[int], smooth: bool) -> Tensor:
+    height, width, channels = image.shape
+    a, b, c, d, e, f = tf.unstack(_stored(tf.stack(pixel_ops.between_indices(matrix))))
+    if not smooth and all(isinstance(matrix[i], int) and matrix[i] == (i in (0, 4)) for i in (0, 1, 3, 4)):
+        return _shifted(image, _nearest(f), _nearest(c), fill)
+    x, y = floats(tf.range(width)), floats(tf.range(height))[:, None]
+    across, down = a * x + b * y + c, d * x + e * y + f
+    colours = np.resize(np.array(fill, np.uint8), (1, channels))
+    pixels = _stored(tf.concat([tf.reshape(image, [-1, channels]), colours], 0))
+
+    def at(row: Tensor, column: Tensor) -> Tensor:
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        return tf.gather(pixels, _stored(tf.where(inside, row * width + column, height * width)))
+
+    if not smooth:
+        return at(_nearest(down), _nearest(across))
+    top, left = (tf.cast(tf.floor(value), tf.int32) for value in (down, across))
+    lower, further = (_stored(value - tf.floor(value))[..., None] for value in (down, across))
+    upper_row, lower_row = (
+        (1 - further) * floats(at(row, left)) + further * floats(at(row, left + 1)) for row in (top, top + 1)
+    )
+    return truncated((1 - lower) * upper_row + lower * lower_row + 0.01)
+
+
+def _nearest(position: Tensor) -> Tensor:
+    return tf.cast(tf.floor(position + 0.5), tf.int32)
+
+
+def _shifted(image: Tensor, down: Tensor, across: Tensor, fill: Sequence[int]) -> Tensor:
+    """Output (y, x) shows input (y + down, x + across). That is one stretch of the image's memory."""
+    height, width, channels = image.shape
+    size = height * width * channels
+    flat = tf.reshape(image, [size])
+    start = (down * width + across) * channels % size
+    # With `tf.slice`, the start would count as a constant, and every image would be compiled for.
+    moved = xla.dynamic_slice(_stored(tf.concat([flat, flat], 0)), [start], [size])
+    row, column = tf.range(height) + down, tf.range(width * channels) // channels + across
+    inside = ((row >= 0) & (row < height))[:, None] & _stored((column >= 0) & (column < width))
+    colours = np.resize(np.array(fill, np.uint8), width * channels)
+    return tf.reshape(tf.where(inside, tf.reshape(moved, [height, -1]), colours), image.shape)
