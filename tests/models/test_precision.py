@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 from PIL import Image
 
 import vit_jax
 from tests import learners, runs
-from tests.models.test_transformers import IMAGES, build
+from tests.models.test_transformers import build
 from tests.speed import lowering
 from tests.trees import assert_close, randomised
 from tests.weights.test_onnx_operations import IMAGES as ONNX_IMAGES
@@ -24,7 +25,7 @@ from vit_jax import UserError, cli, experiment, weights
 from vit_jax.data.specs import Preprocessing
 from vit_jax.experiment import plan
 from vit_jax.experiment.assembly import resolve_execution
-from vit_jax.models import Classifier, Execution, ModelSpec
+from vit_jax.models import Classifier, Execution, ModelSpec, layers
 from vit_jax.models import execution as execution_module
 from vit_jax.models.kernels.rounded_attention import rounded_attention
 from vit_jax.planning import slices
@@ -33,6 +34,7 @@ from vit_jax.runtime.saving import checkpoints
 
 MIXED = "bfloat16_matmul"
 KEYS = {"execution.dtype": MIXED, "model.depth": 2}
+IMAGES = np.random.default_rng(1).standard_normal((32, 8, 12, 2), np.float32)  # Enough to average the errors.
 
 
 def noise(*shapes):
@@ -96,6 +98,11 @@ def test_attention_with_huge_scores_stays_finite():
     assert_close(found[0][0], rounded(v)[0, (rounded(300 * q) @ rounded(300 * k).mT)[0].argmax(-1)])
 
 
+def test_the_cheaper_gelu_is_the_exact_one():
+    x = np.linspace(-8, 8, 101, dtype=np.float32)
+    assert_close(layers.gelu(x, "erf", is_rounded_next=True), x * scipy.special.ndtr(x), 2e-6)
+
+
 def model_gradients(execution, **changes):
     model, variables = build(execution=execution, **changes)
 
@@ -108,7 +115,11 @@ def model_gradients(execution, **changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"position": "relative", "attention_dropout": 0.2}, {"position": "rotary", "pool": "attention"}],
+    [
+        {},
+        {"position": "relative", "attention_dropout": 0.2},
+        {"position": "rotary", "pool": "attention", "gelu": "erf"},
+    ],
 )
 def test_a_model_is_near_float32_and_nearer_than_in_bfloat16(changes):
     exact, mixed, narrow = (

@@ -1,7 +1,7 @@
 """The table that `predict --out` writes, a row at a time.
 
 Rows go to a draft beside the table, and the draft takes the table's place when it is whole. The draft's name
-holds a checksum of the weights and the images, so only the same job goes on from it after an interruption.
+holds a checksum of the weights, precision and images, so only the same job goes on from an interruption.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ def write(target: storage.Path, model: inference.Model, paths: Sequence[str], to
     check_range("top", top, 1)
     require_head(model.weights)
     top = min(top, model.weights.num_classes)
-    draft = target.with_name(f"{target.name}.{_checksum(model.weights, paths, top)}.partial")
+    draft = target.with_name(f"{target.name}.{_checksum(model.weights, model.dtype, paths, top)}.partial")
     with storage.writing(target), _appending(draft) as file:
         done, unreadable = _keep_whole_rows(file, _line(_header(top)))
         if done:
@@ -83,8 +83,8 @@ def _is_ours(path: storage.Path) -> bool:
     return names == _header((len(names) - 2) // len(_FIELDS))
 
 
-def _checksum(weights: Weights, paths: Sequence[str], top: int) -> str:
-    about = (weights.spec.to_dict(), weights.preprocessing, weights.labels, weights.sigmoid, top)
+def _checksum(weights: Weights, dtype: str, paths: Sequence[str], top: int) -> str:
+    about = (weights.spec.to_dict(), weights.preprocessing, weights.labels, weights.sigmoid, top, dtype)
     digest = hashlib.sha256(ascii(about).encode())
     for array in trees.flatten(weights.variables).values():
         digest.update(np.asarray(array).tobytes())

@@ -111,7 +111,9 @@ def _bias(owner: nn.Module, width: int, is_learned: bool) -> jax.Array:
     return owner.param("bias", nn.initializers.zeros, (width,)) if is_learned else jnp.zeros(width)
 
 
-def gelu(x: jax.Array, kind: str) -> jax.Array:
+def gelu(x: jax.Array, kind: str, is_rounded_next: bool = False) -> jax.Array:
+    if kind == "erf" and is_rounded_next:  # JAX's erfc keeps the far tail's digits, at twice a CPU's time.
+        return x / 2 * (1 + jax.lax.erf(x * 0.5**0.5))
     return x * nn.sigmoid(1.702 * x) if kind == "quick" else nn.gelu(x, approximate=kind == "tanh")
 
 
@@ -139,7 +141,10 @@ class Mlp(nn.Module):
                 dense(spec.mlp_dim, self.execution, name, bias_std)(x), "tensor"
             )
 
-        x = nn.silu(widen("gate")) * widen("hidden") if spec.swiglu else gelu(widen("hidden"), spec.gelu)
+        if spec.swiglu:
+            x = nn.silu(widen("gate")) * widen("hidden")
+        else:
+            x = gelu(widen("hidden"), spec.gelu, self.execution.rounds_operands)
         return dense(spec.width, self.execution, "out", bias_std)(dropout(x, spec.dropout, keys))
 
 
