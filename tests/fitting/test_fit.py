@@ -20,6 +20,7 @@ from vit_jax.data import images
 from vit_jax.data.specs import Preprocessing
 from vit_jax.fitting import head
 from vit_jax.models import Classifier, ModelSpec
+from vit_jax.runtime import hardware
 from vit_jax.runtime.saving import checkpoints
 from vit_jax.studies import protocols
 
@@ -65,9 +66,11 @@ def test_the_workdir_serves_every_command(backbone, photos, capsys):
     assert "Balanced accuracy" in printed and "Cross-validation on 47" in printed and "'my run'" in printed
     assert summary["eval/balanced_accuracy"] > 0.7
 
-    scored = protocols.evaluate("my run", "photos")
+    scored = protocols.evaluate("my run", "photos", overrides={"execution.dtype": "fastest"})
+    in_float32 = protocols.evaluate("my run", "photos")
     for name in ("accuracy", "balanced_accuracy", "loss"):
         assert scored[name] == pytest.approx(summary[f"eval/{name}"], abs=1e-4)
+        assert in_float32[name] == pytest.approx(scored[name], abs=0.01)
     model, files = vit_jax.load("my run"), sorted(photos.glob("test/*/*"))
     right = [
         top["label"] == file.parent.name for (top,), file in zip(model.predict(files, 1), files, strict=True)
@@ -119,7 +122,16 @@ def test_other_weights_or_pixels_do_not_share_features(backbone, photos):
     assert vit_jax.fit(backbone, photos, "std", {"preprocess.std": 0.25})["fit"]["computed"] == 71
     larger = vit_jax.fit(backbone, photos, "larger", {"image_size": "12x16"})
     assert larger["fit"]["computed"] == 71
-    assert protocols.evaluate("larger", photos)["loss"] == pytest.approx(larger["eval/loss"], abs=1e-4)
+    scored = protocols.evaluate("larger", photos, overrides={"execution.dtype": "fastest"})
+    assert scored["loss"] == pytest.approx(larger["eval/loss"], abs=1e-4)
+
+
+def test_the_processor_decides_the_precision_and_each_has_its_own_features(backbone, photos, monkeypatch):
+    for has_bfloat16, dtype in ((True, "bfloat16_matmul"), (False, "float32")):
+        monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda answer=has_bfloat16: answer)
+        assert vit_jax.fit(backbone, photos, dtype)["fit"]["computed"] == 71
+        assert checkpoints.newest_about(photos.parent / dtype)["machine"]["dtype"] == dtype
+    assert vit_jax.fit(backbone, photos, "asked", {"execution.dtype": "float32"})["fit"]["computed"] == 0
 
 
 def test_a_failed_save_leaves_the_earlier_head(backbone, photos, monkeypatch):

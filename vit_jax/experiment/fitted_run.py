@@ -77,7 +77,7 @@ def fit(
         # With the data's channels, so that weights for other channels are refused as in training.
         with_channels = dataclasses.replace(loaded.preprocessing, channels=preprocessing.channels)
         module, variables = Model(dataclasses.replace(loaded, preprocessing=with_channels)).trainable(0, size)
-        dtype = hardware.choose_dtype(recipe.execution.dtype, jax.devices()[0])
+        dtype = hardware.choose_dtype(recipe.execution.dtype)
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
         extractor = Extractor(module.spec, variables, preprocessing, dtype, batch_size)
@@ -144,7 +144,7 @@ def _recipe(weights: str, source: str, overrides: Mapping[str, Any]) -> Recipe:
             raise UserError(f"Use {flag} instead of --config.{key}.")
     if not weights or not source:
         raise UserError("`fit` needs --weights, and --data such as a folder of photos.")
-    own = {"init_from": weights, "data.source": source, "model.name": None, "execution.dtype": "float32"}
+    own = {"init_from": weights, "data.source": source, "model.name": None, "execution.dtype": "fastest"}
     recipe = read_recipe(configs.load_config({}, {**own, "epochs": 1, **overrides}))
     for key in overrides:
         if not _is_read(key):
