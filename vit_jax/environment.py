@@ -1,6 +1,7 @@
 """Process-wide settings that must be in place before JAX or TensorFlow is imported."""
 
 import contextlib
+import itertools
 import os
 import platform
 import sys
@@ -40,10 +41,26 @@ def restart_with_huge_pages() -> None:
 def restart_with_allocator(**settings: int) -> None:
     """Starts this program again with these settings of glibc's malloc, unless the user has given any."""
     given = os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and "glibc.malloc." not in given:
+    if platform.libc_ver()[0] == "glibc" and "glibc.malloc." not in given and own_program():
         tunables = [*filter(None, [given]), *(f"glibc.malloc.{key}={x}" for key, x in settings.items())]
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"GLIBC_TUNABLES": ":".join(tunables)})
+
+
+def own_program() -> str | None:
+    """The module or script that Python was started for, if that is what now runs as `__main__`.
+
+    A notebook or a debugger runs other programs as `__main__`, and must not be restarted for them.
+    """
+    plain_flags = ("-u", "-s", "-B", "-E", "-I", "-O", "-P")
+    first, second, *_ = *itertools.dropwhile(lambda word: word in plain_flags, sys.orig_argv[1:]), "", ""
+    main = sys.modules["__main__"]
+    if first == "-m":
+        name = getattr(getattr(main, "__spec__", None), "name", None)
+        return second if name in (second, f"{second}.__main__") else None
+    script = getattr(main, "__file__", None)
+    is_running = script and os.path.isfile(first) and os.path.abspath(first) == os.path.abspath(script)
+    return Path(first).name if is_running else None
 
 
 def _needs_to_ask_for_huge_pages() -> bool:

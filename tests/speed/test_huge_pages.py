@@ -35,6 +35,7 @@ def test_when_it_restarts(mode, glibc, has_tpu, given, expected, tmp_path, monke
         (tmp_path / "enabled").write_text(mode)
     restarts = []
     monkeypatch.setattr(environment, "_HUGE_PAGES", tmp_path / "enabled")
+    monkeypatch.setattr(environment, "own_program", lambda: "vit-jax")
     monkeypatch.setattr(environment, "_GPU_FILES", ())
     monkeypatch.setattr(environment, "has_tpu_chips", lambda: has_tpu)
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", glibc))
@@ -63,3 +64,11 @@ def test_the_program_restarts_once_and_a_caller_never(tmp_path):
 
     assert printed("-m", "vit_jax") == ["started None", "started glibc.malloc.hugetlb=1"]
     assert printed("-c", "from vit_jax import cli; cli.run_program()") == ["started None"]
+    for name, starts in (("vit-jax", 2), ("mine.py", 1)):
+        (tmp_path / name).write_text("from vit_jax import cli; cli.run_program()")
+        assert len(printed("-u", str(tmp_path / name))) == starts
+    # As a notebook's %run and a debugger do.
+    host = "import runpy; runpy.run_module('vit_jax', run_name='__main__', alter_sys=True)"
+    (tmp_path / "host.py").write_text(host)
+    for how in (("-c", host), ("-m", "host"), (str(tmp_path / "host.py"),)):
+        assert printed(*how) == ["started None"]

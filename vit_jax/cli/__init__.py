@@ -9,7 +9,6 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import vit_jax
 from vit_jax import components, environment, errors, logs, moved
@@ -50,9 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_program(argv: Sequence[str] | None = None) -> None:
-    main_module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
-    # A program that calls this function may have done things that it would then do twice.
-    if Path(sys.argv[0]).name == "vit-jax" or main_module.startswith("vit_jax."):
+    # Another program that calls this function may have done things that it would then do twice.
+    if environment.own_program() in ("vit-jax", "vit_jax", "vit_jax.main"):
         environment.restart_with_huge_pages()
     # Wherever nothing is waiting to be saved, SIGTERM is one more Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
