@@ -49,9 +49,15 @@ def _closing_words(summary: dict[str, Any], args: argparse.Namespace) -> str:
     where, model = shlex.quote(args.workdir), summary["model"]
     imports = f" --import={model.partition(':')[0]}" if components.is_external(model) else ""
     same_data = {"data.source": args.data} | {k: x for k, x in args.overrides.items() if k != "batch_size"}
-    # The preset has a size of its own, at which it would fit another head than this one.
-    height, width = storage.read_json(storage.as_path(args.workdir) / "config.json")["image_size"]
-    if not height == width == configs.load_config(_PRESET).image_size:
+    # The preset has a size and a precision of its own, at which it could fit another head than this one.
+    used, preset = (
+        storage.read_json(storage.as_path(args.workdir) / "config.json"),
+        configs.load_config(_PRESET),
+    )
+    (height, width), dtype = used["image_size"], used["execution"]["dtype"]
+    if dtype != preset.execution.dtype:
+        same_data["execution.dtype"] = dtype
+    if not height == width == preset.image_size:
         same_data["image_size"] = height if height == width else f"{height}x{width}"
     suggestions = closing.try_next(
         f"report {where}",
