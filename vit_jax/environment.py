@@ -41,10 +41,14 @@ def restart_with_huge_pages() -> None:
 def restart_with_allocator(**settings: int) -> None:
     """Starts this program again with these settings of glibc's malloc, unless the user has given any."""
     given = os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and "glibc.malloc." not in given and own_program():
+    # glibc takes the variable away from a Python that has extra privileges, which would restart for ever.
+    once = {"VIT_JAX_RESTARTED": str(os.getpid())}
+    if "glibc.malloc." in given or once.items() <= os.environ.items():
+        return
+    if platform.libc_ver()[0] == "glibc" and sys.executable and own_program():
         tunables = [*filter(None, [given]), *(f"glibc.malloc.{key}={x}" for key, x in settings.items())]
         command = [sys.executable, *sys.orig_argv[1:]]
-        os.execve(sys.executable, command, os.environ | {"GLIBC_TUNABLES": ":".join(tunables)})
+        os.execve(sys.executable, command, os.environ | once | {"GLIBC_TUNABLES": ":".join(tunables)})
 
 
 def own_program() -> str | None:

@@ -72,3 +72,7 @@ def test_the_program_restarts_once_and_a_caller_never(tmp_path):
     (tmp_path / "host.py").write_text(host)
     for how in (("-c", host), ("-m", "host"), (str(tmp_path / "host.py"),)):
         assert printed(*how) == ["started None"]
+    # As glibc does for a Python that was given capabilities with setcap.
+    with (tmp_path / "sitecustomize.py").open("a") as file:
+        file.write("os.environ.pop('GLIBC_TUNABLES', None)\n")
+    assert len(printed("-m", "vit_jax")) == 2
