@@ -9,6 +9,7 @@ from tests.data.samples import encoded, open_source, photo, take_batches, write_
 from vit_jax.data import Augmentation, Preprocessing
 from vit_jax.data.libraries import tensorflow_datasets
 from vit_jax.data.pipeline import tiny_files, train_input
+from vit_jax.data.sources.tfds import records
 from vit_jax.errors import UserError
 
 PAD = [Augmentation(crop="pad"), Augmentation(size=(12, 20))]
@@ -40,6 +41,29 @@ def test_files_that_cannot_be_held_are_streamed(tmp_path, monkeypatch):
         assert tiny_files.decoded(store, [view], 3) is None
     photo(0, 30, 30).save(folder / "1/other.jpg")
     assert tiny_files.decoded(open_source(folder, holdout=0).splits["train"].store, PAD, 3) is None
+
+
+def test_a_file_damaged_after_the_scan_is_still_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny_files, "_FEWEST", 1)
+    folder = write_photos(tmp_path / "set", [f"{i % 2}/{i}.png" for i in range(8)])
+    split = open_source(folder, holdout=0).splits["train"]
+    (folder / "1/3.png").write_bytes((folder / "1/3.png").read_bytes()[:200])
+    with pytest.raises(UserError, match=r"3\.png"):
+        take_batches(split, 1, PAD)
+
+
+def test_large_records_with_tiny_images_are_never_all_held(tmp_path, monkeypatch):
+    kinds = tensorflow_datasets().features
+    features = {"image": kinds.Image(shape=(6, 8, 3)), "label": kinds.ClassLabel(num_classes=300)}
+    examples = [{"image": np.full((6, 8, 3), i % 256, np.uint8), "label": i} for i in range(300)]
+    write_tfds(tmp_path, "tiny", features, {"train": examples, "test": examples[:3]}, "array_record")
+    monkeypatch.setattr(records, "IN_MEMORY_BYTES", 1000)
+    store = open_source(tmp_path / "tiny").splits["train"].store
+    asked, read = [], store.rows
+    monkeypatch.setattr(store, "rows", lambda ids: asked.append(len(ids)) or read(ids))
+    rows = store.as_arrays().rows(np.arange(300))
+    np.testing.assert_array_equal(rows["pixels"][:, 0, 0, 0], rows["label"] % 256)
+    assert max(asked) < 300
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])

@@ -296,7 +296,8 @@ class TfdsStore(Store):
         Choosing a decoder for each tiny image takes longer than decoding it.
         """
         tf, channels = tensorflow(), self._schema.channels
-        if self._schema.multi_label or self.remote or not self.count:
+        # This holds every record at once, and other features can be far larger than the image.
+        if self._schema.multi_label or self.remote or not self.count or not self._is_small():
             return None
         contents, labels = self._schema.parse_all(self.rows(np.arange(self.count))["record"])
         kind = b"\x08\x00" if channels == 1 else b"\x08\x02"  # The header's depth and colour type.
