@@ -155,6 +155,22 @@ def test_a_smaller_size_trains_the_same_state(settings):
     assert jax.tree.map(jnp.shape, after) == jax.tree.map(jnp.shape, state)
 
 
+class KeepsItsTeacher(Supervised):
+    def load_frozen(self):
+        self.teacher = nn.Dense(4)
+        return {"params": {"kernel": np.ones((3, 4), np.float32), "bias": np.ones(4, np.float32)}}
+
+    def loss(self, params, state, examples, step):
+        loss, outcome = super().loss(params, state, examples, step)
+        return loss + self.teacher.apply(state["frozen"], jnp.ones(3)).sum(), outcome
+
+
+def test_what_load_frozen_keeps_is_there_in_every_phase():
+    small, own = phases_of(SMALL_FIRST | {"objective.name": f"{__name__}:KeepsItsTeacher"})
+    _, metrics = small.learner.step.eval_shape(own.learner.abstract_state, small.learner.abstract_batch)
+    assert metrics["loss"].shape == ()
+
+
 def test_a_place_in_the_image_has_the_same_position_at_each_size():
     settings = {"image_size": 48, "model.position": "sincos", "model.pool": "mean"}
     small, _ = phases_of(settings | {"schedule.phases": "0.5 image_size=16"})

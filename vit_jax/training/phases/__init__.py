@@ -38,7 +38,7 @@ def flops_until(phases: Sequence[Phase], step: int) -> float:
 def with_objective(learner: Learner, objective: Objective, step_of: Learner | None = None) -> Learner:
     """`learner` on another objective with the same variables. The step of `step_of` serves it too.
 
-    The optimizer, the state's shapes and the frozen weights are shared, and not made a second time.
+    The optimizer, the state's shapes and the frozen weights are the original's.
     """
     for view in objective.views:
         view.check_size(objective.task.preprocessing)
@@ -52,7 +52,10 @@ class _Twin(Learner):
 
     @functools.cached_property
     def step(self) -> Any:
-        return self.step_of.step if self.step_of else super().step
+        if self.step_of:
+            return self.step_of.step
+        self.objective.load_frozen()  # It may keep something for `loss`, such as the teacher's module.
+        return super().step
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
