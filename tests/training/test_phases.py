@@ -3,6 +3,8 @@
 import json
 import logging
 import signal
+import threading
+import types
 
 import jax
 import numpy as np
@@ -16,9 +18,10 @@ from tests.training.test_runs import everything, steps, stop_after
 from tests.trees import assert_close
 from vit_jax import data, experiment
 from vit_jax.errors import Interrupted, RunFailed, UserError
+from vit_jax.experiment import run
 from vit_jax.experiment.phase_input import PhaseInput
 from vit_jax.runtime import hardware, reporting
-from vit_jax.training.phases import compiling
+from vit_jax.training.phases import Phase, compiling
 from vit_jax.training.stability import StabilityWatch
 
 # Steps 1 and 2 have 4 patches, 3 to 5 have 8 of the 16, and 6 has them all.
@@ -133,6 +136,46 @@ def test_each_step_is_traced_once_and_a_signal_ends_the_wait_for_later_ones(tmp_
     with pytest.raises(Interrupted, match="before the first step"):
         vit_jax.train(tiny(PHASED), tmp_path)
     assert traced == [0, 2, 5] and ready == [0]
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_run_that_fails_before_its_loop_drops_the_steps_that_wait(tmp_path, monkeypatch):
+    threads, has_failed = [], threading.Event()
+
+    def compile_slowly(*_):
+        threads.append(threading.current_thread())
+        has_failed.wait(60)
+
+    def fail(*_):
+        raise UserError("These weights do not fit.")
+
+    monkeypatch.setattr(compiling, "_MOST_AT_ONCE", 1)
+    monkeypatch.setattr(compiling.Compiler, "_compile", compile_slowly)
+    monkeypatch.setattr(run, "_new_state", fail)
+    with pytest.raises(UserError, match="do not fit"):
+        vit_jax.train(tiny(PHASED), tmp_path)
+    has_failed.set()
+    threads[0].join(10)
+    assert len(threads) == 1
+
+
+def test_a_programs_own_batches_need_not_look_like_the_pipelines():
+    batch = {"views": [np.ones(3, np.float32)], "extra": {"weight": np.float32(2)}}
+    learner = types.SimpleNamespace(
+        step=jax.jit(lambda _, batch: batch["views"][0].sum() * batch["extra"]["weight"]),
+        abstract_batch={"views": (np.ones(3, np.uint8),)},
+    )
+    (step,) = compiling.Compiler().finish([Phase(0, 1, learner)], None, batch, lambda: None)
+    assert step(None, batch) == 6
+
+
+@pytest.mark.parametrize(("asked", "dtype"), [("fastest", "float32"), ("auto", "fastest")])
+def test_only_a_float32_that_fastest_chose_outlasts_a_resume(asked, dtype):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
+    machine = {"device": jax.devices()[0].device_kind, "attention": "plain", "dtype": "float32"}
+    stored = {"machine": machine, "config": {"execution": {"dtype": asked}}}
+    recipe = experiment.recipe.read_recipe(tiny({"execution.dtype": "fastest"}))
+    assert run._with_recorded_fallbacks(recipe, stored, mesh).execution.dtype == dtype
 
 
 @pytest.mark.usefixtures("one_device")

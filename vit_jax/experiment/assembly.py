@@ -181,7 +181,7 @@ def _check_phases(assembly: Assembly) -> None:
     found, learner = assembly.phases(), assembly.learner
     if is_external(assembly.recipe.objective.name) or is_external(assembly.subject.model.family):
         for phase in phases.with_own_steps(found):  # Only a trace shows what users' code makes of a phase.
-            compiling.trace(phase, learner.abstract_state, learner.abstract_batch)
+            compiling.trace(phase, learner.abstract_state, phase.learner.abstract_batch)
 
 
 def _without_data(recipe: Recipe, model: ModelSpec, mesh: Mesh, device: Any = None) -> Assembly:

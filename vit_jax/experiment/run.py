@@ -71,7 +71,8 @@ def train(
             hosts.on_lead(lambda: in_the_way.extend(workdirs.check(folder, overwrite=overwrite)))
             hosts.on_lead(lambda: stack.enter_context(lock.hold(folder)))
             hosts.check_shared(folder)
-            return _run(recipe, folder, mesh, in_the_way, data, listeners)
+            compiler = stack.enter_context(contextlib.closing(Compiler()))
+            return _run(recipe, folder, mesh, in_the_way, data, listeners, compiler)
     except Exception as error:  # Libraries that write, such as the profiler, have types of their own.
         if isinstance(error, RunFailed) or not storage.is_disk_full(error):
             raise
@@ -94,6 +95,7 @@ def _run(
     in_the_way: list[storage.Path],
     given: Any,
     callbacks: Callbacks,
+    compiler: Compiler,
 ) -> dict[str, Any]:
     stored = hosts.on_lead(lambda: checkpoints.newest_about(workdir))
     if stored and stored.get("fit_only"):
@@ -150,7 +152,7 @@ def _run(
         log.warning(caution)
 
     hosts.on_lead(lambda: outputs.remove(in_the_way))
-    learner, compiler = assembly.learner, Compiler()
+    learner = assembly.learner
     with out_of_memory.explained(learner):
         compiler.begin_early([phase for phase in phases if phase.stop > (stored["step"] if stored else 0)])
         if restored := checkpoints.restore(workdir, learner.abstract_state, checkpoint_metadata.read_run):
@@ -237,7 +239,8 @@ def _with_recorded_fallbacks(
     execution = recipe.execution
     if execution.attention == "auto" and same_hardware and before["attention"] == "plain":
         execution = dataclasses.replace(execution, attention="plain")
-    if execution.dtype == "fastest" and same_hardware and before.get("dtype") == "float32":
+    asked = resume.flat(stored["config"]).get("execution.dtype") if stored else None
+    if execution.dtype == asked == "fastest" and same_hardware and before.get("dtype") == "float32":
         execution = dataclasses.replace(execution, dtype="float32")
     return dataclasses.replace(recipe, execution=execution)
 

@@ -16,11 +16,10 @@ _MOST_AT_ONCE = 4  # Each takes gigabytes of the host's memory for a large model
 
 
 def trace(phase: Phase, state: TrainState, batch: Any) -> Any:
-    """`batch` may be of any phase."""
     if not phase.changes:
-        return _trace(phase.learner, state, batch)
+        return phase.learner.step.trace(state, batch)
     try:
-        return _trace(phase.learner, state, batch)
+        return phase.learner.step.trace(state, batch)
     except UserError as error:
         raise UserError(f"In the phase with {phase.changes}: {error}") from error
     except Exception as error:  # Users' code raises all sorts when a shape is not the one that it expects.
@@ -28,10 +27,6 @@ def trace(phase: Phase, state: TrainState, batch: Any) -> Any:
             f"The step cannot be built for the phase with {phase.changes}. The same parameters must serve"
             f" every phase. It failed with {type(error).__name__}: {error}"
         ) from error
-
-
-def _trace(learner: Learner, state: TrainState, batch: Any) -> Any:
-    return learner.step.trace(state, {**batch, "views": learner.abstract_batch["views"]})
 
 
 class Compiler:
@@ -57,12 +52,15 @@ class Compiler:
     ) -> list[Any]:
         """Every phase's compiled step, so that a run that cannot finish does not begin.
 
-        `tick` is called between waits, equally often on all hosts.
+        `batch` is the first phase's. `tick` is called between waits, equally often on all hosts.
         """
         distinct, pending, compiled = with_own_steps(phases), [], {}
         try:
             for phase in distinct:
-                pending.append(self._begin(phase, state, batch))
+                own = (
+                    batch if phase is phases[0] else batch | {"views": phase.learner.abstract_batch["views"]}
+                )
+                pending.append(self._begin(phase, state, own))
                 tick()
             for phase, future in zip(distinct, pending, strict=True):
                 compiled[id(phase.learner.step)] = step = future.result()
@@ -71,13 +69,18 @@ class Compiler:
                     _check_fit(phase, step)
                 tick()
         finally:
-            self._begun.clear()
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self.close()
         return [compiled[id(phase.learner.step)] for phase in phases]
+
+    def close(self) -> None:
+        """Drops the steps that still wait for a thread. Python would compile them all before it exits."""
+        self._begun.clear()
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _begin(self, phase: Phase, state: TrainState, batch: Any) -> concurrent.futures.Future[Any]:
         self._started_at = self._started_at or time.perf_counter()
-        key = id(phase.learner.step), *((name, x.shape, x.dtype) for name, x in _beside_views(batch))
+        arrays, structure = jax.tree.flatten(batch)
+        key = id(phase.learner.step), structure, *((x.shape, x.dtype) for x in arrays)
         if key not in self._begun:
             self._begun[key] = self._pool.submit(self._compile, trace(phase, state, batch).lower())
         if self._in_turn:
@@ -88,10 +91,6 @@ class Compiler:
         compiled = lowered.compile()
         self.seconds = time.perf_counter() - (self._started_at or 0)
         return compiled
-
-
-def _beside_views(batch: Any) -> list[tuple[str, Any]]:
-    return [(name, batch[name]) for name in sorted(batch) if name != "views"]
 
 
 def _check_fit(phase: Phase, step: Any) -> None:
