@@ -25,7 +25,7 @@ setup(
     install_requires=[
         "jax>=0.10.2",
         "flax>=0.11.2",
-        "optax>=0.2.8",
+        "optax>=0.2.9",
         "orbax-checkpoint>=0.12.12",  # Earlier ones fail at the first save of a resumed run.
         "tensorflow-datasets>=4.9.10",
         "ml_collections>=1.1.0",

@@ -1,4 +1,4 @@
-"""SOAP (arXiv 2409.11321), a rival to measure Muon against: --config.optimizer.name=benchmarks.soap:soap
+"""SOAP, a rival to measure Muon against: --config.optimizer.name=benchmarks.soap:soap
 
 It is Adam in the eigenbases of Shampoo's two factors for the hidden matrices, and AdamW for the rest.
 Every device does all the work, so it suits small models.

@@ -304,3 +304,27 @@ def test_the_benchmark_times_each_step_once_and_each_input(monkeypatch):
     assert sides == [8, 4] and report["mean_images_per_second"] == pytest.approx(1 / (0.5 / 200 + 0.5 / 100))
     assert [phase["input"]["images_per_second"] for phase in report["phases"]] == [4, 4, 8]
     assert re.search(r"image_size=4 \| +25% \| +plain \| +200 \| +4.00", benchmark_command.describe(report))
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes"),
+    [
+        ({"image_size": 16}, "image_size=8x8"),
+        ({"image_size": (40, 24)}, "image_size=24x12"),
+        ({"image_size": 64, "model.patch_size": 16}, "image_size=32x32"),
+        ({"image_size": 32, "augment.size": 16}, "augment.size=8x8"),
+        ({"image_size": 40, "model.name": "ResNet14", **RESNET}, "image_size=22x22"),
+    ],
+)
+def test_a_percentage_follows_the_configs_size_in_whole_patches(settings, changes):
+    assert outline({**settings, "schedule.phases": "0.5 image_size=56%"})[0] == (0, 50, changes)
+
+
+def test_the_smallest_percentage_leaves_one_patch():
+    assert outline({"schedule.phases": "0.5 image_size=1%"})[0] == (0, 50, "image_size=4x4")
+
+
+@pytest.mark.parametrize("size", ["0%", "-5%", "nan%", "1000%", "half%", "%"])
+def test_a_bad_percentage_is_refused(size):
+    with pytest.raises(UserError, match="is not a percentage"):
+        read_recipe(tiny({"schedule.phases": f"0.5 image_size={size}"}))

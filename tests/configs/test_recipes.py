@@ -14,16 +14,18 @@ from vit_jax.experiment.recipe import read_recipe
 from vit_jax.models import model_spec
 from vit_jax.settings import provenance, schema, sweep_format
 
-OURS = {"benchmark", "families", "family_member", "fashion_mnist", "finetune", "finetune_adamw"}
+OURS = {"benchmark", "cifar10", "families", "family_member", "fashion_mnist", "finetune", "finetune_adamw"}
+OURS |= {"fast:dataset=fashion_mnist", "fast:dataset=cifar10"}
 
 
 @pytest.mark.parametrize("text", catalogue.VARIANTS)
 def test_provenance(text):
+    text = "fast:dataset=fashion_mnist" if text == "fast" else text
     about, name = load(text).about, text.partition(":")[0]
     assert about.summary
     assert set(about.assumed) <= set(schema.keys())
     assert not (about.assumed and about.published)
-    if name not in OURS and "quickstart" not in name:
+    if not {name, text} & OURS and "quickstart" not in name:
         assert about.source
         assert about.status == provenance.NOT_RERUN
     for run in catalogue.runs(text):

@@ -216,7 +216,6 @@ def preset(backbone, **changes):
         "init_from": backbone,
         "data.source": "photos",
         "image_size": 8,
-        "execution.dtype": "fastest",
         "total_steps": 4,
         "log_every": 2,
     }

@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
         assumed=(),
     )
     config.update(init_from="hf:facebook/dinov2-small", fit_head=True, total_steps=150)
+    config.execution.dtype = "fastest"
     config.data.cache_photos = True
     config.augment.antialias_above = 1.0  # As evaluation does, and so as the fitted head saw the images.
     config.objective.class_weights = "balanced"

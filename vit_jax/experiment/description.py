@@ -167,7 +167,8 @@ def cautions(assembly: Assembly) -> list[str]:
             "The data has several labels per image, but objective.loss is softmax, so an image's labels share"
             " one probability. The sigmoid loss scores each by itself."
         )
-    sizes = {phase.changes.get("image_size") for phase in assembly.recipe.phases} - {None}
+    asked = (phase.changes.get("image_size") for phase in assembly.recipe.phases)
+    sizes = {size for size in asked if isinstance(size, int | tuple)}  # A percentage gives whole patches.
     for size in sorted({x if isinstance(x, tuple) else (x, x) for x in sizes} - {subject.preprocessing.size}):
         found += Preprocessing(size).cautions(subject.model.unseen_edge(size))
     return found + _name_against_weights(assembly.recipe, subject.model)

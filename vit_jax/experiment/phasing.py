@@ -66,6 +66,11 @@ def spans(recipe: Recipe, own: Setting, total_steps: int) -> list[Span]:
 
 
 def _checked(recipe: Recipe, own: Setting, request: requests.Request) -> dict[str, Any]:
+    if isinstance(relative := request.changes.get("image_size"), requests.RelativeSize):
+        size = relative.of(own.view_size, own.model.stride if own.model.is_transformer else 1)
+        others = {name: value for name, value in request.changes.items() if name != "image_size"}
+        key = "augment.size" if own.augmentation.size else "image_size"
+        request = dataclasses.replace(request, changes={key: size} | others)
     with requests.blamed(request.text):
         if (
             own.augmentation.size

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,17 @@ _FORM = (
     'A phase is its share of the steps and then its settings, as in "0.3 image_size=128 augment.mixup=0".'
     " Commas separate the phases, so put a list in brackets."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class RelativeSize:
+    """An `image_size` such as 70%, which follows the config's own."""
+
+    share: float
+
+    def of(self, size: tuple[int, int], multiple: int) -> tuple[int, int]:
+        height, width = (max(1, round(side * self.share / multiple)) * multiple for side in size)
+        return height, width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,14 +94,23 @@ def _request(text: str, settings: Mapping[str, Any]) -> Request:
         given[name] = value
     # An augmentation that the phase names brings its keys.
     named = values.choices({name: _listed(x) for name, x in given.items() if name.startswith("augment.")})
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, value in given.items():
+        if name == "image_size" and value.endswith("%"):
+            changes[name] = _relative_size(value)
+            continue
         key = values.key_of(name, {**settings, **named})
         _check_may_change(name, settings)
         changes[name] = values.convert(name, _listed(value), key)
         if changes[name] is None and name.startswith("model."):
             raise UserError(f"{name} needs a value; 0 turns a rate off.")
     return Request(text, share, changes)
+
+
+def _relative_size(text: str) -> RelativeSize:
+    if not re.fullmatch(r"\d{1,3}(\.\d+)?%", text) or not float(text[:-1]):
+        raise UserError(f"image_size={text} is not a percentage above 0 and below 1000, such as 70%.")
+    return RelativeSize(float(text[:-1]) / 100)
 
 
 def _listed(value: str) -> Any:

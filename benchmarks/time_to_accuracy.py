@@ -1,0 +1,152 @@
+"""Times the `fast` configs against their baselines, and then with one technique changed at a time.
+
+    python -m benchmarks.time_to_accuracy --cifar10=FOLDER --ablate --plot=curves.png
+
+Each run is a new `vit-jax train` process with empty caches, timed from its start to its exit. Scores are on
+the test split. Finished runs in --workdir are reused, so use a new one after changing the code.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+
+import vit_jax
+from benchmarks import timed_runs
+from benchmarks.timed_runs import Run
+from vit_jax.analysis import style
+
+Overrides = dict[str, Any]
+HALF = "Half the steps"
+_IN_BOTH: dict[str, Overrides] = {
+    "SOAP for Muon": {"optimizer.name": "benchmarks.soap:soap", "optimizer.learning_rate": 6e-3},
+    "Learned positions and a class token": {"model.position": "learned", "model.pool": "token"},
+    "float32": {"execution.dtype": "float32"},
+}
+ABLATIONS: dict[str, dict[str, Overrides]] = {
+    "fashion_mnist": {
+        "AdamW for Muon": {"optimizer.name": "adamw", "optimizer.learning_rate": 4e-3},
+        **_IN_BOTH,
+        "With patch dropout": {"model.patch_dropout": 0.25, "schedule.all_patches_share": 0.4},
+        "With progressive resolution": {"schedule.phases": "0.5 image_size=21"},
+    },
+    "cifar10": {
+        "AdamW for Muon": {"optimizer.name": "adamw", "optimizer.learning_rate": 2e-3},
+        **_IN_BOTH,
+        "No patch dropout": {"model.patch_dropout": 0.0},
+        "Progressive resolution for patch dropout": {
+            "model.patch_dropout": 0.0,
+            "schedule.phases": "0.6 image_size=16",
+        },
+    },
+}
+
+
+class Mean(NamedTuple):
+    seconds: float
+    accuracy: float
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Mean":
+        return cls(statistics.mean(run.seconds for run in runs), statistics.mean(r.accuracy for r in runs))
+
+
+def time_for_equal_accuracy(changed: Mean, full: Mean, half: Mean) -> float | None:
+    """The changed config's time over the time that `fast` would need for the changed config's accuracy.
+
+    The runs with all and with half of the steps give the two lines: accuracy rises equally with each doubling
+    of the steps, and time with each step.
+    """
+    if full.accuracy <= half.accuracy or full.seconds <= half.seconds:
+        return None
+    steps = math.pow(2, (changed.accuracy - full.accuracy) / (full.accuracy - half.accuracy))
+    seconds = full.seconds + 2 * (steps - 1) * (full.seconds - half.seconds)
+    return changed.seconds / seconds if seconds > 0 else None
+
+
+def comparison(results: dict[str, list[Run]]) -> list[str]:
+    """The baseline comes first."""
+    lines = ["| Config | Steps | TFLOPs | Accuracy | By seed | Seconds | Share of the time |"]
+    lines.append("|---|--:|--:|--:|---|--:|--:|")
+    baseline = Mean.of(next(iter(results.values())))
+    for name, runs in results.items():
+        mean, times = Mean.of(runs), [run.seconds for run in runs]
+        lines.append(
+            f"| `{name}` | {runs[0].steps:,} | {runs[0].teraflops:.2f} | {mean.accuracy:.2%} |"
+            f" {', '.join(f'{100 * run.accuracy:.2f}' for run in runs)} |"
+            f" {mean.seconds:.0f} ({min(times):.0f} to {max(times):.0f}) |"
+            f" {mean.seconds / baseline.seconds:.2f} |"
+        )
+    return lines
+
+
+def ablation(full: Sequence[Run], results: dict[str, list[Run]]) -> list[str]:
+    lines = ["| Change to `fast` | Accuracy | Loss | Seconds | Time for equal accuracy, estimated |"]
+    lines.append("|---|--:|--:|--:|--:|")
+    for name, runs in {"None": full, **results}.items():
+        mean, loss = Mean.of(runs), statistics.mean(run.loss for run in runs)
+        factor = time_for_equal_accuracy(mean, Mean.of(full), Mean.of(results[HALF]))
+        shown = f"{factor:.1f}x" if factor and name not in ("None", HALF) else ""
+        lines.append(f"| {name} | {mean.accuracy:.2%} | {loss:.3f} | {mean.seconds:.0f} | {shown} |")
+    return lines
+
+
+@style.applied()
+def plot(results: dict[str, dict[str, list[Run]]], out: str) -> None:
+    size = (5 * len(results), 3.2)
+    figure, axes = plt.subplots(1, len(results), figsize=size, layout="constrained", squeeze=False)
+    for axis, (dataset, configs) in zip(axes[0], results.items(), strict=True):
+        for (name, runs), colour in zip(configs.items(), style.COLOURS, strict=False):
+            for number, run in enumerate(runs):
+                seconds, accuracies = zip(*run.curve, strict=True)
+                percent = [100 * accuracy for accuracy in accuracies]
+                axis.plot(seconds, percent, ".-", color=colour, alpha=0.8, label=None if number else name)
+        axis.axhline(100 * Mean.of(configs[dataset]).accuracy, color=style.MUTED, linestyle=":")
+        axis.set(xlabel="Seconds since the command began", ylabel="Test accuracy, %", xlim=(0, None))
+        axis.legend(loc="lower right")
+    figure.savefig(out, dpi=90)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--datasets", nargs="+", choices=list(ABLATIONS), default=list(ABLATIONS))
+    parser.add_argument("--cifar10", default="tfds:cifar10", help="its data.source")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--ablate", type=int, nargs="?", const=3, default=0, metavar="SEEDS")
+    parser.add_argument("--workdir", type=Path, default=Path("runs/time-to-accuracy"))
+    parser.add_argument("--plot", help="an image file for the curves")
+    args = parser.parse_args(argv)
+    if args.seeds < 1 or args.ablate < 0:
+        parser.error("--seeds must be at least 1, and --ablate at least 0")
+
+    def measure(dataset: str, configs: dict[str, tuple[str, Overrides]], seeds: int, curves: bool) -> Any:
+        """The configs take turns, so that a drift in the machine's speed slows them alike."""
+        source = {"data.source": args.cifar10} if dataset == "cifar10" else {}
+        results: dict[str, list[Run]] = {title: [] for title in configs}
+        for seed in range(seeds):
+            for title, (name, changes) in configs.items():
+                overrides = {**source, **changes, "seed": seed}
+                results[title].append(timed_runs.run(name, overrides, args.workdir, with_curve=curves))
+        return results
+
+    compared = {}
+    for dataset in args.datasets:
+        configs = {name: (name, {}) for name in (dataset, f"fast:dataset={dataset}")}
+        compared[dataset] = measure(dataset, configs, args.seeds, bool(args.plot))
+        print("", *comparison(compared[dataset]), sep="\n", flush=True)
+    if args.plot:
+        plot(compared, args.plot)
+    for dataset in args.datasets if args.ablate else ():
+        fast = f"fast:dataset={dataset}"
+        changes = {"None": {}, HALF: {"total_steps": vit_jax.load_config(fast).total_steps // 2}}
+        configs = {title: (fast, each) for title, each in (changes | ABLATIONS[dataset]).items()}
+        results = measure(dataset, configs, args.ablate, False)
+        print(f"\n{dataset}, {args.ablate} seed(s)", *ablation(results.pop("None"), results), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
