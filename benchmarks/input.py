@@ -164,9 +164,7 @@ def main(argv=None):
         low, high = row["ratio_range"]
         figures = f"{row['images_per_second']:>9,.0f}{row['cpu_ms_per_image']:>8.2f}{row['ratio']:>6.2f}x"
         print(f"{name:<38}{figures}  {low:.2f}-{high:.2f}")
-    if args.randaugment:
-        print("The device's part of RandAugment: none, in either form.")
-    else:
+    if not args.randaugment:
         print(f"Target {TARGET}x: {'met' if results['vit-jax']['ratio'] >= TARGET else 'missed'}")
     return results
 

@@ -12,7 +12,7 @@ import numpy as np
 from tensorflow.compiler.tf2xla.python import xla
 
 from vit_jax.data.augment import pixel_ops
-from vit_jax.data.augment.pixel_ops import blend, by_rows, floats, rows_of, truncated
+from vit_jax.data.augment.pixel_ops import by_rows, floats, rows_of
 from vit_jax.data.libraries import tensorflow
 
 tf = tensorflow()
@@ -27,17 +27,48 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 @functools.cache
 def _start_compiler() -> None:
     """TensorFlow's XLA reads XLA_FLAGS once, and ends the process if it has a flag that only JAX's knows."""
-    flags = os.environ.pop("XLA_FLAGS", None)
+    flags = os.environ.get("XLA_FLAGS")
+    # Each core has images of its own. Sharing out an image's loops would only make idle threads spin.
+    os.environ["XLA_FLAGS"] = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
     try:
         with tf.init_scope(), tf.device("CPU"):
             tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.constant(0))
     finally:
+        del os.environ["XLA_FLAGS"]
         if flags is not None:
             os.environ["XLA_FLAGS"] = flags
 
 
 def _stored(value: Tensor) -> Tensor:
     return xla.optimization_barrier(value)[0]
+
+
+def truncated(values: Tensor) -> Tensor:
+    """XLA's own conversion is not vectorised. Adding 1.5 * 2²³ leaves a whole number in the lowest bits."""
+    offset = np.float32(1.5 * 2**23)
+    whole = tf.bitcast(tf.floor(values) + offset, tf.int32) - offset.view(np.int32)
+    return tf.cast(tf.clip_by_value(whole, 0, 255), tf.uint8)
+
+
+def blend(other: Tensor, image: Tensor, factor: Tensor) -> Tensor:
+    return truncated(other + factor * (floats(image) - other))
+
+
+def _on_rows(function: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
+    """A loop whose innermost axis is the channels is several times slower."""
+    return tf.reshape(_stored(function(_stored(rows_of(image)))), image.shape)
+
+
+def invert(image: Tensor) -> Tensor:
+    return 255 - image
+
+
+def solarise_add(image: Tensor, addition: Tensor) -> Tensor:
+    return _on_rows(lambda rows: truncated(floats(rows) + floats(rows < 128) * tf.floor(addition)), image)
+
+
+def brightness(image: Tensor, factor: Tensor) -> Tensor:
+    return _on_rows(lambda rows: truncated(floats(rows) * factor), image)
 
 
 def _luma(image: Tensor) -> Tensor:
@@ -55,7 +86,7 @@ def autocontrast(image: Tensor) -> Tensor:
         for extreme in (tf.reduce_min, tf.reduce_max)
     )
     scale, offset = (_stored(by_rows(image, each)) for each in pixel_ops.stretch(low, high))
-    return tf.reshape(truncated(floats(rows) * scale + offset), image.shape)
+    return _on_rows(lambda rows: truncated(floats(rows) * scale + offset), image)
 
 
 def equalise(image: Tensor) -> Tensor:
@@ -63,13 +94,13 @@ def equalise(image: Tensor) -> Tensor:
     bins = tf.cast(rows_of(image), tf.int32) + np.tile(256 * np.arange(channels, dtype=np.int32), width)
     counts = tf.math.unsorted_segment_sum(tf.ones_like(bins), bins, 256 * channels)
     table = pixel_ops.equalising_table(tf.reshape(counts, [channels, 256]))
-    return tf.reshape(tf.gather(_stored(table), bins), image.shape)
+    return tf.reshape(_stored(tf.gather(_stored(table), bins)), image.shape)
 
 
 def contrast(image: Tensor, factor: Tensor) -> Tensor:
     columns = tf.reduce_sum(tf.cast(_luma(image)[..., 0], tf.int32), 0)
     mean = tf.reduce_mean(floats(columns)) / image.shape[0]
-    return tf.reshape(blend(_stored(tf.floor(mean + 0.5)), rows_of(image), factor), image.shape)
+    return _on_rows(lambda rows: blend(_stored(tf.floor(mean + 0.5)), rows, factor), image)
 
 
 def colour(image: Tensor, factor: Tensor) -> Tensor:
