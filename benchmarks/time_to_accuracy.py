@@ -19,18 +19,26 @@ import vit_jax
 from benchmarks import timed_runs
 from benchmarks.timed_runs import Run
 from vit_jax.analysis import style
+from vit_jax.runtime import hardware
 
 Overrides = dict[str, Any]
 HALF = "Half the steps"
 _IN_BOTH: dict[str, Overrides] = {
     "SOAP for Muon": {"optimizer.name": "benchmarks.soap:soap", "optimizer.learning_rate": 6e-3},
     "Learned positions and a class token": {"model.position": "learned", "model.pool": "token"},
-    "float32": {"execution.dtype": "float32"},
 }
+if hardware.cpu_multiplies_bfloat16():
+    _IN_BOTH["float32"] = {"execution.dtype": "float32"}
 ABLATIONS: dict[str, dict[str, Overrides]] = {
     "fashion_mnist": {
         "AdamW for Muon": {"optimizer.name": "adamw", "optimizer.learning_rate": 4e-3},
         **_IN_BOTH,
+        "The baseline's weight decay and input scaling, and one rate for all layers": {
+            "optimizer.weight_decay": 0.1,
+            "optimizer.rate_multipliers": (),
+            "preprocess.mean": (0.5,),
+            "preprocess.std": (0.5,),
+        },
         "With patch dropout": {"model.patch_dropout": 0.25, "schedule.all_patches_share": 0.4},
         "With progressive resolution": {"schedule.phases": "0.5 image_size=21"},
     },

@@ -5,6 +5,8 @@ so that `--help` answers at once.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import signal
 import sys
@@ -52,6 +54,9 @@ def run_program(argv: Sequence[str] | None = None) -> None:
     # Another program that calls this function may have done things that it would then do twice.
     if environment.own_program() in ("vit-jax", "vit_jax", "vit_jax.main"):
         environment.restart_with_huge_pages()
+        # Imports and tracing make millions of objects and little garbage. Searching them takes seconds.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     # Wherever nothing is waiting to be saved, SIGTERM is one more Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with streams.outliving_their_readers():

@@ -29,9 +29,12 @@ def _fashion_mnist() -> ConfigDict:
     """An image has only 16 patches, so it has none to spare."""
     config = _with_muon(fashion_mnist.get_config())
     config.about.summary = f"A baseline's accuracy in less time; dataset={'|'.join(_DATASETS)}."
-    config.model.update(position="rotary", rotary_base=4.0)
-    config.optimizer.update(learning_rate=1.6e-2, muon_momentum=0.9)
-    config.update(batch_size=256, total_steps=440, eval_every=None)
+    config.model.update(position="rotary", rotary_base=3.0)
+    config.preprocess.update(mean=(0.286,), std=(0.353,))  # The training images' own.
+    config.optimizer.update(learning_rate=1.6e-2, muon_momentum=0.85, weight_decay=0.4)
+    config.optimizer.rate_multipliers = ("patch_embedding=0.2", "head=3")
+    config.schedule.warmup_share = 0.03
+    config.update(batch_size=256, total_steps=420, eval_every=None)
     return config
 
 
