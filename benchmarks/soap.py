@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.custom_batching import sequential_vmap
 
 from vit_jax.components.keys import Count
 from vit_jax.models.backbone import MatrixShape
 from vit_jax.training.optimizers import Decay, NotNegative
 
 Pair = tuple[jax.Array, jax.Array]  # For a matrix's rows, and for its columns.
+# On a CPU, jaxlib shares a batch among XLA's threads and waits. With two cores, two such calls deadlock.
+_eigenvectors = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix)[1])
+_orthonormal = sequential_vmap(lambda matrix: jnp.linalg.qr(matrix)[0])
 
 
 class Moments(NamedTuple):
@@ -93,7 +97,7 @@ def _zeros(matrix: jax.Array) -> Moments:
 
 
 def _first_bases(moments: Moments) -> Moments:
-    left, right = (jnp.linalg.eigh(factor)[1][:, ::-1] for factor in moments.factors)
+    left, right = (_eigenvectors(factor)[:, ::-1] for factor in moments.factors)
     return moments._replace(bases=(left, right))
 
 
@@ -104,5 +108,5 @@ def _refreshed(moments: Moments) -> Moments:
         powered = factor @ basis
         order = jnp.argsort(-(basis * powered).sum(0))
         square = square.take(order, axis)
-        bases.append(jnp.linalg.qr(powered[:, order])[0])
+        bases.append(_orthonormal(powered[:, order]))
     return moments._replace(square=square, bases=(bases[0], bases[1]))

@@ -44,7 +44,7 @@ def _cifar10() -> ConfigDict:
     config.model.update(position="sincos", patch_dropout=0.5)
     config.optimizer.update(learning_rate=8e-3, muon_momentum=0.9)
     config.schedule.all_patches_share = 0.2
-    config.total_steps = 600
+    config.total_steps = 400
     return config
 
 
