@@ -6,13 +6,10 @@ import platform
 import sys
 from typing import Any
 
-import jax
-
 from vit_jax.errors import check_choice
-from vit_jax.models.execution import PRECISIONS
 
 GIB = 2**30
-DTYPES = ("auto", "fastest", *PRECISIONS)  # What a user may ask for.
+DTYPES = ("auto", "fastest", "float32", "bfloat16", "bfloat16_matmul")  # What a user may ask for.
 _AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14  # From Linux's headers for arm64.
 
 
@@ -109,8 +106,10 @@ def default_dtype(device: Any) -> str:
 def choose_dtype(requested: str, device: Any = None) -> str:
     """The precision that one of `DTYPES` stands for on this device, or else on the default one."""
     check_choice("execution.dtype", requested, DTYPES)
-    if requested in PRECISIONS:
+    if requested not in ("auto", "fastest"):
         return requested
+    import jax  # `launch --help` reads this module, and must not wait for JAX.
+
     device = device or jax.local_devices()[0]
     if requested == "fastest" and device.platform == "cpu" and cpu_multiplies_bfloat16():
         return "bfloat16_matmul"
