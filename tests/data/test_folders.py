@@ -11,8 +11,7 @@ from PIL import Image
 
 from tests.data.samples import distance, encoded, evaluate, open_source, photo, take_batches, write_photos
 from vit_jax import data
-from vit_jax.data import Augmentation, Preprocessing, images
-from vit_jax.data.sources import files
+from vit_jax.data import Augmentation, Preprocessing, images, scan
 from vit_jax.errors import UserError
 
 NATIVE = Preprocessing(size=(40, 48))
@@ -271,8 +270,8 @@ def test_heic_names_its_extra(tmp_path, monkeypatch):
 
 
 def test_the_scan_reads_only_what_is_new(tmp_path, monkeypatch):
-    read, inspect = [], files.inspect
-    monkeypatch.setattr(files, "inspect", lambda path: read.append(os.path.basename(path)) or inspect(path))
+    read, inspect = [], scan.examine
+    monkeypatch.setattr(scan, "examine", lambda path: read.append(os.path.basename(path)) or inspect(path))
     write_photos(tmp_path, ["a/0.jpg", "a/1.jpg"])
     open_source(tmp_path, verify=False)
     assert not read

@@ -16,6 +16,7 @@ class File(NamedTuple):
     path: str  # Relative to the folder, with "/".
     size: int  # -1 if it does not exist, as for a broken link.
     modified: int
+    changed: int = 0  # Programs can put the time of modification back, but not this.
 
 
 def is_clutter(name: str) -> bool:
@@ -40,7 +41,7 @@ def describe(root: str, path: str) -> File:
         if storage.is_remote(full) or faults.classify(error) == faults.Fault.PASSING:
             faults.check(error, full)
         return File(path, -1, 0)
-    return File(path, status.st_size, status.st_mtime_ns)
+    return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def list_images(root: str) -> tuple[list[File], list[str]]:

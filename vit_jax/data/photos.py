@@ -61,15 +61,8 @@ class Copies:
 
 def _stamp(path: str) -> tuple[object, ...] | None:
     """Changes when the file does. It is None if the file cannot be found."""
-    if storage.is_remote(path):
-        found = listing.describe("", path)
-        return tuple(found) if found.size >= 0 else None
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    # Editors can put the time of modification back, but not the time of change.
-    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    found = listing.describe("", path if storage.is_remote(path) else os.path.abspath(path))
+    return tuple(found) if found.size >= 0 else None
 
 
 def _reduce(image: Image.Image, side: int, pixel_range: depth.PixelRange | None) -> bytes:

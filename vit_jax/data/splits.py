@@ -112,6 +112,14 @@ class Store(abc.ABC):
         """Which of this store's examples are also among `other`'s `ids`."""
         return as_array(ids if other is self else ())
 
+    def checksums(self, ids: Ids) -> np.ndarray | None:
+        """uint64 [n], the same for copies of an image in any source. None if they are not known."""
+        return None
+
+    def groups(self, ids: Ids) -> np.ndarray | None:
+        """uint64 [n]: a hash of each example's value of `data.group_key`, or 0 if it has none."""
+        return None
+
     def holdout_hashes(self, ids: Ids) -> np.ndarray | None:
         """Given by stores that grow, to keep each example on its side of a held-out split."""
         return None
@@ -156,6 +164,14 @@ class Split:
     def labels(self) -> np.ndarray:
         """Every label, in index order, without decoding an image."""
         return self.shape_labels(self.store.labels(self.ids))
+
+    def checksums(self) -> np.ndarray | None:
+        return self.store.checksums(self.ids)
+
+    def kin(self) -> np.ndarray | None:
+        """A number from 0 for each example. Copies, and members of a group, have the same one."""
+        ties = [each for each in (self.checksums(), self.store.groups(self.ids)) if each is not None]
+        return _connected(ties) if ties else None
 
     def shape_labels(self, labels: np.ndarray) -> np.ndarray:
         return labels[:, None] if self.store.multi_label and labels.ndim == 1 else labels
@@ -212,6 +228,21 @@ class Split:
         return self.store.examples(self.ids)
 
 
+def _connected(ties: Sequence[np.ndarray]) -> np.ndarray:
+    """Numbers the sets of rows that are linked by a value, other than 0, in any of the arrays."""
+    count, links = len(ties[0]), []
+    for tie in ties:
+        ordered = np.argsort(tie)
+        same = np.flatnonzero((np.diff(tie[ordered]) == 0) & (tie[ordered[1:]] != 0))
+        links.append(np.stack([ordered[same], ordered[same + 1]]))
+    if not (pairs := np.concatenate(links, axis=1)).size:
+        return np.arange(count)
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
     """An opened data set. After `open_source`, `splits` has any of train, validation and test."""
@@ -226,6 +257,7 @@ class Source:
     skipped: tuple[str, ...] = ()  # Why each image that `data.skip_unreadable` dropped is unreadable.
     notes: tuple[str, ...] = ()  # How its columns and folders were understood.
     cautions: tuple[str, ...] = ()  # What suggests that it was misread, or will give a misleading score.
+    doubts: tuple[str, ...] = ()  # Why it may be misread, and how to settle that. They stop a new run.
 
     @property
     def pixel_range(self) -> depth.PixelRange | None:
@@ -251,6 +283,12 @@ class Source:
             digest.update(role.encode() + split.store.digest() + ids)
         return digest.hexdigest()[:16]
 
+    @property
+    def content(self) -> str | None:
+        """Changes if any pixel does, which the fingerprint may miss. None if that cannot be told."""
+        known = [each.tobytes() for split in self.splits.values() if (each := split.checksums()) is not None]
+        return hashlib.sha256(b"".join(known)).hexdigest()[:16] if known else None
+
 
 def numbered_classes(count: int) -> tuple[str, ...]:
     limits.CLASSES.check("The highest class number", count, "Number the classes from 0, or name them.")
@@ -262,12 +300,11 @@ def count_labels(labels: np.ndarray, num_classes: int) -> np.ndarray:
     return np.bincount(labels[labels >= 0], minlength=num_classes)[:num_classes]
 
 
-def pad_labels(lists: Collection[Collection[int]]) -> np.ndarray:
-    shape = len(lists), max([1, *map(len, lists)])
-    limits.check_memory(
-        f"Room for {shape[1]:,} labels an image", 4 * shape[0] * shape[1], "Check the longest list."
-    )
-    padded = np.full(shape, -1, np.int32)
+def pad_labels(lists: Collection[Collection[int]], rows: np.ndarray | None = None) -> np.ndarray:
+    """`rows` says which of the lists each row has, if they are not one for each row."""
+    count, width = len(lists if rows is None else rows), max([1, *map(len, lists)])
+    limits.check_memory(f"Room for {width:,} labels an image", 4 * count * width, "Check the longest list.")
+    padded = np.full((len(lists), width), -1, np.int32)
     for row, labels in zip(padded, lists, strict=True):
         row[: len(labels)] = list(labels)
-    return padded
+    return padded if rows is None else padded[rows]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from vit_jax import data, storage, weights
-from vit_jax.data import images, listing
+from vit_jax.data import images, listing, scan
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
@@ -113,7 +113,7 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
             f"{folder / 'images'} has no folder of a class that ImageNet has, such as {names[0]}."
         )
     labels = np.array([names.index(file.path.partition("/")[0]) for file in files], np.int32)
-    split = data.Split.whole(_Unframed(str(folder / "images"), files, labels, np.zeros(len(files), np.int8)))
+    split = data.Split.whole(_Unframed(str(folder / "images"), files, labels, scan.unopened(len(files))))
 
     def predict(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
         logits: Any = frozen.model.apply(variables, pixels)

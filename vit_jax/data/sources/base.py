@@ -13,7 +13,8 @@ from vit_jax.data.splits import Source
 from vit_jax.errors import UserError, blamed
 
 # Keys that several built-in sources have.
-Layout = Literal["auto", "plain"]  # "plain" takes the names of folders and columns literally.
+# "accept" reads as "auto" does, despite any doubts. "plain" takes the names of folders and columns literally.
+Layout = Literal["auto", "accept", "plain"]
 Unlabelled = Literal["refuse", "skip", "keep"]  # Examples labelled nan, -1 or the like; "keep" is a class.
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import images, order, parallel, roles
-from vit_jax.data.sources import files
+from vit_jax.data import images, order, parallel, roles, scan
 from vit_jax.data.sources.indexed import labels
 from vit_jax.data.sources.indexed import labels as labelling
 from vit_jax.data.sources.indexed.items import Content, Item, Items
@@ -90,7 +89,7 @@ def _as_bytes(content: Content, name: str) -> tuple[bytes, Encoding]:
     try:
         with images.opened(content) as (image, file):
             file.seek(0)
-            return file.read(), files.encoding(image, file)
+            return file.read(), scan.encoding(image, file)
     except images.UnreadableImage as error:
         raise images.UnreadableImage(name, error.reason) from None
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import depth, parallel
-from vit_jax.data.sources import files
+from vit_jax.data import depth, parallel, scan
 
 
 class Keys(NamedTuple):
@@ -90,6 +89,6 @@ def _checked(images: Iterator[Found]) -> Iterator[tuple[Found, int, str | None, 
 
 
 def _check(image: Found) -> tuple[Found, int, str | None, depth.Extremes | None]:
-    verdict, extremes = files.examine(image.content)
-    problem = verdict.removeprefix("An image ") if isinstance(verdict, str) else None
-    return image, zlib.crc32(image.content), problem, extremes
+    if isinstance(found := scan.examine(image.content), str):
+        return image, zlib.crc32(image.content), found.removeprefix("An image "), None
+    return image, zlib.crc32(image.content), None, found.extremes

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax import storage
-from vit_jax.data import images, parallel
-from vit_jax.data.sources import files
+from vit_jax.data import images, parallel, scan
 from vit_jax.data.sources.packed.extents import Extent
 from vit_jax.data.splits import Encoding
 from vit_jax.errors import RunFailed, UserError
@@ -68,7 +67,7 @@ class Encoder:
                 small = not self.max_side or max(header.size) <= self.max_side
                 jpeg = header.format == "JPEG" and header.mode in ("RGB", "L") and content[-2:] == b"\xff\xd9"
             # Readers of TFDS ignore EXIF, so a JPEG that is not to be turned may keep its tag.
-            plain = (jpeg and not upright) or files.encoding_of(content) != Encoding.OTHER
+            plain = (jpeg and not upright) or scan.encoding_of(content) != Encoding.OTHER
             if plain and small and self.stores_pictures:
                 return content
         decode = functools.partial(images.open_image, upright=upright, pixel_range=self.pixel_range)
