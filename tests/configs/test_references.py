@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 from ml_collections import ConfigDict, FieldReference
@@ -61,11 +62,15 @@ def test_other_ways_to_write_a_reference():
         assert load_config(given, {"eval_every": 7}).total_steps == 100
 
 
-def test_epochs_unset_total_steps_unless_it_follows_them(mine, caplog):
+def test_epochs_unset_total_steps_unless_it_follows_them(mine):
     config = load_config("quickstart", {"epochs": 2})
     config.total_steps = config.get_ref("epochs") * 6400 // config.get_ref("batch_size")
     assert load_config(config, {"epochs": 3, "batch_size": 32}).total_steps == 600
-    assert load_config(mine, {"epochs": 3})[WARMUP] is None and f"{WARMUP} is unset too" in caplog.text
+    with pytest.raises(UserError, match="that is now unset") as raised:
+        load_config(mine, {"epochs": 3})
+    cure = dict(re.findall(r"--config\.(\S+)=(\S+)", str(raised.value)))
+    assert read_recipe(load_config(mine, {"epochs": 3, **cure})).schedule.warmup_steps is None
+    assert load_config(mine, {"epochs": 3, WARMUP: 5}).eval_every == 10
 
 
 def test_a_reference_that_fails_names_its_key():

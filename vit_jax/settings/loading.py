@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import inspect
 import json
-import logging
 import pathlib
 import pkgutil
 import re
@@ -20,7 +19,6 @@ from vit_jax.errors import UserError, check_choice, in_users_code, unknown
 from vit_jax.models import ModelSpec
 from vit_jax.settings import phases, provenance, schema, sweep_section, unused
 
-log = logging.getLogger(__name__)
 _PACKAGE = "vit_jax.configs"
 
 
@@ -132,10 +130,13 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     _set_all(config, overrides)
     for name in overrides:
         _check_unset(config, name)
-    for name, before in derived.items():
-        if config.get(name, before) is None and before is not None and name not in overrides:
-            sources = ", ".join(sorted(_names_in(settings[name])))
-            log.warning(f"The config works out {name} from {sources}. With that unset, {name} is unset too.")
+    unset = [name for name, x in derived.items() if x is not None and config.get(name, x) is None]
+    if lost := [name for name in unset if name not in overrides]:
+        sources = ", ".join(sorted({source for name in lost for source in _names_in(settings[name])}))
+        raise UserError(
+            f"The config works out {', '.join(lost)} from {sources}, and that is now unset. Give each a"
+            f" value, or do without: {' '.join(f'--config.{name}=None' for name in lost)}"
+        )
     if config.about.published:
         provenance.check_published(config)
 
