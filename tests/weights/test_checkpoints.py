@@ -6,6 +6,7 @@ import datetime
 import json
 import logging
 import pathlib
+import re
 import sys
 import types
 
@@ -260,9 +261,16 @@ def test_a_backbones_head_does_not_pass_for_the_models(load, caplog):
     assert load(under("body.", hf_vit("ViTModel")) | under("fc.", nn.Linear(16, 3))).num_classes == 0
 
 
-def test_a_tensor_that_may_change_the_outputs_is_a_warning(load, caplog):
-    load(under("model.", timm_vit()) | {"mean": torch.ones(3), "temperature": torch.tensor(2.0)})
-    assert "mean, temperature. If your model uses them" in warnings(caplog)
+@pytest.mark.parametrize("make", [timm_vit, torchvision_vit, hf_vit])
+def test_a_tensor_that_may_change_the_predictions_costs_the_head(make, load, caplog):
+    model = make()
+    checkpoint = under("model.", model) | {"mean": torch.ones(3), "temperature": torch.tensor(2.0)}
+    assert load(checkpoint).num_classes == 0 and "mean, temperature and the backbone" in warnings(caplog)
+    (key,) = re.findall(r"add (#\S+) to the location", warnings(caplog))
+    assert_agrees(load(checkpoint, key), model)
+
+
+def test_tensors_inside_the_model_that_it_does_not_use(load, caplog):
     load(hf_vit().state_dict() | under("vit.pooler.dense.", nn.Linear(16, 16)))
     assert "the pooler" in warnings(caplog)
     with pytest.raises(UserError, match=r"no place in the model: net\.model\.temperature"):

@@ -42,18 +42,19 @@ def test_fine_tuning_gives_the_table_the_runs_size(tmp_path):
 @pytest.mark.parametrize(
     ("size", "options"), [((8, 32), {}), ((12, 20), {}), ((8, 32), {"no_embed_class": True})]
 )
-def test_a_table_that_could_be_square_follows_the_size_aloud(size, options, tmp_path, caplog):
+def test_a_table_that_could_be_square_needs_its_size(size, options, tmp_path):
     model = save(path := tmp_path / "wide.pth", size, **options)
+    with pytest.raises(UserError, match=f"fit both .* #16x16 or #{size[0]}x{size[1]}"):
+        weights.read(path, num_heads=2, image_size=size)
+    assert_agrees(weights.read(f"{path}#{size[0]}x{size[1]}", num_heads=2, image_size=size), model)
+
+
+@pytest.mark.parametrize(("size", "options"), [((12, 20), {}), ((16, 16), {"no_embed_class": True})])
+def test_a_square_reading_that_needs_a_missing_row_is_not_guessed(size, options, tmp_path):
+    model = save(path := tmp_path / "model.pth", size, **options)
+    with pytest.raises(UserError, match="#16x16 or #12x20"):
+        weights.read(path, num_heads=2)
     assert_agrees(weights.read(f"{path}#{size[0]}x{size[1]}", num_heads=2), model)
-    assert "fit both" not in caplog.text
-    assert_agrees(weights.read(path, num_heads=2, image_size=size), model)
-    assert "fit both" in caplog.text and "add #16x16" in caplog.text
-
-
-def test_a_square_reading_that_needs_a_missing_row_is_announced(tmp_path, caplog):
-    save(tmp_path / "wide.pth", (12, 20))
-    assert weights.read(tmp_path / "wide.pth", num_heads=2).preprocessing.size == (16, 16)
-    assert "as in #12x20" in caplog.text
 
 
 def test_a_new_size_leaves_a_square_table_square(tmp_path):

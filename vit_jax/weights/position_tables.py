@@ -125,18 +125,16 @@ def image_size(
         )
         return fitting
     cells = tensors.arrays[name].reshape(rows, -1)[-(side**2) :].reshape(side, side, -1)
+    other = None
     if fitting and spec.grid(fitting) != (side, side) and not _fixed_kinds(cells):
-        log.warning(
-            f"The positions of {tensors.origin} fit both {_show(square)} and image_size={_show(fitting)}."
-            f" Taking it to be trained at {_show(fitting)}. If that size is new, add #{_show(square)} to the"
-            " location, so that they are interpolated."
-        )
-        return fitting
-    if side**2 != counts[0] and side > 2 and name == "pos_embed":  # timm saves tables of both kinds.
+        other = fitting
+    elif side**2 != counts[0] and side > 2 and name == "pos_embed":  # timm's may lack the class token's row.
         other = (side - 1) * spec.stride, (side + 1) * spec.stride
-        log.warning(
-            f"Taking {tensors.origin} to be trained at {_show(square)}, with no position for its class token."
-            f" If it was trained at another size, add that to the location, as in #{_show(other)}."
+    if other:
+        raise tensors.error(
+            name,
+            f"has {rows} rows, which fit both {_show(square)} and {_show(other)}",
+            f"Add the size that it was trained at to the location: #{_show(square)} or #{_show(other)}.",
         )
     return square
 

@@ -119,15 +119,16 @@ class _Model:
     def _settle_head(self) -> dict[str, np.ndarray]:
         """A file cannot say how its layers are joined. So only a lone linear layer is taken for a head."""
         layers, head = self._layers(), self.known.head
-        if self.is_native and self.head in layers and (len(layers) == 1 or self._is_asked_for(self.head)):
+        around, has_own = layers + self._loose(layers), self.is_native and self.head in layers
+        if has_own and (len(around) == 1 or self._is_asked_for(self.head, around)):
             self._take_head(self.head)
         elif f"{head}.weight" in self.names:
-            if layers and not self._is_asked_for(self.place.prefix):
+            if around and not self._is_asked_for(self.place.prefix, around):
                 self.extra += [
                     self.names.pop(name) for name in list(self.names) if name.startswith(f"{head}.")
                 ]
-                self._warn_of_no_head(layers, self.place.key)
-        elif len(layers) == 1 and self._could_be_head(layers[0]):
+                self._warn_of_no_head(around, self.place.key)
+        elif len(layers) == 1 and not has_own and self._could_be_head(layers[0]):
             log.warning(
                 f"Taking the linear layer {layers[0]!r} of {self.origin} as the head, on the backbone's"
                 " pooled features. If your model does more between the two, its predictions differ."
@@ -135,14 +136,21 @@ class _Model:
             self._take_head(layers[0])
             return {f"{head}.bias": np.zeros(self.stored[f"{layers[0]}.weight"].shape[0], np.float32)}
         elif layers:
-            has_own = self.is_native and self.head in layers
-            self._warn_of_no_head(layers, self.place.key if has_own else "")
+            self._warn_of_no_head(around, self.place.key if has_own else "")
         return {}
 
-    def _is_asked_for(self, module: str) -> bool:
-        """Whether the user's key leads into the model, and so leaves the layers around it out."""
-        around = [shared_start(f"{layer}.", self.place.prefix) for layer in self._layers() if layer != module]
-        return bool(self.key) and not any(dotted(self.key) in dotted(start) for start in around)
+    def _loose(self, layers: list[str]) -> list[str]:
+        """The model's extra tensors outside its layers. A temperature or a mean changes what a head gives."""
+        return sorted(
+            name
+            for name in self.extra
+            if self.stored[name].wrapper == self.wrapper and name.rpartition(".")[0] not in layers
+        )
+
+    def _is_asked_for(self, module: str, around: list[str]) -> bool:
+        """Whether the user's key leads into the model, and so leaves what is `around` it out."""
+        starts = [shared_start(f"{name}.", self.place.prefix) for name in around if name != module]
+        return bool(self.key) and not any(dotted(self.key) in dotted(start) for start in starts)
 
     def _could_be_head(self, layer: str) -> bool:
         shapes = [self.stored[name].shape for name in self.names.values()]
