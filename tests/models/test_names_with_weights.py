@@ -1,22 +1,17 @@
-"""A later backbone's name does not change the pretrained weights' architecture, and a run says so."""
-
-import dataclasses
+"""A later backbone's name must not promise what the pretrained weights lack."""
 
 import pytest
 
 from tests import learners
-from vit_jax.experiment import build, description
+from vit_jax import UserError
 from vit_jax.experiment.recipe import read_recipe
 
 
-def cautions(name, weights_name):
-    def config(name, **more):
-        return learners.small({"model.name": name, **more})
-
-    step = build.abstract_run(config(weights_name))
-    recipe = read_recipe(config(name, init_from="pretrained"))
-    assert recipe.model(step.task.model) == step.task.model
-    return description.cautions(dataclasses.replace(step, recipe=recipe))
+def check(name, weights_name):
+    pretrained = read_recipe(learners.small({"model.name": weights_name})).model()
+    recipe = read_recipe(learners.small({"model.name": name, "init_from": "pretrained"}))
+    assert recipe.model(pretrained) == pretrained
+    recipe.check_name(pretrained)
 
 
 @pytest.mark.parametrize(
@@ -24,10 +19,11 @@ def cautions(name, weights_name):
     [("SigLIP-Ti/4", "Ti/4", "pool=attention"), ("DINOv2-reg-Ti/4", "DINOv2-Ti/4", "registers=4")],
 )
 def test_a_name_that_the_weights_contradict(name, weights_name, lacking):
-    (caution,) = cautions(name, weights_name)
-    assert f"model.name={name} has {lacking}, but pretrained does not" in caution
+    with pytest.raises(UserError, match=f"model.name={name} has {lacking}, but pretrained does not"):
+        check(name, weights_name)
+    check(None, weights_name)
 
 
 @pytest.mark.parametrize("name", ["Ti/4", "DINOv2-Ti/4"])
 def test_a_name_that_only_says_less(name):
-    assert not cautions(name, "DINOv2-reg-Ti/4")
+    check(name, "DINOv2-reg-Ti/4")

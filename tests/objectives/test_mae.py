@@ -1,5 +1,7 @@
 """MAE against transformers, from a file to a loss, a continued run and a figure."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -140,7 +142,18 @@ def test_a_run_goes_on_with_the_decoder_and_hands_it_on(tmp_path, one_device, ca
     with caplog.at_level("INFO"):
         vit_jax.train(vit_jax.load_config({}, keys), tmp_path / "smaller")
     assert "new: decoder" in caplog.text and "dropped: decoder" in caplog.text
-    assert "starts from random. The run changes objective.decoder_depth 2 -> 1." in caplog.text
+    assert "objective.decoder_depth 2 -> 1" in caplog.text
+
+    del keys["objective.decoder_depth"]
+    config = vit_jax.load_config({}, keys)
+    with pytest.raises(vit_jax.UserError, match="would start from random") as raised:
+        vit_jax.train(config, tmp_path / "inherited")
+    cures = re.findall(r"--config\.(\S+)=(\d+)", str(raised.value))
+    for cure, is_new in zip(cures, (False, True), strict=True):
+        caplog.clear()
+        with caplog.at_level("INFO"):
+            vit_jax.train(vit_jax.load_config(config, dict([cure])), tmp_path / str(is_new))
+        assert ("new: decoder" in caplog.text) == is_new
 
 
 def test_inspect_draws_what_transformers_reconstructs(tmp_path):

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import vit_jax
+from tests.data.test_order_of_records import foreign
 from tests.runs import on_one_device, rows, tiny
 from tests.training.test_runs import stop_after
 from vit_jax import user_code, weights
+from vit_jax.data.sources.tfds import records
 from vit_jax.errors import UserError
 from vit_jax.runtime.workdir import Workdir
 from vit_jax.settings.sweep_format import grid, sweep
@@ -120,8 +122,37 @@ def test_a_finished_sweep_is_not_reported_for_other_labels(tmp_path):
     first = runner.run(config, tmp_path / "sweep")
     assert runner.run(config, tmp_path / "sweep") == first
     np.savez(tmp_path / "set.npz", images=images, labels=labels // 32)
-    with pytest.raises(UserError, match="does not have the examples"):
-        runner.run(config, tmp_path / "sweep")
+    for allowed in (False, True):
+        with pytest.raises(UserError, match=r"(?s)does not have the examples.* Use a new --workdir\.$"):
+            runner.run(vit_jax.load_config(config, {"allow_changes": allowed}), tmp_path / "sweep")
+    assert runner.run(config, tmp_path / "new")["table"] != first["table"]
+
+
+def test_records_read_in_sequence_resume_on_other_hosts_only_if_allowed(tmp_path, monkeypatch):
+    def set_hosts(count, step):
+        metadata = workdir / f"checkpoints/{step}/_CHECKPOINT_METADATA"
+        stored = json.loads(metadata.read_text())
+        stored["custom_metadata"]["run"]["machine"]["hosts"] = count
+        metadata.write_text(json.dumps(stored))
+
+    monkeypatch.setattr(records, "IN_MEMORY_BYTES", 0)
+    source = foreign(tmp_path / "own/1.0.0", np.random.default_rng(0).integers(4, size=200), 2)
+    config, workdir = tiny({"data.source": str(source)}), tmp_path / "run"
+    stop_after(3, config, workdir, monkeypatch)
+    set_hosts(2, step=3)
+    with pytest.raises(UserError, match=r"(?s)hosts: were 2, are now 1.*allow_changes=True"):
+        vit_jax.train(config, workdir)
+    summary = vit_jax.train(vit_jax.load_config(config, {"allow_changes": True}), workdir)
+    set_hosts(2, step=6)
+    assert vit_jax.train(config, workdir) == summary  # A finished run reads nothing.
+
+
+def test_a_name_that_the_weights_contradict_labels_no_run(bases, tmp_path):
+    config = tiny({"model.name": "SigLIP-Ti/4", "model.patch_size": tiny().model.patch_size})
+    config.init_from = str(bases[0])
+    with pytest.raises(UserError, match=r"pool=attention.* --config\.model\.name=None"):
+        vit_jax.train(config, tmp_path)
+    assert vit_jax.train(vit_jax.load_config(config, {"model.name": None}), tmp_path)["model"] is None
 
 
 def test_fine_tuning_hands_over_the_fitted_head_if_that_is_best(bases, tmp_path):
@@ -165,13 +196,15 @@ def test_a_sweep_notices_a_replaced_run_and_trials_of_mixed_code(write, bases, t
     base = shutil.copytree(bases[0], tmp_path / "base")
     run((0,))
     write("stale_factor", "FACTOR = 20\n")
-    run((1, 0), allow_changes=True)
+    with pytest.raises(UserError, match=r"(?s)stale_factor\.py has changed.* Use a new --workdir\.$"):
+        run((0,), allow_changes=True)
+    assert run((1, 0), allow_changes=True) == run((1, 0), allow_changes=True)
     with pytest.raises(UserError, match=r"(?s)seed=0.*stale_factor\.py has changed"):
         run((1, 0))
     shutil.rmtree(base)
     vit_jax.train(tiny(total_steps=8), base)
     with pytest.raises(UserError, match="holds other weights than the trials began with"):
-        run((1,))
+        run((1, 2), allow_changes=True)
 
 
 def test_a_key_that_nothing_read_does_not_strand_what_was_begun_with_it(bases, tmp_path):

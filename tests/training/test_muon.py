@@ -251,6 +251,7 @@ def test_a_wrong_declaration_is_refused():
 
 
 def test_with_a_frozen_backbone_it_is_adamw_and_says_so(caplog):
+    caplog.set_level("INFO", "vit_jax")
     probe = {"optimizer.freeze": "backbone", "optimizer.weight_decay": 0.1}
     assert_close(after_two_steps(1, **probe), after_two_steps(1, **probe, **{"optimizer.name": "adamw"}), 0)
     assert caplog.text.count("no hidden matrix to train: all of them are frozen") == 1

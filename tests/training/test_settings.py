@@ -89,6 +89,7 @@ def test_a_metric_that_the_best_row_lacks_starts_a_new_comparison():
 
 @pytest.mark.usefixtures("one_device")
 def test_a_new_seed_on_resume_is_applied_wholly(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "vit_jax")
     # With a rate of 0 and the same first weights, a step's loss depends only on its batch and its draws.
     settings = {"optimizer.learning_rate": 0, "model.dropout": 0.5, "log_every": 1}
 

@@ -61,7 +61,7 @@ def _complete(draft: storage.Path, model: inference.Model, paths: Sequence[str],
                         file.write(_line([path, *_cells(result), ""]))
                     file.flush()
         except BaseException:
-            log.warning(f"The rows so far are in {draft}. The same command goes on from there.")
+            log.info(f"The rows so far are in {draft}. The same command goes on from there.")
             raise
     return unreadable
 

@@ -12,8 +12,7 @@ from vit_jax.components import is_external
 from vit_jax.data.sources import audit
 from vit_jax.data.specs import Preprocessing
 from vit_jax.experiment.build import Run
-from vit_jax.experiment.recipe import Recipe
-from vit_jax.models import ModelSpec, Role, counting
+from vit_jax.models import counting
 from vit_jax.runtime import stored_weights
 from vit_jax.runtime.record import Decisions, Description, Inputs, Progress, RunRecord
 from vit_jax.training.phases import flops_until
@@ -150,25 +149,7 @@ def cautions(run: Run) -> list[str]:
     sizes = {size for size in asked if isinstance(size, int | tuple)}  # A percentage gives whole patches.
     for size in sorted({x if isinstance(x, tuple) else (x, x) for x in sizes} - {task.preprocessing.size}):
         found += Preprocessing(size).cautions(task.model.unseen_edge(size))
-    return found + _name_against_weights(run.recipe, task.model)
-
-
-def _name_against_weights(recipe: Recipe, model: ModelSpec) -> list[str]:
-    """SigLIP-B/16 has the shape of ViT-B/16, so the one's name passes with the other's weights."""
-    if not (recipe.init_from and recipe.model_name and model.family == "vit"):
-        return []
-    named = recipe.model()
-    lacking = [
-        f"{key}={value}"
-        for key in named.keys_of(Role.MEANING)
-        if (value := getattr(named, key)) != getattr(model, key) and not named.is_default(key)
-    ]
-    if not lacking:
-        return []
-    return [
-        f"model.name={recipe.model_name} has {', '.join(lacking)}, but {recipe.init_from} does not, and the"
-        " weights decide. To start from another backbone, set init_from to its weights."
-    ]
+    return found
 
 
 def _peak_rates(run: Run) -> str:

@@ -79,6 +79,21 @@ class Recipe(schema.TopLevel):
                 )
         return spec
 
+    def check_name(self, model: ModelSpec) -> None:
+        """SigLIP-B/16 has the shape of ViT-B/16, so the one's name would label the other's results."""
+        if not (self.model_name and model.family == "vit"):
+            return
+        named = self.model()
+        if lacking := [
+            f"{key}={value}"
+            for key in named.keys_of(Role.MEANING)
+            if (value := getattr(named, key)) != getattr(model, key) and not named.is_default(key)
+        ]:
+            raise UserError(
+                f"model.name={self.model_name} has {', '.join(lacking)}, but {self.init_from} does not. Set"
+                " init_from to that backbone's weights. Or pass --config.model.name=None to follow these."
+            )
+
     def unused_keys(self, model: ModelSpec | None = None) -> dict[str, str]:
         """The keys that nothing reads, each with the reason. `model` is the one that is trained, if known."""
         values = self._flat

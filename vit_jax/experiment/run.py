@@ -98,8 +98,10 @@ def train(
         )
         if decided.head_competes is True and not head_competes and not recipe.loop.keep_best:
             changes.insert(0, "keep_best: was on because of fit_head, is now False")
-        is_changed = inputs.allow(changes, recipe, holder)
         finished = latest and earlier and hosts.on_lead(lambda: _summary_if_finished(folder, latest.step))
+        if earlier and (changes or not finished):
+            changes += _changed_shares(earlier, source)
+        is_changed = inputs.allow(changes, recipe, holder)
         if finished and not is_changed:
             if hosts.on_lead(lambda: _is_whole(folder, finished)):
                 log.info(f"{folder} has already finished.")
@@ -113,6 +115,8 @@ def train(
         preprocessing = inputs.preprocessing_of(recipe, source, base_preprocessing, decided)
         facts = build.facts_of(recipe, recipe.model(base_model), preprocessing, source)
         recipe.check_unused_keys(facts.model)
+        if initial:  # A run that has begun keeps the name that it began with.
+            recipe.check_name(facts.model)
         run = build.build(recipe, facts, mesh, decided, verify=True)
         learner, split = run.learner, source.splits["train"]
         capacity.check_state(learner.abstract_state, learner.step.abstract_batch, learner.step.lower)
@@ -151,7 +155,7 @@ def train(
         compiler = stack.enter_context(contextlib.closing(Compiler()))
         compiler.begin_early([phase for phase in run.phases if not latest or phase.stop > latest.step])
         if restored := checkpoints.restore(folder, learner.abstract_state):
-            state, record = _resume(run, restored[0], restored[1].run, record, split.random_access)
+            state, record = _resume(run, restored[0], restored[1].run, record)
         else:
             state, fit = _start(run, source, initial)
             record = dataclasses.replace(record, fit=fit)
@@ -186,6 +190,16 @@ def train(
         row, details = loop.run(state, batches)
         summary = description.summary(run, source, record, row)
         return hosts.on_lead(lambda: folder.finish(summary, details))
+
+
+def _changed_shares(earlier: RunRecord, source: Source) -> list[str]:
+    before, now = earlier.machine["hosts"], jax.process_count()
+    if before == now or source.splits["train"].random_access:
+        return []
+    return [
+        f"hosts: were {before}, are now {now}. Each reads its own share of this source, so this epoch may"
+        f" repeat or miss examples. On {before} host(s) the run resumes exactly."
+    ]
 
 
 def _summary_if_finished(workdir: Workdir, latest_step: int) -> dict[str, Any] | None:
@@ -252,6 +266,7 @@ def _start(
         class_names=learner.objective.class_names,
         parts=learner.objective.kept_parts,
         objective=recipe.values["objective"],
+        given_keys=recipe.given_keys,
     )
     log.info(str(report))
     record = None
@@ -261,7 +276,7 @@ def _start(
 
 
 def _resume(
-    run: Run, state: TrainState, stored: RunRecord | None, record: RunRecord, random_access: bool
+    run: Run, state: TrainState, stored: RunRecord | None, record: RunRecord
 ) -> tuple[TrainState, RunRecord]:
     """Carries over what the checkpoint remembers, and says what will differ from here on."""
     if stored is None:
@@ -270,14 +285,8 @@ def _resume(
     log.info(f"Resuming from step {step:,}.")
     if changed := [f"{key} {before.get(key)} -> {x}" for key, x in now.items() if before.get(key) != x]:
         log.info(f"Since the checkpoint: {', '.join(changed)}. Rounding may differ from an unbroken run's.")
-    if before.get("hosts") != now["hosts"] and not random_access:
-        log.warning(
-            "This source is read in sequence, a share to each host, so with another number of hosts the"
-            " batches from here on differ, and this epoch may repeat or miss examples."
-            " `vit-jax data prepare` writes a format with no such limit."
-        )
     if int(state.seed) != seed:  # The input pipeline takes the recipe's, so the step's own draws must too.
-        log.warning(
+        log.info(
             f"From step {step:,} on, the data's order, augmentation and dropout follow seed={seed}. The"
             f" weights so far come from seed={int(state.seed)}; an independent run needs a new --workdir."
         )

@@ -56,12 +56,10 @@ def check_rates(rates: Sequence[float]) -> list[float]:
     return sorted(set(rates))
 
 
-def warn_at_edge(chosen: float, tried: Sequence[Mapping[str, Any]]) -> None:
+def note_edge(chosen: float, tried: Sequence[Mapping[str, Any]]) -> None:
     rates = [row["learning_rate"] for row in tried]
     if len(rates) > 1 and chosen in (min(rates), max(rates)):
-        log.warning(
-            f"The best rate, {chosen:g}, is at the end of those tried; a wider --rates may do better."
-        )
+        log.info(f"The best rate, {chosen:g}, is at the end of those tried; a wider --rates may do better.")
 
 
 def scores(summary: Mapping[str, Any], workdir: storage.PathLike) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def run(
         trial = request.config(base, settings | split | {"need_validation": True})
         tried, best = _search(trial, rates, folder, overwrite)
         result = {"learning_rate": best["settings"][_RATE], "rates": tried}
-        development.warn_at_edge(result["learning_rate"], tried)
+        development.note_edge(result["learning_rate"], tried)
         final = request.config(base, settings | {_RATE: result["learning_rate"]})
         if not split and {"validation", "test"} <= source.splits.keys():
             log.info(

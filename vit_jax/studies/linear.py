@@ -52,7 +52,7 @@ def run(
         return result | {"learning_rate": final.optimizer.learning_rate * final.objective.rate_factors[0]}
     tried = hosts.on_lead(lambda: _rates_tried(Workdir(folder).evaluation, summary["validation/probe"]))
     chosen = tried[summary["validation/probe"]]["learning_rate"]
-    development.warn_at_edge(chosen, tried)
+    development.note_edge(chosen, tried)
     return result | {"learning_rate": chosen, "rates": tried}
 
 

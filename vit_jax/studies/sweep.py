@@ -203,18 +203,46 @@ def _check_inputs(
     folder: storage.Path, trials: list[Trial], entries: list[Any], initial: InitialWeights, goes_on: bool
 ) -> None:
     """The table must not rank trials of other data, code or weights than the sweep now names."""
-    seen = set()
+    seen, current, changed = set(), set(), []
     for trial, entry in zip(trials, entries, strict=True):
         if not entry["summary"]:
             continue
-        recipe, workdir = read_recipe(trial.config), folder / entry["workdir"]
-        locations = [trial.config[key] for key in schema.weights_keys(trial.config)]
-        had = provenance.checksum(entry["summary"]["inputs"])
-        if (named := (had, recipe.data, *recipe.external_components(), *locations)) not in seen:
-            seen.add(named)
-            as_trained = read_recipe(initial.from_copy(trial.config, workdir))
-            changes = inputs.changes_since(as_trained, Workdir(workdir), has_to_open=goes_on)
-            inputs.allow(changes + initial.changes(trial.config), recipe, f"Trial {trial} has finished")
+        named, workdir = _named_inputs(trial), folder / entry["workdir"]
+        if (both := (provenance.checksum(entry["summary"]["inputs"]), named)) in seen:
+            continue
+        seen.add(both)
+        as_trained = read_recipe(initial.from_copy(trial.config, workdir))
+        changes = inputs.changes_since(as_trained, Workdir(workdir), has_to_open=goes_on)
+        # Scores on other images cannot be ranked together, and trials to come start from the old copy too.
+        if fatal := [line for line in changes if line.startswith("data:")] + initial.changes(trial.config):
+            raise _stale(trial, fatal)
+        if changes:
+            changed.append((trial, named, changes))
+        else:
+            current.add(named)
+    if changed:
+        current |= {
+            _named_inputs(t) for t, e in zip(trials, entries, strict=True) if e["status"] == "pending"
+        }
+    for trial, named, changes in changed:
+        if named not in current:  # No trial would be trained with the changes.
+            raise _stale(trial, changes)
+    for trial, _, changes in changed:
+        inputs.allow(changes, read_recipe(trial.config), f"Trial {trial} has finished")
+
+
+def _named_inputs(trial: Trial) -> tuple[Any, ...]:
+    recipe = read_recipe(trial.config)
+    locations = [trial.config[key] for key in schema.weights_keys(trial.config)]
+    return recipe.data, *recipe.external_components(), *locations
+
+
+def _stale(trial: Trial, changes: list[str]) -> UserError:
+    listing = "".join(f"\n  {line}" for line in changes)
+    return hosts.SharedUserError(
+        f"Trial {trial} has finished with other inputs:{listing}\nIts scores would pass for those of the"
+        " present ones. Use a new --workdir."
+    )
 
 
 def _run_trial(

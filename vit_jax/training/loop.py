@@ -304,7 +304,7 @@ class Loop:
         finally:  # If the save fails too, its traceback shows both errors.
             self._save(progress)
             self._saver.check(wait=True)
-            log.warning(f"A callback failed. The run is saved at step {self._step}; rerun it to go on.")
+            log.info(f"A callback failed. The run is saved at step {self._step}; rerun it to go on.")
 
     def _fetch(self) -> None:
         """Waits until the devices are idle. Only logging and saving do this."""

@@ -100,7 +100,7 @@ class Learner:
         trained = {name: shape for name, shape in named.items() if name not in self.frozen}
         if not trained:
             why = "all of them are frozen" if named else f"{owner}.hidden_matrices names none"
-            log.warning(f"optimizer.name={self.spec.name} has no hidden matrix to train: {why}.")
+            log.info(f"optimizer.name={self.spec.name} has no hidden matrix to train: {why}.")
         return trained
 
     @property

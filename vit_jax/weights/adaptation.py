@@ -1,8 +1,7 @@
 """Fits pretrained weights to the model that is about to be trained."""
 
 import dataclasses
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +14,6 @@ from vit_jax.models.vit_config import FIXED_POSITIONS
 from vit_jax.weights import heads, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.layout import flatten
-
-log = logging.getLogger(__name__)
 
 _HEAD = ("pre_logits", "head")
 _READ_OUT = ("pool", "final_norm", "projection")
@@ -55,13 +52,15 @@ def adapt(
     class_names: Sequence[str] | None = None,
     parts: Sequence[str] = (),
     objective: Mapping[str, Any] | None = None,
+    given_keys: Container[str] = (),
 ) -> tuple[dict[str, Any], Report]:
     """The target's variables that `weights` supplies, and what was done.
 
     As in the paper, fine-tuning drops the whole head, pre-logits included, and interpolates positions.
     A new head may read the tokens in another way: see `_with_read_out`.
     A kept head is matched to `class_names`, which may be any of its classes in any order.
-    `parts` come from the weights' pre-training, if they fit. `objective` has the new run's keys.
+    `parts` come from the weights' pre-training, if they fit. `objective` has the new run's keys. Only
+    those among `given_keys`, which the user chose, may cost a part its weights.
     """
     origin = weights.origin or "the given weights"
     differences = []
@@ -96,18 +95,25 @@ def adapt(
     offered = weights.pretraining.params if weights.pretraining else {}
     if shared := [part for part in parts if part in offered]:
         assert weights.pretraining
-        changed = [
-            f"objective.{key} {was} -> {now}"
+        changed = {
+            f"objective.{key}": (was, now)
             for key, was in weights.pretraining.keys.items()
             if as_tuples(now := (objective or {}).get(key, was)) != as_tuples(was)
-        ]
-        differences += changed
+        }
+        differences += [f"{key} {was} -> {now}" for key, (was, now) in changed.items()]
+        inherited = {key: values for key, values in changed.items() if key not in given_keys}
         for part in shared:
             if _shapes(offered[part]) == _shapes(target[part]):
                 params[part] = offered[part]
-            else:
-                cause = f" The run changes {', '.join(changed)}." if changed else ""
-                log.warning(f"The {part} of {origin} has another shape, so it starts from random.{cause}")
+            elif inherited:
+                theirs, ours = (
+                    " ".join(f"--config.{key}={_as_flag(values[side])}" for key, values in inherited.items())
+                    for side in (0, 1)
+                )
+                raise UserError(
+                    f"The {part} of {origin} has another shape than the config's, so it would start from"
+                    f" random. To follow the weights, pass {theirs}. For a new {part}, pass {ours}."
+                )
     variables = {"params": params, **({"batch_stats": weights.batch_stats} if weights.batch_stats else {})}
     added = [f"backbone/{name}" for name in anew if name in target["backbone"]]
     lost = [f"backbone/{name}" for name in anew if name in source.params["backbone"]]
@@ -191,6 +197,10 @@ def _kept_head(origin: str, weights: Weights, target: Mapping[str, Any]) -> dict
             f"{' and '.join(ours) or 'none'}. {cure}"
         )
     return {part: weights.params[part] for part in theirs}
+
+
+def _as_flag(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _shapes(tree: Any) -> Any:

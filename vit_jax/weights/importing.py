@@ -36,7 +36,7 @@ def read(
             "They come from different models; fetch or save it again."
         )
     if weights.regression and weights.num_classes:
-        log.warning(f"{place.path} is a regression model, so its scores are values and not probabilities.")
+        log.info(f"{place.path} is a regression model, so its scores are values and not probabilities.")
     elif weights.num_classes == 1:  # A softmax of one logit is always 1.
         log.info(f"{place.path} has one logit, so its score is that logit's sigmoid.")
         weights = dataclasses.replace(weights, sigmoid=True)

@@ -34,7 +34,7 @@ _IR_VERSION = 8  # The oldest with this opset; runtimes refuse newer versions th
 def write(weights: Weights, file_name: str) -> dict[str, bytes]:
     """The files by name. Weights too large for one file go in a second beside it."""
     if not heads.has_head(weights):
-        log.warning("The model has no trained head, so the ONNX graph gives its features.")
+        log.info("The model has no trained head, so the ONNX graph gives its features.")
         params = {part: tree for part, tree in weights.params.items() if part != "head"}
         weights = dataclasses.replace(weights, params=params, labels=None)
     classifier, preprocessing = Classifier(weights.spec, weights.num_classes), weights.preprocessing
