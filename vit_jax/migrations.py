@@ -163,6 +163,11 @@ def launch_progress(stored: dict[str, Any]) -> dict[str, Any]:
     return {"zone": "", "requested_at": 0.0, "tended_at": 0.0, "interruptions": 0, "halted": []} | stored
 
 
+def prepare_plan(stored: dict[str, Any]) -> dict[str, Any]:
+    """prepared_from.json did not say which pixels its shards hold."""
+    return {"content": None} | stored
+
+
 def export_note(stored: dict[str, Any]) -> dict[str, Any]:
     """The first exports could hold only classifiers."""
     return {"regression": False} | stored

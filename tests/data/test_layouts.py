@@ -233,7 +233,7 @@ def test_arrays_with_no_splits_or_with_missing_labels(tmp_path):
         with pytest.raises(UserError, match="unlabelled=skip"):
             arrays(tmp_path, x=PIXELS, y=holes)
         assert arrays(tmp_path, {"unlabelled": "skip"}, x=PIXELS, y=holes) == {"train": list("0220")}
-    assert arrays(tmp_path, x=PIXELS[:2], y=[1, -1]) == {"train": ["1", "-1"]}
+    assert arrays(tmp_path, x_train=PIXELS[:2], y_train=[1, -1], x_test=PIXELS[2:]) == {"train": ["1", "-1"]}
 
 
 @pytest.mark.parametrize("kind", ["folder", "npz", "array_record", "stream"])

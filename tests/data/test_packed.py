@@ -20,7 +20,7 @@ from tests.data.packs import WNIDS, class_label, jpeg, parquet, records, tar, wr
 from tests.data.samples import distance, encoded, open_source, photo, take_batches, write_tfds
 from vit_jax import cli
 from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.data.sources.packed import index, store
+from vit_jax.data.sources.packed import index, spool
 from vit_jax.data.sources.tfds import records as tfds_records
 from vit_jax.data.sources.tfds import shard_writer
 from vit_jax.errors import UserError
@@ -118,7 +118,7 @@ def test_input_sorted_by_class_is_written_in_a_random_order(layout, prepare):
 
 def test_a_stream_that_tfds_left_in_order_is_shuffled_too(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(tfds_records, "IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(store, "_STRETCH", 200)
+    monkeypatch.setattr(spool, "_STRETCH", 200)
     kinds = tensorflow_datasets().features
     rows = [{"image": np.full((1, 1, 3), i % 256, np.uint8), "label": i} for i in range(512)]
     features = {"image": kinds.Image(), "label": kinds.ClassLabel(num_classes=512)}

@@ -151,12 +151,14 @@ def test_what_cannot_be_understood_is_named(given, message):
     [
         ({"classes": "abc"}, {}),
         ({}, {"num_classes": 3}),
-        ({"count": 5000, "targets": np.arange(5000) % 3}, {}),
+        ({"count": 100_001, "targets": np.arange(100_001) % 3}, {}),
+        ({"count": 5000, "classes": "abc"}, {}),
     ],
 )
 def test_a_large_data_set_is_read_lazily_and_by_one_thread(attributes, keys):
     given = Large(**attributes)
     source = opened(given, holdout=0.001, **keys)
+    assert source.content is None and "only 66 of its images" in source.notes[-1]
     assert source.fingerprint and source.num_classes == 3 and given.reads <= 132
     split = source.splits["train"]
     (batch,) = take_batches(split, 1, [Augmentation("inception")])
@@ -206,5 +208,5 @@ def test_pytorch_data_sets(tmp_path):
     with pytest.raises(UserError, match=r"preprocess\.mean"):
         opened(datasets.ImageFolder(tmp_path / "train", normalised))
     random = datasets.ImageFolder(tmp_path / "train", transforms.RandomCrop(8))
-    assert "random transforms" in opened(random).cautions[0]
+    assert "random transforms" in opened(random).notes[-1] and opened(random).content is None
     assert opened(random).fingerprint == opened(random).fingerprint

@@ -6,13 +6,13 @@ import hashlib
 import math
 import zlib
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
-from vit_jax import limits
-from vit_jax.components import Section
-from vit_jax.data import depth, order, splits
-from vit_jax.data.sources import npz
+from vit_jax import cache, limits
+from vit_jax.data import depth, listing, order, scan, splits
+from vit_jax.data.sources import npz, table
 from vit_jax.data.sources.base import BuiltIn, Named, Request, Unlabelled
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
 
@@ -22,14 +22,15 @@ class ArrayStore(Store):
 
     shape: tuple[int, ...]
     usual_range: depth.PixelRange = (0, 255)  # For weights that name none.
+    group_hashes: np.ndarray | None = None
 
     def __init__(self, split: str, pixels: np.ndarray, labels: np.ndarray, checksum: int | None = None):
         self.count = len(pixels)
         self.shape = pixels.shape[1:]
-        self._split = split
+        self.split = split
         self._pixels = pixels
         self._labels = labels.astype(np.int32)
-        self._checksum = zlib.crc32(np.ascontiguousarray(pixels).data) if checksum is None else checksum
+        self._crc = zlib.crc32(np.ascontiguousarray(pixels).data) if checksum is None else checksum
 
     def pixels(self, ids: np.ndarray) -> np.ndarray:
         stored = np.asarray(self._pixels[ids])
@@ -41,10 +42,27 @@ class ArrayStore(Store):
         return self._labels[as_array(ids)]
 
     def key(self, id_: int) -> str:
-        return f"{self._split}[{id_}]"
+        return f"{self.split}[{id_}]"
 
     def digest(self) -> bytes:
-        return hashlib.sha256(f"{self.count} {self._checksum}".encode() + self._labels.tobytes()).digest()
+        return hashlib.sha256(f"{self.count} {self._crc}".encode() + self._labels.tobytes()).digest()
+
+    def checksums(self, ids: Ids) -> np.ndarray | None:
+        return self._checksums[as_array(ids)]
+
+    @functools.cached_property
+    def _checksums(self) -> np.ndarray:
+        def compute() -> list[int]:
+            return list(map(scan.checksum_of, np.asarray(self._pixels)))
+
+        if not isinstance(mapped := self._pixels, np.memmap):
+            return np.array(compute(), np.uint64)
+        # An array on disk may be too large to read at each start.
+        place = listing.describe("", str(mapped.filename)), mapped.offset, self._crc
+        return np.array(cache.remember("scans", place, compute), np.uint64)
+
+    def groups(self, ids: Ids) -> np.ndarray | None:
+        return None if self.group_hashes is None else self.group_hashes[as_array(ids)]
 
     def examples(self, ids: Ids) -> Iterator[Example]:
         for start in range(0, len(ids), 1024):
@@ -68,7 +86,7 @@ class SyntheticStore(ArrayStore):
     def __init__(self, split: str, count: int, shape: tuple[int, int, int], num_classes: int):
         self.count = count
         self.shape = shape
-        self._split = split
+        self.split = split
         self._num_classes = num_classes
 
     @functools.cached_property
@@ -76,7 +94,7 @@ class SyntheticStore(ArrayStore):
         limits.check_memory(
             "The synthetic source", self._POOL * math.prod(self.shape), "Use a smaller image_size."
         )
-        random = np.random.RandomState(zlib.crc32(self._split.encode()))
+        random = np.random.RandomState(zlib.crc32(self.split.encode()))
         return random.randint(0, 64, (self._POOL, *self.shape), dtype=np.uint8)
 
     def pixels(self, ids: np.ndarray) -> np.ndarray:
@@ -94,66 +112,74 @@ class SyntheticStore(ArrayStore):
     def digest(self) -> bytes:
         return f"{self.count} {self.shape} {self._num_classes}".encode()
 
-
-def open_synthetic(spec: Section, image_size: tuple[int, int]) -> Source:
-    num_classes, count, channels = spec.num_classes or 10, spec.num_examples or 10_000, spec.channels or 3
-    counts = {"train": count, "test": min(-(-count // 4), 256)}
-    stores = {
-        name: SyntheticStore(name, n, (*image_size, channels), num_classes) for name, n in counts.items()
-    }
-    whole = {name: Split.whole(store) for name, store in stores.items()}
-    return Source("synthetic", whole, splits.numbered_classes(num_classes), channels)
-
-
-def open_digits() -> Source:
-    """1,797 handwritten digits of 8 x 8 pixels. Every fifth of each class is for testing."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = np.round(digits.images[..., None] * (255 / 16)).astype(np.uint8)
-    is_test = np.zeros(len(pixels), bool)
-    for digit in range(10):
-        is_test[np.flatnonzero(digits.target == digit)[4::5]] = True
-    whole = {
-        name: Split.whole(ArrayStore(name, pixels[mask], digits.target[mask]))
-        for name, mask in (("train", ~is_test), ("test", is_test))
-    }
-    return Source("digits", whole, splits.numbered_classes(10), channels=1)
-
-
-def open_npz(spec: Section, need_labels: bool) -> Source:
-    arrays = npz.read(spec, need_labels)
-    whole = {}
-    for name, (pixels, labels, checksum, rows) in arrays.parts.items():
-        store = ArrayStore(name, pixels, labels, checksum)
-        store.pixel_range, store.usual_range = arrays.pixel_range, arrays.usual_range
-        whole[name] = Split.whole(store) if len(rows) == len(pixels) else Split(store, rows)
-    channels, multi_label = pixels.shape[3], labels.ndim == 2
-    return Source(spec.source, whole, arrays.class_names, channels, multi_label, notes=tuple(arrays.notes))
+    def checksums(self, ids: Ids) -> None:
+        return None
 
 
 class Synthetic(Named):
     word = "synthetic"
 
     def open(self, request: Request) -> Source:
-        return open_synthetic(self.spec, request.image_size)
+        spec = self.spec
+        num_classes, count, channels = spec.num_classes or 10, spec.num_examples or 10_000, spec.channels or 3
+        whole = {
+            name: Split.whole(SyntheticStore(name, n, (*request.image_size, channels), num_classes))
+            for name, n in (("train", count), ("test", min(-(-count // 4), 256)))
+        }
+        return Source("synthetic", whole, splits.numbered_classes(num_classes), channels)
 
 
 class Digits(Named):
+    """1,797 handwritten digits of 8 x 8 pixels. Every fifth of each class is for testing."""
+
     word = "digits"
 
     def open(self, request: Request) -> Source:
-        return open_digits()
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        pixels = np.round(digits.images[..., None] * (255 / 16)).astype(np.uint8)
+        is_test = np.zeros(len(pixels), bool)
+        for digit in range(10):
+            is_test[np.flatnonzero(digits.target == digit)[4::5]] = True
+        whole = {
+            name: Split.whole(ArrayStore(name, pixels[mask], digits.target[mask]))
+            for name, mask in (("train", ~is_test), ("test", is_test))
+        }
+        return Source("digits", whole, splits.numbered_classes(10), channels=1)
 
 
 class Npz(BuiltIn):
     @dataclasses.dataclass(frozen=True)
     class Config:
         unlabelled: Unlabelled = "refuse"
+        group_key: str | None = None  # NAME, if arrays such as NAME_train say which images belong together.
 
     @classmethod
     def is_named_by(cls, text: str) -> bool:
         return text.lower().endswith(".npz")
 
     def open(self, request: Request) -> Source:
-        return open_npz(self.spec, request.need_labels)
+        arrays = npz.read(self.spec, request.need_labels)
+
+        def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
+            pixels, crc, groups = arrays.parts[table.one_split(self.spec, arrays.rows, members)]
+            ids, every = arrays.rows.image[members], np.full((len(pixels), *labels.shape[1:]), -1)
+            every[ids] = labels
+            store = ArrayStore("", pixels, every, crc)
+            store.pixel_range, store.usual_range = arrays.pixel_range, arrays.usual_range
+            store.group_hashes = None if groups is None else table.group_hashes(groups.tolist())
+            return Split.whole(store) if len(ids) == len(pixels) else Split(store, ids)
+
+        channels = next(iter(arrays.parts.values())).pixels.shape[3]
+        source = table.to_source(
+            self.spec,
+            arrays.rows,
+            split_of,
+            declared=arrays.class_names,
+            multi_label=arrays.multi_label,
+            channels=channels,
+        )
+        for name, split in source.splits.items():
+            cast(ArrayStore, split.store).split = name
+        return source

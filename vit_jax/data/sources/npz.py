@@ -1,9 +1,11 @@
 """Reads an .npz file: which arrays are images and labels, of which split, and on what scale."""
 
+import dataclasses
 import io
 import re
 import struct
 import zipfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 from vit_jax import faults, limits, storage
 from vit_jax.components import Section
 from vit_jax.data import depth, roles, splits, zips
+from vit_jax.data.sources import table
+from vit_jax.data.sources.table import Column, Label, Rows
 from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
@@ -20,22 +24,24 @@ _CLASS_NAMES = ("class_names", "label_names", "target_names", "classes")
 
 class Part(NamedTuple):
     pixels: np.ndarray  # [n, H, W, C]
-    labels: np.ndarray
-    checksum: int
-    rows: np.ndarray  # Those to use.
+    crc: int
+    groups: np.ndarray | None
 
 
 class Arrays(NamedTuple):
     parts: dict[str, Part]
+    rows: Rows  # `image` counts within each part.
     class_names: tuple[str, ...]
+    multi_label: bool
     pixel_range: depth.PixelRange | None
     usual_range: depth.PixelRange
-    notes: list[str]
 
 
 def read(spec: Section, need_labels: bool) -> Arrays:
-    path = spec.source
-    arrays, checksums = _read_npz(path)
+    path, group = spec.source, "" if spec.group_key in (None, "none") else spec.group_key.lower()
+    arrays, crcs = _read_npz(
+        path, lambda key: _meaning(key) or key in _CLASS_NAMES or (group and group in key)
+    )
     x_keys, y_keys = (_keys_by_split(path, arrays, kind) for kind in "xy")
     needed = (
         f"{path} needs arrays x_train and y_train, or train_images and train_labels, and may have others "
@@ -43,37 +49,55 @@ def read(spec: Section, need_labels: bool) -> Arrays:
     )
     if not (any(map(roles.role_of, x_keys)) or (x_keys and roles.requested(spec))):
         raise UserError(needed)
-    pixels = {split: _shaped(path, key, arrays[key]) for split, key in x_keys.items()}
-    if len({array.shape[3] for array in pixels.values()}) > 1:
-        raise UserError(f"{path}: the splits' images have different numbers of channels.")
-    rows = {split: np.arange(len(array)) for split, array in pixels.items()}
-    labels = {split: np.full(len(array), -1) for split, array in pixels.items()}
-    class_names: tuple[str, ...] = ()
-    notes: list[str] = []
     lacking = [split for split in x_keys if split not in y_keys]
     if need_labels and (not y_keys or "train" in map(roles.role_of, lacking)):
         raise NoLabels(f"There is no y_{lacking[0]} with the labels of {x_keys[lacking[0]]}. {needed}")
+    pixels = {split: _shaped(path, key, arrays[key]) for split, key in x_keys.items()}
+    if len({array.shape[3] for array in pixels.values()}) > 1:
+        raise UserError(f"{path}: the splits' images have different numbers of channels.")
+
+    def one_for_each_image(split: str, key: str) -> np.ndarray:
+        given, count = _numbers_or_text(path, key, arrays), len(pixels[split])
+        if given.shape[:1] != (count,) or given.ndim > 2:
+            raise UserError(f"{path}: {x_keys[split]} has {count} images, but {key} is {given.shape}.")
+        return given[:, 0] if given.shape[1:] == (1,) else given
+
+    rows = Rows.chain([Rows.of_split(split, np.arange(len(array))) for split, array in pixels.items()])
+    class_names: tuple[str, ...] = ()
+    multi_label = False
     if need_labels or not lacking:
-        for split in x_keys.keys() & y_keys:
-            given = _numbers_or_text(path, y_keys[split], arrays)
-            if given.shape[:1] != (len(pixels[split]),) or given.ndim > 2:
-                count = f"{x_keys[split]} has {len(pixels[split])} images"
-                raise UserError(f"{path}: {count}, but {y_keys[split]} is {given.shape}.")
-            labels[split] = given[:, 0] if given.shape[1:] == (1,) else given
-        rows, notes = _labelled_rows(spec, labels, y_keys)
-        names = next((_numbers_or_text(path, key, arrays) for key in _CLASS_NAMES if key in arrays), None)
-        labels, class_names = _numbered(path, labels, rows, names)
-    names_of = {split: name for split, name in roles.split_names(spec, rows).items() if "+" not in name}
-    used = [key for split in rows for key in (x_keys[split], y_keys.get(split)) if key]
+        try:
+            labels = {split: one_for_each_image(split, y_keys[split]) for split in x_keys if split in y_keys}
+            names = next((_numbers_or_text(path, key, arrays) for key in _CLASS_NAMES if key in arrays), None)
+            rows, class_names, multi_label = _with_labels(spec, rows, labels, names)
+        except UserError as error:
+            if need_labels:
+                raise
+            rows = rows.noting([f"The labels are not used. {error}"])
+    group_keys = _group_keys(path, group, rows.split.values, arrays) if group else {}
+    groups = {split: one_for_each_image(split, key) for split, key in group_keys.items()}
+    parts = {
+        split: Part(pixels[split], crcs[x_keys[split]], groups.get(split)) for split in rows.split.values
+    }
+    used = [keys[split] for split in parts for keys in (x_keys, y_keys, group_keys) if split in keys]
+    unused = ", ".join(key for key in arrays if key not in (*used, *_CLASS_NAMES))
     return Arrays(
-        {
-            names_of.get(split, split): Part(pixels[split], labels[split], checksums[x_keys[split]], kept)
-            for split, kept in rows.items()
-        },
+        parts,
+        rows.noting([f"Arrays: {', '.join(used)}{f'; not used: {unused}' * bool(unused)}."]),
         class_names,
-        *_ranges(spec, {x_keys[split]: pixels[split] for split in rows}),
-        [f"Arrays: {', '.join(used)}.", *notes],
+        multi_label,
+        *_ranges(spec, {x_keys[split]: pixels[split] for split in parts}),
     )
+
+
+def _group_keys(path: str, name: str, splits: list[str], arrays: dict[str, np.ndarray]) -> dict[str, str]:
+    forms = ("{name}_{split}", "{split}_{name}", *["{name}"] * (len(splits) == 1))
+    keys = {s: key for s in splits for form in forms if (key := form.format(name=name, split=s)) in arrays}
+    if lacking := [split for split in splits if split not in keys]:
+        raise UserError(
+            f"data.group_key needs an array {name}_{lacking[0]} in {path}. It has: {', '.join(arrays)}."
+        )
+    return keys
 
 
 def _meaning(key: str) -> tuple[str, str] | None:
@@ -103,7 +127,7 @@ def _keys_by_split(path: str, arrays: dict[str, np.ndarray], kind: str) -> dict[
     return keys
 
 
-def _read_npz(path: str) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+def _read_npz(path: str, is_wanted: Callable[[str], object]) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """The arrays by lower-case name, and their checksums. Large uncompressed ones stay on disk."""
     location = storage.as_path(path)
     remote = storage.is_remote(path)
@@ -115,9 +139,7 @@ def _read_npz(path: str) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     try:
         with zipfile.ZipFile(io.BytesIO(location.read_bytes()) if remote else str(location)) as archive:
             members = {member.filename.removesuffix(".npy").lower(): member for member in archive.infolist()}
-            used = {
-                name: member for name, member in members.items() if _meaning(name) or name in _CLASS_NAMES
-            }
+            used = {name: member for name, member in members.items() if is_wanted(name)}
             cure = "Save it on a local disk with np.savez, whose arrays are read from there."
             zips.check_memory(path, [member for member in used.values() if not is_mapped(member)], cure)
             arrays = dict.fromkeys(members, np.empty(0)) | {
@@ -181,66 +203,57 @@ def _ranges(spec: Section, arrays: dict[str, np.ndarray]) -> tuple[depth.PixelRa
     return depth.common_range(found), (0, next((white for white in (1, 255) if highest <= white), 65535))
 
 
-def _labelled_rows(
-    spec: Section, labels: dict[str, np.ndarray], keys: dict[str, str]
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    trained = [np.unique(given) for split, given in labels.items() if roles.role_of(split) == "train"]
-    absent = roles.words_for_none(
-        spec, {word.removesuffix(".0") for given in trained for word in given.astype(str)}
-    )
+def _with_labels(
+    spec: Section, rows: Rows, arrays: dict[str, np.ndarray], names: np.ndarray | None
+) -> tuple[Rows, tuple[str, ...], bool]:
+    """The rows to use, the classes, and whether an image may have several."""
+    path, members = spec.source, rows.split.groups()
+    trained = [np.unique(given) for split, given in arrays.items() if roles.role_of(split) == "train"]
+    absent = table.words_for_none(spec, {w.removesuffix(".0") for x in trained for w in x.astype(str)})
+    columns: list[Column[Label]] = [
+        _labels(path, arrays[split], absent) if split in arrays else Column.filled(None, len(each))
+        for split, each in members.items()
+    ]
 
-    def lacks(given: np.ndarray) -> np.ndarray:
-        if given.dtype.kind in "US":
-            is_absent = np.isin(given.astype(str), [*absent, ""])
-        else:
-            is_absent = np.isnan(given) | ((given.astype(float) == -1) & ("-1" in absent))
-        return np.asarray(is_absent.reshape(len(given), -1).all(axis=1))
+    def problem(row: int) -> str:
+        split, place = rows.split[row], rows.image[row]
+        return f"{path}: the {split} split needs a label for each image, but one is {arrays[split][place]}."
 
-    def problem(split: str, row: int) -> str:
-        return f"{spec.source}: {keys[split]} needs a label for each image, but one is {labels[split][row]}."
-
-    return roles.labelled_rows(spec, {split: lacks(given) for split, given in labels.items()}, problem)
-
-
-def _numbered(
-    path: str, labels: dict[str, np.ndarray], rows: dict[str, np.ndarray], names: np.ndarray | None
-) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    """Each split's class numbers, with -1 in the rows that are not used."""
-    joined, class_names = _labels(path, [labels[split][kept] for split, kept in rows.items()], names)
-    numbers = {split: np.full((len(labels[split]), *joined.shape[1:]), -1) for split in rows}
-    for split, part in zip(rows, np.split(joined, np.cumsum([*map(len, rows.values())])[:-1]), strict=True):
-        numbers[split][rows[split]] = part
-    return numbers, class_names
-
-
-def _labels(
-    path: str, parts: list[np.ndarray], names: np.ndarray | None
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Class numbers and names, from numbers, strings, or rows of 0 and 1."""
-    if len({(part.shape[1:], part.dtype.kind in "US") for part in parts}) > 1:
+    rows = table.labelled(spec, dataclasses.replace(rows, labels=Column.chain(columns)), True, problem)
+    first, *others = (arrays[split] for split in rows.split.values)
+    if any((x.shape[1:], x.dtype.kind == "U") != (first.shape[1:], first.dtype.kind == "U") for x in others):
         raise UserError(f"{path}: the splits' labels are not all in the same form.")
-    labels = np.concatenate(parts)
-    given = None if names is None else tuple(names.astype(str).ravel().tolist())
-    if labels.dtype.kind in "if" and labels.ndim == 1 and labels.min() == -1:  # Where -1 is a class.
-        found, numbers = np.unique(labels, return_inverse=True)
-        return numbers, tuple(f"{value:g}" for value in found)
-    if labels.dtype.kind in "US" and labels.ndim == 1:
-        found, numbers = np.unique(labels.astype(str), return_inverse=True)
-        return numbers, tuple(found.tolist())
-    if labels.ndim == 2:
-        if not np.isin(labels, (0, 1)).all():
-            raise UserError(f"{path}: labels with a column for each class must be 0 or 1.")
-        count = labels.shape[1]
-        one_hot = (labels.sum(axis=1) == 1).all()
-        labels = labels.argmax(axis=1) if one_hot else splits.pad_labels([*map(np.flatnonzero, labels)])
-    elif len(
-        wrong := labels[
-            ~((labels >= 0) & (labels < limits.CLASSES.most) & (labels == np.floor(labels + 0.0)))
-        ]
-    ):
-        raise UserError(f"{path}: labels must be class numbers from 0, or strings, but one is {wrong[0]}.")
-    else:
-        count = int(labels.max()) + 1
-    if given is not None and len(given) < count:
+    found = sorted(rows.class_names)
+    if first.dtype.kind == "U" or found[0] == -1:  # Where -1 is a class, the numbers are only names.
+        named = rows.labels.map(lambda label: label and (str(label[0]),))
+        return dataclasses.replace(rows, labels=named), tuple(map(str, found)), False
+    count = first.shape[1] if first.ndim == 2 else int(found[-1]) + 1
+    given = splits.numbered_classes(count) if names is None else tuple(names.astype(str).ravel().tolist())
+    if len(given) < count:
         raise UserError(f"{path}: class_names has {len(given)} names, but the labels need {count}.")
-    return labels, given or splits.numbered_classes(count)
+    return rows, given, any(len(label or ()) != 1 for label in rows.labels.values)
+
+
+def _labels(path: str, given: np.ndarray, absent: frozenset[str]) -> Column[Label]:
+    """From numbers, strings, or rows of 0 and 1."""
+
+    def of_cell(cell: str | float) -> Label:
+        if isinstance(cell, str):
+            return None if not cell or cell in absent else (cell,)
+        if cell != cell or (cell == -1 and "-1" in absent):
+            return None
+        if not (-1 <= cell < limits.CLASSES.most and cell == int(cell)):
+            raise UserError(f"{path}: labels must be class numbers from 0, or strings, but one is {cell}.")
+        return (int(cell),)
+
+    def of_row(row: bytes) -> Label:
+        cells = np.frombuffer(row, given.dtype)
+        if ((cells == 0) | (cells == 1)).all():
+            return tuple(np.flatnonzero(cells).tolist())
+        if not all(cell != cell or cell == -1 for cell in cells.tolist()):
+            raise UserError(f"{path}: labels with a column for each class must be 0 or 1.")
+        return None
+
+    if given.ndim == 2:
+        return Column.of(row.tobytes() for row in given).map(of_row)
+    return Column.of(given.tolist()).map(of_cell)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vit_jax.components import Section
-from vit_jax.data import roles
+from vit_jax.data import order, roles
 from vit_jax.data.splits import NoLabels, Source, Split, numbered_classes, pad_labels
 from vit_jax.errors import UserError
 
@@ -110,6 +110,10 @@ class Rows:
     notes: tuple[str, ...] = ()  # How they were read.
     doubts: tuple[str, ...] = ()  # Why that may be the wrong reading, and how to settle it.
 
+    @staticmethod
+    def of_split(split: str, image: np.ndarray, labels: Column[Label] | None = None) -> "Rows":
+        return Rows(image, Column.filled(split, len(image)), labels or Column.filled(None, len(image)))
+
     def __len__(self) -> int:
         return len(self.image)
 
@@ -170,10 +174,11 @@ def labelled(spec: Section, rows: Rows, need_labels: bool, problem: Callable[[in
         elif spec.unlabelled == "skip":
             notes.append(f"{len(lacking):,} {split} images have no label, and are left out.")
         else:
+            has_key = "unlabelled" in spec.used_keys()
             cures = [
-                "Label them, or leave them out with data.unlabelled=skip.",
+                f"Label them, or leave them out{' with data.unlabelled=skip' * has_key}.",
                 "If a word such as nan or -1 is a class, or means no, set data.unlabelled=keep."
-                * (spec.unlabelled != "keep"),
+                * (has_key and spec.unlabelled != "keep"),
                 "If an image may rightly have no labels, set data.multi_label=True." * (not spec.multi_label),
             ]
             raise UserError(
@@ -197,7 +202,10 @@ def numbered(labels: Column[Label], declared: Sequence[str] = ()) -> tuple[np.nd
         names = numbered_classes(max(map(int, given), default=-1) + 1)
     number: dict[str | int, int] = {key: place for place, name in enumerate(names) for key in (name, place)}
     if stray := [name for name in given if name not in number]:
-        raise UserError(f"The label {stray[0]!r} is not among the {len(names):,} classes. Correct it.")
+        raise UserError(
+            f"The label {stray[0]!r} is not among the data set's {len(names):,} classes. Correct the label,"
+            " or the classes."
+        )
     return pad_labels(
         [[number[name] for name in label or ()] for label in labels.values], labels.codes
     ), names
@@ -245,6 +253,20 @@ def to_source(
         notes=notes,
         doubts=rows.doubts,
     )
+
+
+def one_split(spec: Section, rows: Rows, members: np.ndarray) -> str:
+    """The split of those rows, for a reader whose splits lie in separate places."""
+    first, *others = rows.split.take(members).values
+    if others:
+        raise UserError(f"{spec.source} cannot join {first} and {others[0]}. Merge them, or name one.")
+    return first
+
+
+def group_hashes(values: Iterable[object]) -> np.ndarray:
+    """For `Store.groups`."""
+    column = Column.of("" if value is None or value != value else str(value) for value in values)
+    return order.hash_names(column.values)[column.codes] * column.where(bool)
 
 
 def _without(count: int, rows: ArrayLike) -> np.ndarray:

@@ -8,26 +8,26 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from vit_jax import environment, faults, lock, outputs, storage
+from vit_jax import environment, faults, lock, migrations, outputs, storage
 from vit_jax.data import depth, images, listing, order, parallel, sources
 from vit_jax.data.libraries import tensorflow_datasets
 from vit_jax.data.pipeline import eval_input
 from vit_jax.data.sources import audit
 from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.files import FileStore
-from vit_jax.data.sources.packed import inventory, store
+from vit_jax.data.sources.packed import inventory, spool
 from vit_jax.data.sources.packed.store import PackedStore, open_packs
 from vit_jax.data.sources.spec import is_path
-from vit_jax.data.sources.tfds import shard_writer
+from vit_jax.data.sources.tfds import checksums, shard_writer
 from vit_jax.data.sources.tfds.shard_writer import Item
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import Source, Split
+from vit_jax.data.splits import Example, Source, Split
 from vit_jax.errors import RunFailed, UserError, check_range
 
 logger = logging.getLogger(__name__)
@@ -182,6 +182,8 @@ class _Target:
         if not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir()):
             return {}
         begun = storage.read_json(folder / PLAN) if (folder / PLAN).exists() else None
+        if isinstance(begun, dict) and (begun := migrations.prepare_plan(begun))["content"] is None:
+            plan = plan | {"content": None}
         if not isinstance(begun, dict) or any(begun.get(key) != value for key, value in plan.items()):
             raise UserError(
                 f"{folder} holds a data set made from other images or settings. Delete it, or choose another "
@@ -212,6 +214,7 @@ class _Target:
                 f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}."
             )
         plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self._max_side}
+        plan["content"] = source.content
         if source.pixel_range not in (None, (), (0, 1), (0, 255), (0, 65535)):
             plan["pixel_range"] = list(source.pixel_range or ())
         if any(map(_is_ordered_stream, source.splits.values())):
@@ -224,14 +227,17 @@ class _Target:
             role: min(self._shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
             for role, writer in writers.items()
         }
-        self.refuse_others(plan)
-        storage.write_json(self.folder / PLAN, plan)
+        if not (stored := self.refuse_others(plan)):
+            storage.write_json(self.folder / PLAN, stored := plan)
         self._staging.mkdir(parents=True, exist_ok=True)
         for left in self._staging.glob(f"{shard_writer.PARTIAL}*"):  # By a run that was killed.
             left.rmtree()
         lengths = {
             role: self._write_split(writer, role, plan["shards"][role]) for role, writer in writers.items()
         }
+        if stored["content"]:  # Otherwise nothing shows that the shards hold these very images.
+            known = {role: x for role, writer in writers.items() if (x := writer.checksums()) is not None}
+            checksums.save(self.folder, known)
         _write_metadata(source, self._name, self.folder, lengths, self._max_side)
         counts = {role: split.count for role, split in source.splits.items()}
         about = (source.num_classes, len(source.skipped), source.held_out)
@@ -297,18 +303,26 @@ class _SplitWriter:
     def count_shards(self) -> int:
         return int(np.clip(np.ceil(self._record_bytes * self.count / _SHARD_BYTES), 1, _MOST_SHARDS))
 
+    def checksums(self) -> np.ndarray | None:
+        known = self._split.checksums()
+        return None if known is None else known[self._positions(range(self.count))]
+
+    def _positions(self, records: range) -> range | np.ndarray:
+        """One permutation of the whole split, so that every stretch of it is a fair sample."""
+        return records if self._split.store.shuffled else order.permute(records, self.count, keys=1)
+
     def write(self, pending: dict[str, range], staging: str, scratch: storage.Path) -> Iterator[int]:
         """Writes each path's stretch of the records, and yields its length."""
-        split = self._split
-        if _is_ordered_stream(split):
-            split = store.with_random_access(split, scratch)
+        split, store = self._split, self._split.store
+        copies = spool.copy(split, scratch) if _is_ordered_stream(split) else None
 
         def shard(path: str, records: range) -> shard_writer.Shard:
-            # One permutation of the whole split, so that every stretch of it is a fair sample.
-            shuffled = split.store.shuffled
-            items = _items(split.select(records if shuffled else order.permute(records, self.count, keys=1)))
-            sent = list(items) if self._portable else items
-            return shard_writer.Shard(path, sent, self._encoder, split.store.remote, staging)
+            places = self._positions(records)
+            items = _items(split, map(copies, places)) if copies else _items(split.select(places))
+            remote = storage.is_remote(scratch) if copies else store.remote
+            return shard_writer.Shard(
+                path, list(items) if self._portable else items, self._encoder, remote, staging
+            )
 
         size = self._record_bytes * sum(map(len, pending.values()))
         # Each worker has one shard on the local disk, which may be small when the data set is in a bucket.
@@ -319,8 +333,8 @@ class _SplitWriter:
         )
 
 
-def _items(split: Split) -> Iterator[Item]:
-    for position, content, label in split.examples():
+def _items(split: Split, examples: Iterable[Example] | None = None) -> Iterator[Item]:
+    for position, content, label in examples or split.examples():
         yield Item(content, label, split.key_of(position), split.name_of(position))
 
 

@@ -1,55 +1,60 @@
 """Opens splits that are Python objects: anything with `__len__` and `__getitem__`."""
 
+import functools
 import hashlib
+import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import images, order, parallel, roles, scan
-from vit_jax.data.sources.indexed import labels
+from vit_jax.data import images, listing, order, parallel, roles, scan
+from vit_jax.data.sources import table
 from vit_jax.data.sources.indexed import labels as labelling
 from vit_jax.data.sources.indexed.items import Content, Item, Items
+from vit_jax.data.sources.table import Column, Rows
 from vit_jax.data.splits import ROLE_NAMES, Encoding, Example, Ids, Source, Split, Store, as_array
 from vit_jax.errors import UserError, unknown
 
 
 def open_splits(spec: Section, given: Mapping[str, Any], need_labels: bool) -> Source:
-    given = _checked(spec, given)
-    # An object that is given twice has one store, so that the overlap is seen.
-    first = {name: next(other for other in given if given[other] is given[name]) for name in given}
-    parts = [Items(name, given[name], spec.pixel_range) for name in dict.fromkeys(first.values())]
-    samples = {items: Sample.of(items) for items in parts}
+    parts = [Items(name, x, spec.pixel_range, spec.group_key) for name, x in _checked(spec, given).items()]
+    samples = {items.split: Sample.of(items) for items in parts}
     try:
-        found = labels.find(spec, {items: sample.labels for items, sample in samples.items()}, need_labels)
+        found = labelling.find(spec, {each.items: each.labels for each in samples.values()}, need_labels)
     except UserError as error:
         if need_labels:
             raise
         has_any = any(label is not None for sample in samples.values() for label in sample.labels.values())
-        found = labels.Labelling((), {}, [f"The labels are not used. {error}"] if has_any else [])
-    stores = {
-        items.split: IndexedStore(items, sample, *found.splits.get(items.split, (None, None)))
-        for items, sample in samples.items()
-        if items.split in found.splits or not found.class_names
-    }
-    return Source(
-        spec.source,
-        {name: Split.whole(stores[first[name]]) for name in given if first[name] in stores},
-        found.class_names,
-        _channels(spec, {shape[2] if shape else 3 for each in samples.values() for shape in each.shapes}),
-        multi_label=any(numbering.width for numbering, _ in found.splits.values()),
-        notes=tuple(found.notes),
-        cautions=tuple(
-            f"The {items.split} split gives a different image each time that an item is read. So this run"
-            " cannot be repeated or resumed exactly, and other images would not be noticed on resuming."
-            " Leave out its random transforms, and use the augment.* keys."
-            for items, sample in samples.items()
-            if sample.checksum is None
-        ),
+        rows = Rows.chain([Rows.of_split(name, np.array([*each.labels])) for name, each in samples.items()])
+        found = labelling.Labelling(
+            rows.noting([f"The labels are not used. {error}"] * has_any), (), False, {}
+        )
+    channels = {shape[2] if shape else 3 for each in samples.values() for shape in each.shapes}
+    if len(channels) > 1 and max(channels) > 4:
+        raise UserError(
+            f"The images of {spec.source} have different numbers of channels: {sorted(channels)}."
+        )
+
+    def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
+        return Split.whole(IndexedStore(samples[table.one_split(spec, found.rows, members)], found, labels))
+
+    source = table.to_source(
+        spec,
+        found.rows,
+        split_of,
+        declared=found.class_names,
+        multi_label=found.multi_label,
+        channels=channels.pop() if len(channels) == 1 else 3,
     )
+    for name, split in source.splits.items():
+        store = cast(IndexedStore, split.store)
+        store.items.split = name
+        source = source.noting([f"The {name} split {store.why_unchecked}"] * bool(store.why_unchecked))
+    return source
 
 
 def _checked(spec: Section, given: Any) -> dict[str, Any]:
@@ -63,20 +68,15 @@ def _checked(spec: Section, given: Any) -> dict[str, Any]:
         raise UserError(f"{unknown('split', stray[0], ROLE_NAMES)} Rename it, or leave it out.")
     if not splits:
         raise UserError(f'The data of {spec.source} has no splits. Give at least "train".')
-    names = {old: new for old, new in roles.split_names(spec, splits).items() if "+" not in new}
-    return {names.get(name, name): x for name, x in splits.items()}
-
-
-def _channels(spec: Section, seen: set[int]) -> int:
-    if len(seen) > 1 and max(seen) > 4:
-        raise UserError(f"The images of {spec.source} have different numbers of channels: {sorted(seen)}.")
-    return seen.pop() if len(seen) == 1 else 3
+    return splits
 
 
 # The store for a user's own indexed data set.
 
 
 SAMPLE = 64
+# The largest split that is read at each start. Local files take no bytes, since their scan is remembered.
+MOST_ITEMS, MOST_BYTES = 100_000, 512 * 2**20
 # tf.data carries images of any size as bytes. An array's pixels are followed by its shape and this mark.
 _MARK = b"vit-jax pixels"
 _SHAPE = struct.Struct("<3I")
@@ -97,9 +97,11 @@ def _as_bytes(content: Content, name: str) -> tuple[bytes, Encoding]:
 class Sample(NamedTuple):
     """What a few examples show of a split."""
 
+    items: Items
     labels: dict[int, object]
     shapes: set[tuple[int, ...] | None]  # None is for encoded images.
     checksum: bytes | None  # None if the images change from one reading to the next.
+    mean_bytes: float
 
     @classmethod
     def of(cls, items: Items) -> "Sample":
@@ -108,53 +110,122 @@ class Sample(NamedTuple):
         ids = np.unique([0, items.count - 1, *scattered])
         labels, shapes, checksums = {}, set(), set()
         for _ in range(2):
-            digest = hashlib.sha256()
-            for id_, (content, label) in zip(ids.tolist(), items.read(ids, chunk=8), strict=True):
-                digest.update(_as_bytes(content, items.name(id_))[0])
-                labels[id_] = label
-                shapes.add(getattr(content, "shape", None))
+            digest, size = hashlib.sha256(), 0
+            for id_, item in zip(ids.tolist(), items.read(ids, chunk=8), strict=True):
+                digest.update(encoded := _as_bytes(item.content, items.name(id_))[0])
+                size += len(encoded) * (not isinstance(item.content, str) or storage.is_remote(item.content))
+                labels[id_] = item.label
+                shapes.add(getattr(item.content, "shape", None))
             checksums.add(digest.digest())
-        return cls(labels, shapes, checksums.pop() if len(checksums) == 1 else None)
+        return cls(items, labels, shapes, checksums.pop() if len(checksums) == 1 else None, size / len(ids))
+
+
+def _checksums(items: Items) -> np.ndarray:
+    """An unreadable image has 0. It is reported when it is needed, or by `data check`."""
+
+    def of(item: Item) -> int | str:
+        if isinstance(content := item.content, np.ndarray):
+            return scan.checksum_of(content)
+        if isinstance(content, str):
+            return content if storage.is_remote(content) else os.path.abspath(os.path.expanduser(content))
+        return 0 if isinstance(finding := scan.examine(content), str) else finding.checksum
+
+    found = Column.of(parallel.map_ahead(of, items.read_all(True), chunk=SAMPLE))
+    if paths := [each for each in found.values if isinstance(each, str)]:
+        root = os.path.dirname(paths[0])  # It only names what is remembered.
+        describe = functools.partial(listing.describe, root)
+        files = list(parallel.map_ahead(describe, paths, remote=storage.is_remote(root), chunk=SAMPLE))
+        findings = scan.survey(root, files, order.hash_names(paths), verify=True).findings
+        known: dict[int | str, int] = dict(zip(paths, findings["checksum"].tolist(), strict=True))
+        found = found.map(lambda each: known.get(each, each))
+    return np.array(found.values, np.uint64)[found.codes]
 
 
 class IndexedStore(Store):
     opens_as_seen = True
 
-    def __init__(
-        self, items: Items, sample: Sample, numbering: labelling.Numbering | None, labels: np.ndarray | None
-    ):
-        """Without `numbering` there are no labels. Without `labels` they are known only by reading items."""
-        self.count = items.count
+    def __init__(self, sample: Sample, found: labelling.Labelling, labels: np.ndarray):
+        """`labels` are those of all the items, or else of the sample."""
+        self.items, self.count = sample.items, sample.items.count
         self.shape = next(iter(sample.shapes)) if len(sample.shapes) == 1 else None
-        self.labels_at_hand = self.can_stratify = labels is not None or numbering is None
-        self._items, self._sample, self._numbering, self._labels = items, sample, numbering, labels
+        self._sample, self._labels, self._class_names = sample, labels, found.class_names
+        self._meaning = found.meanings.get(self.items.split)
+        self.labels_at_hand = self.can_stratify = len(labels) == self.count or not self._meaning
 
-    def _numbered(self, ids: Ids, labels: Sequence[object]) -> np.ndarray:
-        if not self._numbering:
+    def _numbered(self, ids: Ids, given: Sequence[object]) -> np.ndarray:
+        if not self._meaning:
             return np.full(len(ids), -1, np.int32)
-        pairs = zip(ids, labels, strict=True)
-        return self._numbering.rows(ids, (labelling.plain(label, self._items, id_) for id_, label in pairs))
+        plain = Column.of(labelling.plain(x, self.items, id_) for id_, x in zip(ids, given, strict=True))
+        labels, room = plain.map(self._meaning), self._labels.shape[1:]
+        counts = range(room[0] + 1) if room else (1,)
+        if (is_odd := labels.where(lambda label: label is None or len(label) not in counts)).any():
+            name, label = self.key(ids[is_odd.argmax()]), labels[is_odd.argmax()]
+            raise UserError(
+                f"{name} has no label, though other images have. Label it, or leave it out."
+                if label is None
+                else f"{name} has {len(label)} labels, unlike those read first. Set data.multi_label=True."
+            )
+        numbers = table.numbered(labels, self._class_names)[0]
+        return (
+            np.pad(numbers, [(0, 0), (0, room[0] - numbers.shape[1])], constant_values=-1)
+            if room
+            else numbers[:, 0]
+        )
 
     def labels(self, ids: Ids) -> np.ndarray:
-        if self._labels is not None:
+        if len(self._labels) == self.count:
             return self._labels[as_array(ids)]
-        read = self._items.read(ids, with_images=False) if self._numbering else ()
+        read = self.items.read(ids, with_images=False) if self._meaning else ()
         return self._numbered(ids, [item.label for item in read])
 
     def key(self, id_: int) -> str:
-        return self._items.name(id_)
+        return self.items.name(id_)
 
     def digest(self) -> bytes:
-        sampled = self._sample.labels
-        labels = (
-            self._numbered(np.array([*sampled]), [*sampled.values()])
-            if self._labels is None
-            else self._labels
+        return hashlib.sha256(
+            f"{self.count} {self._sample.checksum!r}".encode() + self._labels.tobytes()
+        ).digest()
+
+    @property
+    def why_unchecked(self) -> str | None:
+        """Why there are no checksums."""
+        if self._sample.checksum is None:
+            return (
+                "gives a different image at each reading, so copies and changes go unnoticed, and the run"
+                " cannot be repeated exactly. Leave out its random transforms, and use the augment.* keys."
+            )
+        if (
+            self.count > MOST_ITEMS
+            or self.count * self._sample.mean_bytes > MOST_BYTES
+            or not self.labels_at_hand
+        ):
+            return (
+                "is too large to read at each start, so copies are not looked for, and a resumed run compares"
+                f" only {len(self._sample.labels)} of its images."
+            )
+        return None
+
+    @functools.cached_property
+    def _checksums(self) -> np.ndarray:
+        return _checksums(self.items)
+
+    def checksums(self, ids: Ids) -> np.ndarray | None:
+        return None if self.why_unchecked else self._checksums[as_array(ids)]
+
+    @functools.cached_property
+    def _groups(self) -> np.ndarray:
+        return table.group_hashes(item.group for item in self.items.read_all(False))
+
+    def groups(self, ids: Ids) -> np.ndarray | None:
+        return self._groups[as_array(ids)] if self.items.group_key else None
+
+    def same_examples(self, other: Store, ids: Ids) -> np.ndarray:
+        return as_array(
+            ids if isinstance(other, IndexedStore) and other.items.given is self.items.given else ()
         )
-        return hashlib.sha256(f"{self.count} {self._sample.checksum!r}".encode() + labels.tobytes()).digest()
 
     def _read(self, ids: Ids) -> tuple[list[Item], np.ndarray]:
-        read = list(self._items.read(ids))
+        read = list(self.items.read(ids))
         return read, self._numbered(ids, [item.label for item in read])
 
     def examples(self, ids: Ids) -> Iterator[Example]:

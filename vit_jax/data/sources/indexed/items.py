@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
+from tqdm import tqdm
 
 from vit_jax.data import depth, images, parallel
 from vit_jax.data.splits import Ids
@@ -30,6 +31,7 @@ class Unusable(Exception):
 class Item(NamedTuple):
     content: Any  # A `Content`, if the image was asked for.
     label: Any  # As the data set gives it.
+    group: Any
 
 
 @functools.cache
@@ -41,8 +43,9 @@ def _reading_thread() -> ThreadPoolExecutor:
 class Items:
     """One split's object. Unless it says that it is `thread_safe`, only one thread ever calls it."""
 
-    def __init__(self, split: str, given: Any, pixel_range: depth.PixelRange | None):
+    def __init__(self, split: str, given: Any, pixel_range: depth.PixelRange | None, group_key: str | None):
         self.split, self.given, self._pixel_range = split, given, pixel_range
+        self.group_key = None if group_key == "none" else group_key
         _check_indexable(split, given)
         with blamed(f"len() of the {split} split", given):
             self.count = self.call(lambda: len(given))
@@ -67,12 +70,19 @@ class Items:
         for start in range(0, len(ids), chunk):
             yield from self.call(functools.partial(list, map(one, map(int, ids[start : start + chunk]))))
 
+    def read_all(self, with_images: bool) -> Iterable[Item]:
+        read = self.read(range(self.count), with_images=with_images)
+        return tqdm(read, total=self.count, unit=" items", disable=None, leave=False, delay=1)
+
     def _read(self, id_: int, with_image: bool) -> Item:
         with blamed(f"Reading {self.name(id_)}", self.given):
             item = self.given[id_]
             try:
                 image, label = _unpack(item)
-                return Item(_content(image, self._pixel_range) if with_image else None, label)
+                if (key := self.group_key) and not (isinstance(item, Mapping) and key in item):
+                    raise Unusable(f"is not a dict with the key {key!r}, which data.group_key names")
+                group = np.asarray(item[key]).tolist() if key else None
+                return Item(_content(image, self._pixel_range) if with_image else None, label, group)
             except Unusable as error:
                 raise UserError(f"{self.name(id_)} {error}.") from None
 

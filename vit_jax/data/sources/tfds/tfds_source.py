@@ -17,7 +17,7 @@ from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.base import BuiltIn, Layout, Request
 from vit_jax.data.sources.packed import inventory
-from vit_jax.data.sources.tfds import records, tfds_builders, vtab
+from vit_jax.data.sources.tfds import checksums, records, tfds_builders, vtab
 from vit_jax.data.splits import (
     ROLE_NAMES,
     Encoding,
@@ -48,7 +48,7 @@ class Schema:
         self._features = dict(_leaves(info.features))
         self._specs = info.features.tf_example_spec
         self._name = spec.source
-        self.check_order = spec.layout == "auto"
+        self.check_order = spec.layout != "plain"
         supervised = [key for key in (info.supervised_keys or ())[:2] if isinstance(key, str)]
         pictures = [
             key
@@ -69,6 +69,7 @@ class Schema:
         self._max_labels = int(metadata.get("max_labels", spec.max_labels))
         self.prepared_range = tuple(metadata.get("pixel_range", ())) or None
         self.class_names = self._class_names(spec)
+        self.checksums = checksums.Checksums(info)
 
     def _choose_label(self, spec: Section, supervised: list[str], need_labels: bool) -> str | None:
         tfds = tensorflow_datasets()
@@ -227,6 +228,13 @@ class TfdsStore(Store):
     def same_examples(self, other: Store, ids: Ids) -> np.ndarray:
         assert isinstance(other, TfdsStore)
         return self._shards.translate(other._shards, ids)
+
+    @functools.cached_property
+    def _checksums(self) -> np.ndarray | None:
+        return self._schema.checksums.of(self._shards)
+
+    def checksums(self, ids: Ids) -> np.ndarray | None:
+        return None if self._checksums is None else self._checksums[as_array(ids)]
 
     def find(self, keys: Collection[str]) -> np.ndarray:
         return self._shards.find(keys)
