@@ -15,7 +15,8 @@ import numpy as np
 from PIL import Image
 
 from vit_jax import limits, meter, storage, trees, weights
-from vit_jax.data import depth, images, parallel
+from vit_jax.data import images, parallel
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.forward import Forward, feature_function, precisely
 from vit_jax.models import Classifier, Execution, counting
@@ -45,11 +46,7 @@ def load(
     `dtype` is any value of the key `execution.dtype`, such as "fastest". Results are always float32.
     """
     check_choice("dtype", dtype, hardware.DTYPES)
-    loaded = read_weights(location, num_heads, image_size)
-    if pixel_range:
-        preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=tuple(pixel_range))
-        loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
-    return Model(loaded, dtype)
+    return Model(read_weights(location, num_heads, image_size), dtype, pixel_range)
 
 
 def resized(loaded: Weights, size: tuple[int, int]) -> Weights:
@@ -78,9 +75,15 @@ def _highest(values: np.ndarray, count: int) -> list[int]:
 
 
 class Model:
-    """Weights on the default device. Images may be paths, PIL images or uint8 arrays."""
+    """Weights on the default device. Images may be paths, PIL images or arrays."""
 
-    def __init__(self, loaded: Weights, dtype: str = "float32") -> None:
+    def __init__(
+        self, loaded: Weights, dtype: str = "float32", pixel_range: Sequence[float] | None = None
+    ) -> None:
+        self._trained, self._stated = loaded, tuple(pixel_range) if pixel_range else None
+        if self._stated:
+            preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=self._stated)
+            loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
         self.weights, self.dtype = loaded, hardware.choose_dtype(dtype)
         self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
         self._logits = capacity.checked(jax.jit(precisely(self._module.execution, self._module.apply)), _LESS)
@@ -124,10 +127,10 @@ class Model:
     def at_size(self, image_size: int | tuple[int, int]) -> "Model":
         """This model for images of another size, given as pixels or as height and width."""
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-        loaded = resized(self.weights, (height, width))
+        loaded = resized(self._trained, (height, width))
         for caution in loaded.preprocessing.cautions(loaded.spec.unseen_edge((height, width))):
             log.warning(caution)
-        return Model(loaded, self.dtype)
+        return Model(loaded, self.dtype, self._stated)
 
     def trainable(
         self,
@@ -219,6 +222,10 @@ class Model:
             raise UserError("No images were given.")
         return items
 
+    def preprocessing_for(self, pictures: Sequence[Any]) -> Preprocessing:
+        """With black and white for these images. A range that does not suit them is refused."""
+        return images.scaled_for(pictures, self._trained.preprocessing, self._stated)
+
     def _forward(self, layer: str | None, batch_size: int) -> Forward:
         """Gives a layer's features, or the logits for None, where the variables are."""
         module = self._module
@@ -239,26 +246,25 @@ class Model:
         self, items: Sequence[Any], layer: str | None, strict: bool = True
     ) -> Generator[tuple[np.ndarray, list[images.UnreadableImage | None]], None, None]:
         """For each batch, what `_forward` gives, and each image's error or None."""
-        size, preprocessing = min(_BATCH_SIZE, len(items)), self.weights.preprocessing
+        size, preprocessing = min(_BATCH_SIZE, len(items)), self.preprocessing_for(items)
         blank = np.zeros((*preprocessing.size, preprocessing.channels), np.uint8)
         limits.check_batch(size, blank.shape, cure=_LESS)
-        forward, prepared, looked = self._forward(layer, size), self._prepared(items, strict), False
+        forward, prepared = self._forward(layer, size), self._prepared(items, preprocessing, strict)
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(meter.counting(len(items), "images")) if len(items) > size else None
             while part := list(itertools.islice(prepared, size)):
                 errors = [None if isinstance(each, np.ndarray) else each for each in part]
-                if not looked and (readable := [each for each in part if isinstance(each, np.ndarray)]):
-                    looked = True
-                    depth.warn_if_blank(readable, preprocessing.pixel_range)
                 batch = [each if isinstance(each, np.ndarray) else blank for each in part]
                 yield forward.on_images(self._variables, batch)["features"], errors
                 if advance:
                     advance(len(part))
 
-    def _prepared(self, items: Sequence[Any], strict: bool) -> Iterator[np.ndarray | images.UnreadableImage]:
+    def _prepared(
+        self, items: Sequence[Any], preprocessing: Preprocessing, strict: bool
+    ) -> Iterator[np.ndarray | images.UnreadableImage]:
         def prepare(item: Any) -> np.ndarray | images.UnreadableImage:
             try:
-                return images.prepare(item, self.weights.preprocessing)
+                return images.prepare(item, preprocessing)
             except images.UnreadableImage as error:
                 if strict:
                     raise

@@ -41,7 +41,7 @@ def test_the_summary_records_an_overlap_and_doubtful_settings(tmp_path, caplog):
         assert words in caplog.text and words in " ".join(recorded["cautions"])
 
 
-def test_a_checkpoint_and_its_exports_keep_the_range_for_prediction(tmp_path, caplog, capsys):
+def test_a_checkpoint_and_its_exports_keep_the_range_for_prediction(tmp_path, capsys):
     shares = np.random.RandomState(0).rand(8, 8, 8)
     for number, image in enumerate(shares):
         (tmp_path / f"set/{number % 2}").mkdir(parents=True, exist_ok=True)
@@ -55,9 +55,14 @@ def test_a_checkpoint_and_its_exports_keep_the_range_for_prediction(tmp_path, ca
     for format in ("hf", "timm", "npz"):
         exported = weights.read(weights.export(model.weights, format, tmp_path / f"out.{format}"))
         assert exported.preprocessing.pixel_range == (0, 1023)
-    assert "nearly blank" not in caplog.text and "set data.pixel_range=0,1023" in caplog.text
-    assert cli.main(["predict", f"--weights={tmp_path}/run", "--pixel_range=0,65535", str(deep)]) == 0
-    assert "1 of 1 images that were looked at are nearly blank" in caplog.text
+    predict = ["predict", f"--weights={tmp_path}/run", str(deep)]
+    assert cli.main([*predict, "--pixel_range=0,65535"]) == 2
+    assert cli.main([*predict, capsys.readouterr().err.split()[-1]]) == 0
+    Image.fromarray((shares[0] * 16383).astype(np.uint16)).save(deep)
+    with pytest.raises(UserError, match=r"clipping.*pixel_range=0,16383"):
+        model.at_size(8).predict(deep)
+    stated = vit_jax.load(tmp_path / "run", pixel_range=(0, 16383)).at_size(8)
+    np.testing.assert_allclose(stated.features(deep), model.features(plain), atol=0.05)
 
 
 def test_the_summary_gives_the_range_that_the_run_uses(tmp_path, caplog):

@@ -172,7 +172,7 @@ def illustrate(weights: Weights, pictures: Sequence[Any], seed: int = 0) -> dict
     """
     if not weights.pretraining:
         return {}
-    keys, preprocessing = weights.pretraining.keys, weights.preprocessing
+    keys, preprocessing = weights.pretraining.keys, images.scaled_for(pictures, weights.preprocessing)
     with components.only_imported():
         known = ObjectiveSpec.keys_with(keys)
         spec = ObjectiveSpec(**{name: value for name, value in keys.items() if name in known})

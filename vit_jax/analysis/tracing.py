@@ -106,6 +106,7 @@ def trace_attention(
         check_range("The query's row", query[0], 1, grid[0])
         check_range("The query's column", query[1], 1, grid[1])
     items = model.as_list(pictures)
+    preprocessing = model.preprocessing_for(items)
     # One image at a time: ViT-H/14's weights for one at 518 pixels are already 3.8 GB.
     reduce = capacity.checked(
         jax.jit(functools.partial(_reduce, model, model.module, query)),

@@ -33,7 +33,9 @@ def _write_table(args: argparse.Namespace, paths: list[str]) -> None:
     out = result_files.check_predictions(
         args.out, [*exporting.input_files(args.weights), *paths], args.overwrite
     )
-    unreadable = result_files.write_predictions(out, flags.load_model(args), paths, args.top)
+    model = flags.load_model(args)
+    model.preprocessing_for(paths)  # A refusal should leave no draft.
+    unreadable = result_files.write_predictions(out, model, paths, args.top)
     count = len(paths) - unreadable
     document = {"out": str(out.path), "count": count, "unreadable": unreadable}
     flags.print_result(args, document, f"Wrote the predictions for {count:,} images to {out.path}.")

@@ -1,18 +1,19 @@
 """Decodes an image to the picture that a person sees, and prepares it for evaluation. No TensorFlow."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from vit_jax import faults, limits, storage
-from vit_jax.data import depth
+from vit_jax.data import depth, parallel
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import Refused, RunFailed, UserError
 
@@ -27,6 +28,8 @@ EXTENSIONS = frozenset(
 # Pillow knows others, such as EPS, which it would hand to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
 JPEG_FORMATS = ("JPEG", "MPO")  # Many phones write MPO: a JPEG followed by previews or depth maps.
+_JPEG_NAMES = (".jpg", ".jpeg")  # These have 8 bits, and need not be opened to tell.
+_JUDGED = 256
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
@@ -153,6 +156,7 @@ def as_seen(
     image: Image.Image, *, upright: bool = True, pixel_range: depth.PixelRange | None = None
 ) -> Image.Image:
     """Applies EXIF orientation, scales deep pixels to 8 bits and puts transparency on white."""
+    image = depth.rereadable(image)
     # Pillow itself scales colour that fills 16 bits.
     is_deep = depth.is_deep(image, colour=pixel_range not in (None, (), (0, 65535)))
     values = depth.stored_values(image) if is_deep else None
@@ -205,6 +209,37 @@ def enlarged(size: tuple[int, int], crop_fraction: float) -> tuple[int, int]:
     return math.floor(size[0] / crop_fraction + 1e-6), math.floor(size[1] / crop_fraction + 1e-6)
 
 
+def extremes_of(image: ImageLike | bytes) -> depth.Extremes | None:
+    """None unless it has more than 8 bits. Whoever decodes an image says what is wrong with it."""
+    if isinstance(image, str | bytes | os.PathLike):
+        with contextlib.suppress(UnreadableImage), opened(image) as (header, _):
+            return extremes_of(header)
+        return None
+    if isinstance(image, Image.Image):
+        return depth.extremes(depth.stored_values(depth.rereadable(image))) if depth.is_deep(image) else None
+    array = np.asarray(image)
+    is_deep = array.dtype != np.uint8 and array.dtype.kind in "buif" and array.ndim in (2, 3) and array.size
+    return depth.extremes(array) if is_deep else None
+
+
+def scaled_for(
+    pictures: Sequence[ImageLike], preprocessing: Preprocessing, stated: depth.PixelRange | None = None
+) -> Preprocessing:
+    """The weights' preprocessing with the range for these images, which is judged by a sample of them."""
+    sample = [
+        each for each in pictures if not isinstance(each, str) or not each.lower().endswith(_JPEG_NAMES)
+    ]
+    sample = sample[:: len(sample) // _JUDGED + 1]
+    if not (stated or preprocessing.pixel_range):
+        for array in (each for each in sample if isinstance(each, np.ndarray) and each.size):
+            depth.refuse_normalised(array, "An image", "pixel_range")
+    is_remote = len(sample) > 1 and all(isinstance(each, str) and storage.is_remote(each) for each in sample)
+    found = parallel.map_ahead(extremes_of, sample, remote=True) if is_remote else map(extremes_of, sample)
+    scale = dataclasses.replace(depth.Scale.of(found), stated=stated)
+    scale = scale.settle_alone(preprocessing.pixel_range, "--pixel_range")
+    return dataclasses.replace(preprocessing, pixel_range=scale.pixel_range)
+
+
 def prepare(image: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     """uint8 [H, W, C]: the pixels that evaluation gives a model, from a path, PIL image or array."""
     picture: Picture
@@ -215,7 +250,7 @@ def prepare(image: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
         picture = open_image(image, pixel_range=pixel_range)
     else:
         picture = np.asarray(image)
-        if pixel_range and picture.dtype != np.uint8 and picture.dtype.kind in "uif":
+        if pixel_range and picture.dtype != np.uint8 and picture.dtype.kind in "buif":
             picture = depth.to_eight_bits(picture, pixel_range)
         if picture.dtype != np.uint8 or picture.ndim not in (2, 3) or not picture.size:
             raise UserError(

@@ -23,10 +23,10 @@ from vit_jax.data.splits import Encoding
 logger = logging.getLogger(__name__)
 
 UNKNOWN = -1  # The encoding of a file that has not been opened.
-_VERSION = 3  # Of the findings: raise it when the rules change.
+_VERSION = 4  # Of the findings: raise it when the rules change.
 _MASK_COLOURS = 32
 _FINDING = np.dtype(
-    [("encoding", np.int8), ("checksum", np.uint64), ("is_flat", bool), ("extremes", np.float32, 3)]
+    [("encoding", np.int8), ("checksum", np.uint64), ("is_flat", bool), ("extremes", np.float32, 6)]
 )
 
 
@@ -105,11 +105,11 @@ def examine(source: str | bytes) -> Finding | str:
 class Survey(NamedTuple):
     findings: np.ndarray  # With the fields of a `Finding`.
     problems: dict[int, str]  # What is wrong with each unreadable file.
-    pixel_range: depth.PixelRange | None
+    scale: depth.Scale
 
 
 def unopened(count: int) -> np.ndarray:
-    return np.full(count, np.array((UNKNOWN, 0, False, [np.nan] * 3), _FINDING))
+    return np.full(count, np.array((UNKNOWN, 0, False, np.nan), _FINDING))
 
 
 def survey(root: str, files: Sequence[listing.File], names: np.ndarray, *, verify: bool) -> Survey:
@@ -140,8 +140,7 @@ def survey(root: str, files: Sequence[listing.File], names: np.ndarray, *, verif
             others = ~np.isin(saved["names"], names)  # Another table may name other files of this folder.
             now = {"names": names, "keys": keys, "findings": findings}
             _remember(cache, {name: np.concatenate([saved[name][others], now[name]]) for name in now})
-    deep = findings["extremes"][~np.isnan(findings["extremes"][:, 0])].tolist()
-    return Survey(findings, problems, depth.common_range(itertools.starmap(depth.Extremes, deep)))
+    return Survey(findings, problems, depth.Scale.of(findings["extremes"]))
 
 
 def _recall(cache: storage.PathLike) -> dict[str, np.ndarray]:

@@ -57,9 +57,11 @@ class Store(abc.ABC):
     multi_label = False
     labels_at_hand = True  # Whether reading every label is quick.
     can_stratify = True  # Whether a held-out split is worth reading every label for.
-    pixel_range: depth.PixelRange | None = None  # Black and white, in images of more than 8 bits.
-    range_is_settled = False  # By the user, or by `data prepare`. Otherwise the weights' own range wins.
-    looked_at = False  # Whether a batch has been checked for blank images.
+    scale = depth.Scale()  # Of images with more than 8 bits. All of a source's stores have the same.
+
+    @property
+    def pixel_range(self) -> depth.PixelRange | None:
+        return self.scale.pixel_range
 
     @abc.abstractmethod
     def labels(self, ids: Ids) -> np.ndarray:
@@ -196,25 +198,17 @@ class Split:
 
     def scaled_for(self, preprocessing: Preprocessing) -> "Split":
         """The same examples, with black and white where the weights' training had them."""
-        wanted, store = preprocessing.pixel_range, self.store
-        if wanted is None or store.range_is_settled or (store.pixel_range or ()) == wanted:
+        scale = self.store.scale.settle(preprocessing.pixel_range)
+        if scale.pixel_range == self.store.pixel_range:
             return self
-        store = copy.copy(store)
-        store.pixel_range = wanted
+        store = copy.copy(self.store)
+        store.scale = scale
         return Split(store, self.ids)
 
     def reduced_for(self, *sizes: tuple[int, int]) -> "Split":
         """The same examples, through the copies that `data.cache_photos` keeps for inputs of these sizes."""
         store = self.store.reduced_for(max(map(max, sizes)))
         return self if store is self.store else Split(store, self.ids)
-
-    def warn_if_blank(
-        self, pictures: Sequence[np.ndarray] | np.ndarray, preprocessing: Preprocessing
-    ) -> None:
-        """Looks at the first batch that is made from this store."""
-        if not self.store.looked_at:
-            self.store.looked_at = True
-            depth.warn_if_blank(pictures, self.scaled_for(preprocessing).store.pixel_range)
 
     def name_of(self, index: int) -> str:
         """The example's path or id."""
@@ -260,8 +254,12 @@ class Source:
     doubts: tuple[str, ...] = ()  # Why it may be misread, and how to settle that. They stop a new run.
 
     @property
+    def scale(self) -> depth.Scale:
+        return next(split.store.scale for split in self.splits.values())
+
+    @property
     def pixel_range(self) -> depth.PixelRange | None:
-        return next((split.store.pixel_range for split in self.splits.values()), None)
+        return self.scale.pixel_range
 
     def noting(self, notes: Iterable[str] = (), cautions: Iterable[str] = ()) -> "Source":
         return dataclasses.replace(self, notes=(*self.notes, *notes), cautions=(*self.cautions, *cautions))

@@ -19,7 +19,7 @@ from vit_jax.experiment import build
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.objectives import objective_class
 from vit_jax.runtime import hosts, stored_weights
-from vit_jax.runtime.record import Checkpoint, Decisions, Description, Inputs, RunRecord, settle
+from vit_jax.runtime.record import Checkpoint, Decisions, Description, Inputs, RunRecord
 from vit_jax.runtime.workdir import Workdir, read_checkpoint
 from vit_jax.settings import provenance, schema
 from vit_jax.weights import Weights
@@ -74,13 +74,17 @@ def open_source(
 def preprocessing_of(
     recipe: Recipe, source: data.Source, inherited: Preprocessing | None, decisions: Decisions
 ) -> Preprocessing:
-    """The scale of its pixels is the user's, or else that of this run or its weights, or else the data's."""
-    pixel_range = settle(
-        source.pixel_range if source.splits["train"].store.range_is_settled else "auto",
-        decisions.pixel_range,
-        lambda: (inherited and inherited.pixel_range) or source.pixel_range,
-    )
-    return dataclasses.replace(recipe.preprocessing(source.channels, inherited), pixel_range=pixel_range)
+    """Settles the source's scale. A run that has begun keeps its range, unless another is stated."""
+    scale, decided = source.scale, decisions.pixel_range
+    may_have_grown = decided is None and recipe.allow_changes  # By its first images of more than 8 bits.
+    if decided == "auto" or may_have_grown or (scale.applied or scale.stated or decided) != decided:
+        scale = scale.settle((inherited and inherited.pixel_range) or None)
+    else:
+        scale = scale.keeping(decided)
+    for split in source.splits.values():
+        split.store.scale = scale
+    preprocessing = recipe.preprocessing(source.channels, inherited)
+    return dataclasses.replace(preprocessing, pixel_range=scale.pixel_range)
 
 
 def checksum_of(weights: Weights) -> str:

@@ -239,7 +239,6 @@ class Extractor:
 
     def _features(self, batch: list[_Image], split: data.Split) -> np.ndarray:
         pixels: list[Any] = [image.pixels for image in batch]
-        split.warn_if_blank(pixels, self._preprocessing)
         found = self._forward.on_images(self._variables, pixels)["features"]
         for row in np.flatnonzero(~np.isfinite(found).all(axis=1)):
             raise UserError(

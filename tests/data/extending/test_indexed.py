@@ -82,6 +82,7 @@ def test_one_image_of_another_size_is_resized():
     [
         (lambda x: x.transpose(2, 0, 1), {}),
         (lambda x: x / 255, {}),
+        (lambda x: x * 1.0, {}),
         (lambda x: x.astype(np.int64), {}),
         (lambda x: x.astype(np.uint16) * 4, {"pixel_range": (0, 1020)}),
         (lambda x: {"bytes": encoded(Image.fromarray(x), "PNG"), "path": "gone.png"}, {}),
@@ -120,8 +121,7 @@ def test_labels_may_be_missing_where_they_are_not_needed():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ([(PIXELS[0] / 127.5 - 1, 0)], r"train\[0\] has an image of float64 that runs from -.*normalised"),
-        ([(PIXELS[0] * 1.0, 0)], "data.pixel_range"),
+        ([(PIXELS[0] / 127.5 - 1, 0)], "An image of the train split runs from -.*normalised"),
         ([(np.zeros((5, 16, 16), np.uint8), 0)], "channels first"),
         ([(0, PIXELS[0])], "has an image of type int"),
         ([(*PAIRS[0], "path")], "has 3 parts"),

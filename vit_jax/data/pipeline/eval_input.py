@@ -66,7 +66,6 @@ def _batches(
         }
         if part:
             positions, pixels, labels = part
-            split.warn_if_blank(pixels, preprocessing)
             batch["image"][: len(pixels)] = pixels
             batch["label"][: len(pixels)] = split.shape_labels(labels)
             batch["index"][: len(pixels)] = mine[positions]

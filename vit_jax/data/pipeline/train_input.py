@@ -41,18 +41,15 @@ _PREPARE_AGAIN = "`vit-jax data prepare` stores the images in a random order, so
 class Batches:
     """An endless iterator of batches. `close` stops its threads, as does the end of the program."""
 
-    def __init__(self, batches: Generator[Batch, None, None], look: Callable[[Batch], None] | None = None):
-        self._batches, self._look = batches, look
+    def __init__(self, batches: Generator[Batch, None, None]):
+        self._batches = batches
         self._finalizer = weakref.finalize(self, _close, batches)
 
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Batch:
-        batch = next(self._batches)
-        if self._look:
-            self._look(batch)
-        return batch
+        return next(self._batches)
 
     def close(self) -> None:
         self._finalizer()
@@ -128,14 +125,13 @@ def train_batches(
     in_blocks = choose_shuffle(split, views, batch_size, shuffle, sampling) == "blocks"
     sizes = [view.preprocessing_from(preprocessing).size for view in views]
     limits.check_batch(len(rows), *((*size, preprocessing.channels) for size in sizes))
-    given, split = split, split.scaled_for(preprocessing).reduced_for(preprocessing.size, *sizes)
+    split = split.scaled_for(preprocessing).reduced_for(preprocessing.size, *sizes)
     if arrays := split.store.as_arrays() or decode_tiny_files(split.store, views, preprocessing.channels):
         arrays.multi_label = split.store.multi_label
         split = Split(arrays, split.ids)
     balanced = BalancedOrder(split, _distinct(batch_size, views), seed) if sampling == "balanced" else None
     feed = _Feed(split, views, preprocessing, batch_size, seed, rows, balanced, in_blocks)
-    batches = feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step)
-    return Batches(batches, lambda batch: given.warn_if_blank(batch["views"][0], preprocessing))
+    return Batches(feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step))
 
 
 class _Feed:

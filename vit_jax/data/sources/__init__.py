@@ -62,8 +62,7 @@ def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = Fals
     multi_label = source.multi_label or bool(spec.multi_label)
     for split in splits.values():
         split.store.multi_label = multi_label
-        if spec.pixel_range and not split.store.range_is_settled:
-            split.store.pixel_range, split.store.range_is_settled = spec.pixel_range, True
+        split.store.scale = dataclasses.replace(split.store.scale, stated=spec.pixel_range)
     if spec.cache_photos:
         source = _with_copies(source, spec, splits.values())
     held_out = False

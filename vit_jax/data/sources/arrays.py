@@ -21,7 +21,6 @@ class ArrayStore(Store):
     """Images of one shape. Any that are not uint8 are scaled as they are read."""
 
     shape: tuple[int, ...]
-    usual_range: depth.PixelRange = (0, 255)  # For weights that name none.
     group_hashes: np.ndarray | None = None
 
     def __init__(self, split: str, pixels: np.ndarray, labels: np.ndarray, checksum: int | None = None):
@@ -36,7 +35,7 @@ class ArrayStore(Store):
         stored = np.asarray(self._pixels[ids])
         if stored.dtype == np.uint8:
             return stored
-        return depth.to_eight_bits(stored, self.pixel_range or self.usual_range)
+        return depth.to_eight_bits(stored, self.pixel_range or self.scale.usual)
 
     def labels(self, ids: Ids) -> np.ndarray:
         return self._labels[as_array(ids)]
@@ -167,7 +166,7 @@ class Npz(BuiltIn):
             ids, every = arrays.rows.image[members], np.full((len(pixels), *labels.shape[1:]), -1)
             every[ids] = labels
             store = ArrayStore("", pixels, every, crc)
-            store.pixel_range, store.usual_range = arrays.pixel_range, arrays.usual_range
+            store.scale = arrays.scale
             store.group_hashes = None if groups is None else table.group_hashes(groups.tolist())
             return Split.whole(store) if len(ids) == len(pixels) else Split(store, ids)
 

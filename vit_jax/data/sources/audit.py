@@ -13,7 +13,6 @@ from vit_jax.data.depth import PixelRange
 from vit_jax.data.splits import Source, Split, count_labels
 from vit_jax.errors import UserError
 
-_WHOLE_RANGES = ((0, 1), (0, 255), (0, 65535))
 _LABELS: weakref.WeakKeyDictionary[Split, np.ndarray] = weakref.WeakKeyDictionary()
 
 
@@ -55,13 +54,6 @@ def cautions(source: Source) -> Iterator[str]:
     # Cat beside cat is usually a slip, but A and a are two letters.
     if twins := [", ".join(names) for names in spellings.values() if len(names) > 1]:
         yield f"{source.name} has classes that are spelt nearly alike: {'; '.join(twins[:5])}."
-    measured = not any(split.store.range_is_settled for split in source.splits.values())
-    if measured and (found := source.pixel_range) and tuple(found) not in _WHOLE_RANGES:
-        yield (
-            f"The pixels of {source.name} run from about {found[0]:g} to {found[1]:g}, which is not the "
-            "usual range of their type. That was measured, and can change with the files. To settle black "
-            f"and white, set data.pixel_range={found[0]:g},{found[1]:g} or your instrument's range."
-        )
     if (trained := class_counts(source, "train")) is None:
         return
     held = [counts for role in ("validation", "test") if (counts := class_counts(source, role)) is not None]

@@ -144,7 +144,7 @@ def file_source(
     # Which files are skipped decides the order of the rest, so a resumed run has to know as well.
     found = [entry.file for entry in entries]
     hashes = order.hash_names(file.path for file in found)
-    findings, problems, pixel_range = scan.survey(root, found, hashes, verify=verify or spec.skip_unreadable)
+    findings, problems, scale = scan.survey(root, found, hashes, verify=verify or spec.skip_unreadable)
     if problems:
         _report(list(problems.values()), len(entries), spec)
     class_names = tuple(sorted({name for entry in entries for name in entry.classes}, key=_sort_key(entries)))
@@ -160,7 +160,7 @@ def file_source(
     splits = {}
     for name, kept in members.items():
         store = FileStore(root, [entries[index].file for index in kept], labels[kept], findings[kept])
-        store.pixel_range = pixel_range
+        store.scale = scale
         splits[name] = Split.whole(store)
     return Source(
         name=spec.source,

@@ -33,8 +33,7 @@ class Arrays(NamedTuple):
     rows: Rows  # `image` counts within each part.
     class_names: tuple[str, ...]
     multi_label: bool
-    pixel_range: depth.PixelRange | None
-    usual_range: depth.PixelRange
+    scale: depth.Scale
 
 
 def read(spec: Section, need_labels: bool) -> Arrays:
@@ -86,7 +85,7 @@ def read(spec: Section, need_labels: bool) -> Arrays:
         rows.noting([f"Arrays: {', '.join(used)}{f'; not used: {unused}' * bool(unused)}."]),
         class_names,
         multi_label,
-        *_ranges(spec, {x_keys[split]: pixels[split] for split in parts}),
+        _scale(spec, {x_keys[split]: pixels[split] for split in parts}),
     )
 
 
@@ -187,20 +186,14 @@ def _numbers_or_text(path: str, key: str, arrays: dict[str, np.ndarray]) -> np.n
         raise UserError(f"{path}: {key} is not valid Unicode or UTF-8. Save it as an array of str.") from None
 
 
-def _ranges(spec: Section, arrays: dict[str, np.ndarray]) -> tuple[depth.PixelRange | None, depth.PixelRange]:
-    """The range that fits every split that is not uint8, and the one that their type suggests."""
-    deep = {key: array for key, array in arrays.items() if array.dtype != np.uint8 and not spec.pixel_range}
-    found = []
-    for key, array in deep.items():
-        low, high = float(array.min()), float(array.max())
-        if array.dtype.kind == "f" and not 0 <= low <= high < np.inf:
-            raise UserError(
-                f"{spec.source}: {key} runs from {low} to {high}. Save pixels before any normalisation, or "
-                "give the values of black and white as data.pixel_range."
-            )
-        found.append(depth.Extremes(low, high, is_float=False))
-    highest = max((each.high for each in found), default=0)
-    return depth.common_range(found), (0, next((white for white in (1, 255) if highest <= white), 65535))
+def _scale(spec: Section, arrays: dict[str, np.ndarray]) -> depth.Scale:
+    """From up to 2,048 images of each split that is not uint8."""
+    deep = {key: array[:: len(array) // 2048 + 1] for key, array in arrays.items() if array.dtype != np.uint8}
+    for key in () if spec.pixel_range else deep:
+        depth.refuse_normalised(deep[key], f"{spec.source}: {key}")
+    return depth.Scale.of(
+        (depth.extremes(each) for array in deep.values() for each in array), are_arrays=True
+    )
 
 
 def _with_labels(

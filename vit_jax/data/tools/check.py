@@ -1,7 +1,6 @@
 """Reads all of a source and reports what is in it, and what is wrong with it."""
 
 import hashlib
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,13 @@ from vit_jax.data.sources import audit, open_with_any_labels
 from vit_jax.data.specs import SourceSpec
 from vit_jax.data.splits import Example, Source, Split, check_listable
 
-logger = logging.getLogger(__name__)
-
 _SHOWN = 20
 
 
 def check_source(spec: SourceSpec) -> dict[str, Any]:
     """A report for JSON. Duplicates are images in different splits with identical decoded pixels."""
     source = open_with_any_labels(spec.replace(skip_unreadable=True))
+    source.scale.settle()
     unreadable = list(source.skipped)
     splits, digests = {}, {}
     blank: list[str] = []
@@ -30,10 +28,6 @@ def check_source(spec: SourceSpec) -> dict[str, Any]:
         for name, count in zip(source.class_names, counts.tolist(), strict=True):
             per_class[name] += count
         splits[role] = {"count": int(np.count_nonzero(digests[role])), "classes": per_class}
-    total = sum(int(np.count_nonzero(each)) for each in digests.values())
-    if caution := depth.blank_warning(len(blank), total, source.pixel_range):
-        logger.warning(caution)
-        source = source.noting(cautions=[caution])
     return {
         "source": source.name,
         "classes": list(source.class_names),

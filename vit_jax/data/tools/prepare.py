@@ -15,9 +15,8 @@ import numpy as np
 from tqdm import tqdm
 
 from vit_jax import environment, faults, lock, migrations, outputs, storage
-from vit_jax.data import depth, images, listing, order, parallel, sources
+from vit_jax.data import listing, order, parallel, sources
 from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.data.pipeline import eval_input
 from vit_jax.data.sources import audit
 from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.files import FileStore
@@ -213,6 +212,7 @@ class _Target:
             raise UserError(
                 f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}."
             )
+        source.scale.settle()  # Scaling to 8 bits cannot be undone.
         plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self._max_side}
         plan["content"] = source.content
         if source.pixel_range not in (None, (), (0, 1), (0, 255), (0, 65535)):
@@ -221,7 +221,6 @@ class _Target:
             plan["streams"] = "shuffled"  # So that no shard that was left in order is taken up.
         logger.info("\n".join(audit.understood(source)))
         writers = {role: _SplitWriter(source, split, self._max_side) for role, split in source.splits.items()}
-        next(iter(writers.values())).warn_if_blank(source.channels)
         begun = self.refuse_others(plan).get("shards", {})
         plan["shards"] = {
             role: min(self._shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
@@ -293,12 +292,6 @@ class _SplitWriter:
     def _record_bytes(self) -> float:
         sample = self._split.sample(0, min(self.count, 16))
         return float(np.mean([len(self._encoder.record(item)) for item in _items(sample)]))
-
-    def warn_if_blank(self, channels: int) -> None:
-        """Scaling to 8 bits cannot be undone, so a poor range is pointed out before it is applied."""
-        sample = self._split.sample(0, min(self.count, 16)) if self._split.random_access else None
-        pictures = eval_input.map_pictures(sample or self._split, lambda p: images.to_array(p, channels))
-        depth.warn_if_blank([p for _, p in itertools.islice(pictures, 16)], self._split.store.pixel_range)
 
     def count_shards(self) -> int:
         return int(np.clip(np.ceil(self._record_bytes * self.count / _SHARD_BYTES), 1, _MOST_SHARDS))

@@ -8,21 +8,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from PIL import Image
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import images, listing, order, parallel, roles, scan
+from vit_jax.data import depth, images, listing, order, parallel, roles, scan
 from vit_jax.data.sources import table
 from vit_jax.data.sources.indexed import labels as labelling
-from vit_jax.data.sources.indexed.items import Content, Item, Items
+from vit_jax.data.sources.indexed.items import Content, Item, Items, eight_bits
 from vit_jax.data.sources.table import Column, Rows
 from vit_jax.data.splits import ROLE_NAMES, Encoding, Example, Ids, Source, Split, Store, as_array
 from vit_jax.errors import UserError, unknown
 
 
 def open_splits(spec: Section, given: Mapping[str, Any], need_labels: bool) -> Source:
-    parts = [Items(name, x, spec.pixel_range, spec.group_key) for name, x in _checked(spec, given).items()]
-    samples = {items.split: Sample.of(items) for items in parts}
+    parts = [Items(name, x, spec.group_key) for name, x in _checked(spec, given).items()]
+    samples = {items.split: Sample.of(items, spec.pixel_range) for items in parts}
     try:
         found = labelling.find(spec, {each.items: each.labels for each in samples.values()}, need_labels)
     except UserError as error:
@@ -50,9 +51,10 @@ def open_splits(spec: Section, given: Mapping[str, Any], need_labels: bool) -> S
         multi_label=found.multi_label,
         channels=channels.pop() if len(channels) == 1 else 3,
     )
+    scale = depth.Scale.of((x for sample in samples.values() for x in sample.extremes), are_arrays=True)
     for name, split in source.splits.items():
         store = cast(IndexedStore, split.store)
-        store.items.split = name
+        store.items.split, store.scale = name, scale
         source = source.noting([f"The {name} split {store.why_unchecked}"] * bool(store.why_unchecked))
     return source
 
@@ -102,26 +104,42 @@ class Sample(NamedTuple):
     shapes: set[tuple[int, ...] | None]  # None is for encoded images.
     checksum: bytes | None  # None if the images change from one reading to the next.
     mean_bytes: float
+    extremes: list[depth.Extremes | None]
 
     @classmethod
-    def of(cls, items: Items) -> "Sample":
+    def of(cls, items: Items, stated: depth.PixelRange | None) -> "Sample":
+        def convert(image: Content | Image.Image) -> Content:
+            if isinstance(image, np.ndarray) and not stated:
+                depth.refuse_normalised(image, f"An image of the {items.split} split")
+            extremes.append(found := images.extremes_of(image))
+            # By itself, so that the checksum does not depend on the set's range.
+            return eight_bits(image, depth.Scale.of([found], are_arrays=True).keeping(stated))
+
         # Even steps could meet the same class every time.
         scattered = order.permute(np.arange(min(SAMPLE, items.count)), items.count, keys=0)
         ids = np.unique([0, items.count - 1, *scattered])
         labels, shapes, checksums = {}, set(), set()
         for _ in range(2):
             digest, size = hashlib.sha256(), 0
-            for id_, item in zip(ids.tolist(), items.read(ids, chunk=8), strict=True):
+            extremes: list[depth.Extremes | None] = []
+            for id_, item in zip(ids.tolist(), items.read(ids, convert, chunk=8), strict=True):
                 digest.update(encoded := _as_bytes(item.content, items.name(id_))[0])
                 size += len(encoded) * (not isinstance(item.content, str) or storage.is_remote(item.content))
                 labels[id_] = item.label
                 shapes.add(getattr(item.content, "shape", None))
             checksums.add(digest.digest())
-        return cls(items, labels, shapes, checksums.pop() if len(checksums) == 1 else None, size / len(ids))
+        checksum = checksums.pop() if len(checksums) == 1 else None
+        return cls(items, labels, shapes, checksum, size / len(ids), extremes)
 
 
 def _checksums(items: Items) -> np.ndarray:
     """An unreadable image has 0. It is reported when it is needed, or by `data check`."""
+
+    def as_stored(image: Content | Image.Image) -> Content:
+        if isinstance(image, Image.Image):
+            is_deep = depth.is_deep(image := depth.rereadable(image))
+            return depth.stored_values(image) if is_deep else np.asarray(images.as_seen(image))
+        return image.copy() if isinstance(image, np.ndarray) else image
 
     def of(item: Item) -> int | str:
         if isinstance(content := item.content, np.ndarray):
@@ -130,7 +148,7 @@ def _checksums(items: Items) -> np.ndarray:
             return content if storage.is_remote(content) else os.path.abspath(os.path.expanduser(content))
         return 0 if isinstance(finding := scan.examine(content), str) else finding.checksum
 
-    found = Column.of(parallel.map_ahead(of, items.read_all(True), chunk=SAMPLE))
+    found = Column.of(parallel.map_ahead(of, items.read_all(as_stored), chunk=SAMPLE))
     if paths := [each for each in found.values if isinstance(each, str)]:
         root = os.path.dirname(paths[0])  # It only names what is remembered.
         describe = functools.partial(listing.describe, root)
@@ -175,7 +193,7 @@ class IndexedStore(Store):
     def labels(self, ids: Ids) -> np.ndarray:
         if len(self._labels) == self.count:
             return self._labels[as_array(ids)]
-        read = self.items.read(ids, with_images=False) if self._meaning else ()
+        read = self.items.read(ids) if self._meaning else ()
         return self._numbered(ids, [item.label for item in read])
 
     def key(self, id_: int) -> str:
@@ -214,7 +232,7 @@ class IndexedStore(Store):
 
     @functools.cached_property
     def _groups(self) -> np.ndarray:
-        return table.group_hashes(item.group for item in self.items.read_all(False))
+        return table.group_hashes(item.group for item in self.items.read_all())
 
     def groups(self, ids: Ids) -> np.ndarray | None:
         return self._groups[as_array(ids)] if self.items.group_key else None
@@ -225,7 +243,7 @@ class IndexedStore(Store):
         )
 
     def _read(self, ids: Ids) -> tuple[list[Item], np.ndarray]:
-        read = list(self.items.read(ids))
+        read = list(self.items.read(ids, functools.partial(eight_bits, scale=self.scale)))
         return read, self._numbered(ids, [item.label for item in read])
 
     def examples(self, ids: Ids) -> Iterator[Example]:

@@ -15,12 +15,12 @@ from vit_jax.data.splits import Ids
 from vit_jax.errors import UserError, blamed
 
 Content = np.ndarray | bytes | str  # uint8 [H, W, C], an encoded image, or its path.
+Convert = Callable[[Content | Image.Image], Any] | None
 Result = TypeVar("Result")
 
 LABEL_KEYS = ("label", "labels")
 _IMAGE_KEYS = ("image", "img")
 _CHUNK = 256
-_SLACK = 0.05  # Resizing can take floats a little outside [0, 1].
 _FORM = 'Each item must be (image, label), {"image": ..., "label": ...}, or an image alone'
 
 
@@ -29,7 +29,7 @@ class Unusable(Exception):
 
 
 class Item(NamedTuple):
-    content: Any  # A `Content`, if the image was asked for.
+    content: Any  # What was made of the image, if it was asked for.
     label: Any  # As the data set gives it.
     group: Any
 
@@ -43,8 +43,8 @@ def _reading_thread() -> ThreadPoolExecutor:
 class Items:
     """One split's object. Unless it says that it is `thread_safe`, only one thread ever calls it."""
 
-    def __init__(self, split: str, given: Any, pixel_range: depth.PixelRange | None, group_key: str | None):
-        self.split, self.given, self._pixel_range = split, given, pixel_range
+    def __init__(self, split: str, given: Any, group_key: str | None):
+        self.split, self.given = split, given
         self.group_key = None if group_key == "none" else group_key
         _check_indexable(split, given)
         with blamed(f"len() of the {split} split", given):
@@ -62,19 +62,20 @@ class Items:
     def name(self, id_: int) -> str:
         return f"{self.split}[{id_}]"
 
-    def read(self, ids: Ids, *, with_images: bool = True, chunk: int = _CHUNK) -> Iterator[Item]:
-        one = functools.partial(self._read, with_image=with_images)
+    def read(self, ids: Ids, convert: Convert = None, *, chunk: int = _CHUNK) -> Iterator[Item]:
+        """The labels, and what `convert` makes of each image. It runs where the data set is called."""
+        one = functools.partial(self._read, convert=convert)
         if getattr(self.given, "thread_safe", False):
             yield from parallel.map_ahead(one, map(int, ids))
             return
         for start in range(0, len(ids), chunk):
             yield from self.call(functools.partial(list, map(one, map(int, ids[start : start + chunk]))))
 
-    def read_all(self, with_images: bool) -> Iterable[Item]:
-        read = self.read(range(self.count), with_images=with_images)
+    def read_all(self, convert: Convert = None) -> Iterable[Item]:
+        read = self.read(range(self.count), convert)
         return tqdm(read, total=self.count, unit=" items", disable=None, leave=False, delay=1)
 
-    def _read(self, id_: int, with_image: bool) -> Item:
+    def _read(self, id_: int, convert: Convert) -> Item:
         with blamed(f"Reading {self.name(id_)}", self.given):
             item = self.given[id_]
             try:
@@ -82,7 +83,7 @@ class Items:
                 if (key := self.group_key) and not (isinstance(item, Mapping) and key in item):
                     raise Unusable(f"is not a dict with the key {key!r}, which data.group_key names")
                 group = np.asarray(item[key]).tolist() if key else None
-                return Item(_content(image, self._pixel_range) if with_image else None, label, group)
+                return Item(convert(_image(image)) if convert else None, label, group)
             except Unusable as error:
                 raise UserError(f"{self.name(id_)} {error}.") from None
 
@@ -122,7 +123,7 @@ def _unpack(item: Any) -> tuple[Any, Any]:
     return item[0], item[1] if len(item) == 2 else None
 
 
-def _content(image: Any, pixel_range: depth.PixelRange | None) -> Content:
+def _image(image: Any) -> Content | Image.Image:
     if isinstance(image, Mapping):  # Hugging Face's image, not decoded.
         image = image.get("bytes") or image.get("path")
     if isinstance(image, str | os.PathLike):
@@ -130,7 +131,7 @@ def _content(image: Any, pixel_range: depth.PixelRange | None) -> Content:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, Image.Image):
-        return np.atleast_3d(np.asarray(images.as_seen(image, pixel_range=pixel_range)))
+        return image
     is_torch = hasattr(image, "detach")
     if is_torch:
         image = image.detach().cpu()
@@ -142,8 +143,20 @@ def _content(image: Any, pixel_range: depth.PixelRange | None) -> Content:
             f"has an image of type {found}. An image is a Pillow image, an array or tensor of 2 or 3 axes, a"
             f" path, or a file's bytes. {_FORM}"
         )
-    # A copy, since a data set may fill the same buffer again.
-    return np.array(_eight_bits(_channels_last(array, is_torch), pixel_range), order="C")
+    return _channels_last(array, is_torch)
+
+
+def eight_bits(image: Content | Image.Image, scale: depth.Scale) -> Content:
+    """A file is left for whoever decodes it."""
+    if isinstance(image, Image.Image):
+        return np.atleast_3d(np.asarray(images.as_seen(image, pixel_range=scale.pixel_range)))
+    if not isinstance(image, np.ndarray):
+        return image
+    if image.dtype != np.uint8:
+        if not scale.seen and not scale.stated:
+            raise Unusable(f"has an image of {image.dtype}, unlike the others. Give them all as one type")
+        image = depth.to_eight_bits(image, scale.pixel_range or scale.usual)
+    return np.array(image, order="C")  # A copy, since a data set may fill the same buffer again.
 
 
 def _channels_last(array: np.ndarray, is_torch: bool) -> np.ndarray:
@@ -157,20 +170,3 @@ def _channels_last(array: np.ndarray, is_torch: bool) -> np.ndarray:
             " as [height, width, channels]"
         )
     return array.transpose(1, 2, 0) if is_first else array
-
-
-def _eight_bits(array: np.ndarray, pixel_range: depth.PixelRange | None) -> np.ndarray:
-    """By type alone, so that one image is never scaled differently from the next."""
-    if array.dtype == np.uint8:
-        return array
-    if pixel_range:
-        return depth.to_eight_bits(array, pixel_range)
-    low, high, kind = array.min(), array.max(), array.dtype.kind
-    if kind == "b" or (kind == "f" and -_SLACK <= low <= high <= 1 + _SLACK):
-        return depth.to_eight_bits(array, (0, 1))
-    if kind == "i" and array.itemsize >= 4 and 0 <= low <= high <= 255:  # As Python's own integers become.
-        return array.astype(np.uint8)
-    cure = "Give uint8, or floats from 0 to 1, or set data.pixel_range to the values of black and white"
-    if kind == "f" and low < 0:
-        cure = f"If it is normalised, leave that out: preprocess.mean and preprocess.std do it later. {cure}"
-    raise Unusable(f"has an image of {array.dtype} that runs from {low:g} to {high:g}. {cure}")

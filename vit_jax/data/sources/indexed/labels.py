@@ -117,7 +117,7 @@ def _read_all(items: Items, need_labels: bool) -> Column[Label]:
         logger.info(
             f"Reading all {items.count:,} {items.split} items for their labels. {cure}, to spare that."
         )
-    return Column.of(plain(item.label, items, id_) for id_, item in enumerate(items.read_all(False)))
+    return Column.of(plain(item.label, items, id_) for id_, item in enumerate(items.read_all()))
 
 
 def _offered(items: Items, sample: Mapping[int, Any]) -> _Found:

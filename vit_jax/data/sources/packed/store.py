@@ -23,7 +23,7 @@ from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2  # Of the saved indexes: raise it when the rules change.
+_VERSION = 3  # Of the saved indexes: raise it when the rules change.
 
 
 class _Job(NamedTuple):
@@ -128,7 +128,7 @@ def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path, imag
         raise UserError(f"{spec.source} holds no images. If it holds other archives, unpack it first.")
     labelling = labels.assign(spec, indexed)
     splits, skipped = {}, []
-    pixel_range = depth.common_range(depth.Extremes(*each) for index in indexes for each in index.extremes)
+    scale = depth.Scale.of(each for index in indexes for each in index.extremes)
     names = roles.split_names(spec, labelling.rows)
     by_name: dict[str, list[int]] = collections.defaultdict(list)
     for name, members in labelling.rows.items():
@@ -137,7 +137,7 @@ def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path, imag
         skipped += [table.problems[row] for row in members if row in table.problems]
         rows = as_array([row for row in members if row not in table.problems])
         splits[name] = Split.whole(PackedStore(table, rows, labelling.labels[rows]))
-        splits[name].store.pixel_range = pixel_range
+        splits[name].store.scale = scale
     if skipped:
         _report(skipped, spec)
     multi_label = labelling.labels.ndim == 2

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.components import Count, Section, Width
-from vit_jax.data import images, order
+from vit_jax.data import depth, images, order
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.base import BuiltIn, Layout, Request
@@ -60,6 +60,7 @@ class Schema:
         self._image_key = next(key for key in ("image", *supervised, *pictures) if key in pictures)
         image = self._features[self._image_key][0]
         self.channels = 1 if image.shape[-1] == 1 else 3
+        self.is_deep = image.np_dtype != np.uint8
         self._plain = image.np_dtype == np.uint8 and image.shape[-1] in (1, 3)
         self.fixed_shape = tuple(image.shape) if self._plain and None not in image.shape else None
         self.derived: vtab.DerivedLabel | None = None
@@ -183,7 +184,7 @@ class TfdsStore(Store):
         self._said_to_be_shuffled = not info.disable_shuffling and "+" not in split
         self.whole = self  # The split that this is a slice of.
         self.labels_at_hand = not self.remote and self.count <= _FEW_RECORDS and self._is_small()
-        self.pixel_range, self.range_is_settled = schema.prepared_range, bool(schema.prepared_range)
+        self.scale = depth.Scale(applied=schema.prepared_range)
         self._records: records.ArrayRecords | records.HeldRecords | None = None
         if info.file_format is not None and info.file_format.value == "array_record":
             self._records = records.ArrayRecords(self._shards)
@@ -373,6 +374,11 @@ def open_tfds(spec: Section, folder: str | None, need_labels: bool) -> Source:
         if schema.class_names and not schema.multi_label and _withholds_labels(stores[name]):
             notes.append(f"The {name} split has no labels, so it is not used.")
             del stores[name]
+    if schema.is_deep:
+        first = (each for store in stores.values() for each in store.examples(range(min(store.count, 256))))
+        scale = depth.Scale.of(images.extremes_of(example.content) for example in first)
+        for store in stores.values():
+            store.scale = scale
     sliced = {name: name.partition("[")[0] for name in stores if "[" in name and "+" not in name}
     for name, base in sliced.items():
         stores[name].whole = stores.get(base) or TfdsStore(info, base, schema, None)
