@@ -171,7 +171,7 @@ def test_a_crop_made_while_decoding_is_pillows(view, side, tolerance, tmp_path):
         batch["views"][0], order.view_seeds(range(8), 0, views=1, seed=0), strict=True
     ):
         (top, left, _), (height, width, _) = map(
-            np.array, crops.inception_box([80, 96, 3], 0.5, (1, 1), seed)
+            np.array, crops.inception_box([80, 96, 3], (0.5, 1.0), (1, 1), seed)
         )
         assert height * width >= 0.5 * 96 * 80
         crop = Image.open(tmp_path / "a/0.jpg").crop((left, top, left + width, top + height))

@@ -65,6 +65,20 @@ def test_a_checkpoint_and_its_exports_keep_the_range_for_prediction(tmp_path, ca
     np.testing.assert_allclose(stated.features(deep), model.features(plain), atol=0.05)
 
 
+def test_weights_for_another_instrument_are_refused_until_a_printed_range_is_stated(tmp_path, capsys):
+    for white in (4095, 16383):
+        pixels = np.random.RandomState(white).randint(0, white, (40, 8, 8)).astype(np.uint16)
+        np.savez(tmp_path / f"{white}", x_train=pixels, y_train=np.arange(40) % 2)
+    vit_jax.train(tiny({"data.source": f"{tmp_path}/4095.npz"}), tmp_path / "run")
+    given = [f"--weights={tmp_path}/run", f"--data={tmp_path}/16383.npz"]
+    for command in (["eval", *given], ["fit", *given, f"--workdir={tmp_path}/fit"]):
+        assert cli.main(command) == 2
+        cures = [word for word in capsys.readouterr().err.split() if word.startswith("--config.data.pixel")]
+        assert len(cures) == 2
+        for cure in cures:
+            assert cli.main([*command, cure, *["--overwrite"] * (command[0] == "fit")]) == 0
+
+
 def test_the_summary_gives_the_range_that_the_run_uses(tmp_path, caplog):
     def summary(name, white, **settings):
         pixels = np.random.RandomState(0).randint(0, white, (24, 8, 8)).astype(np.uint16)

@@ -17,6 +17,16 @@ def tensorflow() -> Any:
     return tf
 
 
+class _OnFirstUse:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that look through a module's variables must not start it.
+            raise AttributeError(name)
+        return getattr(tensorflow(), name)
+
+
+tf: Any = _OnFirstUse()
+
+
 @functools.cache
 def tensorflow_datasets() -> Any:
     tensorflow()

@@ -6,6 +6,7 @@ pixels are the same whether it was found in the cache or has just been made.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import logging
@@ -95,7 +96,7 @@ class DiskCache:
         """`limit` is in bytes."""
         self._folder, self._limit = folder, limit
         self._opened = time.time_ns()
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._allowance = 0  # Bytes that may be written before the folder is measured again.
         self._writes = limit > 0
 
@@ -113,31 +114,27 @@ class DiskCache:
     def put(self, key: str, content: bytes) -> None:
         path, partial = self._path(key), self._folder / f"{uuid.uuid4().hex}.partial"
         stored = _checksum(path, content) + content
-        try:
-            # One writer at a time, so that a survey sees all that this process has been allowed.
-            with self._lock:
-                if not (self._writes and self._reserve(len(stored))):
-                    return
-                with open(partial, "wb", opener=_for_owner_only) as file:
-                    file.write(stored)  # No fsync: the checksum catches what a power cut leaves.
-                os.replace(partial, path)
-                _mark_used(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            self._stop(f"cannot be written ({error.strerror or error}). Set VIT_JAX_CACHE to another folder")
+        # One writer at a time, so that a survey sees all that this process has been allowed.
+        with self._lock:
+            try:
+                if self._writes and len(stored) > self._allowance:
+                    self._allowance = self._make_room(max(len(stored), self._limit // _SURVEYS))
+                    if len(stored) > self._allowance:
+                        self._stop(f"has reached its limit of {self._limit / 1e9:g} GB. Raise data.cache_gb")
+                if self._writes:
+                    self._allowance -= len(stored)
+                    # The photos may be private, and the cache is not behind their folder's permissions.
+                    with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+                        file.write(stored)  # No fsync: the checksum catches what a power cut leaves.
+                    os.replace(partial, path)
+                    _mark_used(path)
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    partial.unlink()
+                self._stop(f"cannot be written ({error.strerror or error}). Set VIT_JAX_CACHE elsewhere")
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{hashlib.sha256(key.encode(errors='surrogatepass')).hexdigest()[:32]}.copy"
-
-    def _reserve(self, size: int) -> bool:
-        if size > self._allowance:
-            self._allowance = self._make_room(max(size, self._limit // _SURVEYS))
-        if size > self._allowance:
-            self._stop(f"has reached its limit of {self._limit / 1e9:g} GB. Raise data.cache_gb")
-            return False
-        self._allowance -= size
-        return True
 
     def _make_room(self, wanted: int) -> int:
         """Removes the entries that were used longest ago. Returns the bytes now free, up to `wanted`.
@@ -160,13 +157,11 @@ class DiskCache:
         return min(free, wanted)
 
     def _stop(self, reason: str) -> None:
-        with self._lock:
-            was_writing, self._writes = self._writes, False
-        if was_writing:
-            log.warning(
-                f"The cache of photos in {self._folder} {reason}. Until then, photos that it lacks are"
-                " decoded every time, which is slower and gives the same pixels."
-            )
+        self._writes = False
+        log.warning(
+            f"The cache of photos in {self._folder} {reason}. Until then, photos that it lacks are"
+            " decoded every time, which is slower and gives the same pixels."
+        )
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
@@ -178,8 +173,3 @@ def _mark_used(path: Path) -> None:
     now = time.time_ns()  # The file system's own clock is coarser, and may be another machine's.
     with contextlib.suppress(OSError):
         os.utime(path, ns=(now, now))
-
-
-def _for_owner_only(path: str, flags: int) -> int:
-    """The photos may be private, and the cache is not behind their folder's permissions."""
-    return os.open(path, flags, 0o600)

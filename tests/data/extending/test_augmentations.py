@@ -10,9 +10,8 @@ from PIL import Image, ImageOps
 import vit_jax
 from tests.data.samples import open_source, photo, take_batches
 from vit_jax import UserError, data
-from vit_jax.data import Augmentation
+from vit_jax.data import Augmentation, libraries
 from vit_jax.data.augment import on_device
-from vit_jax.data.pipeline import train_input
 from vit_jax.experiment.recipe import read_recipe
 
 UNIT = data.Preprocessing(mean=(0.0,), std=(1.0,))
@@ -93,7 +92,7 @@ def augmented(**keys):
 @pytest.fixture(params=["npz", "folder", "stream"])
 def split(request, locations, monkeypatch):
     if request.param == "npz":
-        monkeypatch.setattr(train_input, "tensorflow", lambda: pytest.fail("Arrays need no TensorFlow."))
+        monkeypatch.setattr(libraries, "tensorflow", lambda: pytest.fail("Arrays need no TensorFlow."))
     return open_source(locations(request.param)).splits["train"]
 
 

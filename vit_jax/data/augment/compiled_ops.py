@@ -13,9 +13,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from vit_jax.data.augment import pixel_ops
 from vit_jax.data.augment.pixel_ops import by_rows, floats, rows_of
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tf
 
-tf = tensorflow()
 Tensor = Any
 
 
@@ -57,10 +56,6 @@ def blend(other: Tensor, image: Tensor, factor: Tensor) -> Tensor:
 def _on_rows(function: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
     """A loop whose innermost axis is the channels is several times slower."""
     return tf.reshape(_stored(function(_stored(rows_of(image)))), image.shape)
-
-
-def invert(image: Tensor) -> Tensor:
-    return 255 - image
 
 
 def solarise_add(image: Tensor, addition: Tensor) -> Tensor:

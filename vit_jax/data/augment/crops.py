@@ -9,14 +9,13 @@ import numpy as np
 from vit_jax.components import Section
 from vit_jax.data import images
 from vit_jax.data.augment.base import OnHost
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tf
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.splits import Encoding
 from vit_jax.errors import UserError
 
-tf = tensorflow()
 Tensor = Any
-Area = float | tuple[float, float]  # The least share of the image, or the least and the most.
+Area = tuple[float, float]  # The least and the most of the image, as shares.
 
 _KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic", "area": "box"}  # Pillow's filters.
 _JPEG = {"dct_method": "INTEGER_ACCURATE"}  # As Pillow's. The default is a level or so away.
@@ -29,8 +28,8 @@ def make_views(
     views: Sequence[Section],
     preprocessing: Preprocessing,
     seeds: Tensor,
-    failures: list[UserError] | None = None,
-    drafts: bool = False,
+    failures: list[UserError],
+    drafts: bool,
 ) -> tuple[Tensor, ...]:
     """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot.
 
@@ -50,7 +49,7 @@ def make_views(
     made = []
     for view, (crop, *rest), target, seed in zip(views, steps, targets, tf.unstack(seeds), strict=True):
         if fused:
-            image = crop.while_decoding(example, whole, target, seed, view.fast_decode, drafts)
+            image = crop.while_decoding(example, whole, target, seed, fast=view.fast_decode, drafts=drafts)
         else:
             image = _apply(crop, pixels, target, seed, failures)
         image.set_shape([*target.size, target.channels])
@@ -61,7 +60,7 @@ def make_views(
 
 
 def _apply(
-    operation: OnHost, pixels: Tensor, target: Preprocessing, seed: Tensor, failures: list[UserError] | None
+    operation: OnHost, pixels: Tensor, target: Preprocessing, seed: Tensor, failures: list[UserError]
 ) -> Tensor:
     if operation.in_graph:
         return operation.in_graph(pixels, target, seed)
@@ -70,13 +69,18 @@ def _apply(
         try:
             return operation.on_array(image, target, seed)
         except UserError as error:
-            if failures is not None:
-                failures.append(error)
+            failures.append(error)
             raise
 
-    image = tf.numpy_function(call, [pixels, seed], tf.uint8, stateful=False)
-    image.set_shape([*target.size, target.channels])
-    return image
+    return _in_python(call, [pixels, seed], [*target.size, target.channels])
+
+
+def _in_python(
+    function: Callable[..., Any], inputs: list[Tensor], shape: Any, dtype: str = "uint8"
+) -> Tensor:
+    result = tf.numpy_function(function, inputs, tf.as_dtype(dtype), stateful=False)
+    result.set_shape(shape)
+    return result
 
 
 def decode(
@@ -89,42 +93,30 @@ def decode(
     """The whole image. With `at_least`, a JPEG may come smaller, down to twice that size."""
     if "pixels" in example:
         return _with_channels(example["pixels"], channels)
-    content = example["content"]
+    content, shape = example["content"], [None, None, channels]
 
     def other() -> Tensor:
-        return tf.numpy_function(
-            lambda data: images.to_array(picture(data), channels), [content], tf.uint8, stateful=False
+        return _in_python(lambda data: images.to_array(picture(data), channels), [content], shape)
+
+    branches = {each: functools.partial(decode_as, each, content, channels) for each in Encoding}
+    decoders: dict[Encoding, Callable[[], Tensor]] = {**branches, Encoding.OTHER: other}
+    if at_least:
+        decoders[Encoding.JPEG] = lambda: _at_reduced_scale(
+            branches[Encoding.JPEG], tf.image.extract_jpeg_shape(content)[:2] // 2, at_least
         )
-
-    def other_drafted() -> Tensor:
-        assert at_least is not None
-        return if_jpeg(
-            content, lambda size: _draft(content, _scale_for(size // 2, at_least), channels), otherwise=other
+    if at_least and drafts:
+        decoders[Encoding.OTHER] = lambda: _if_jpeg(
+            content, lambda size: _draft(content, 2 ** _halvings(size // 2, at_least), channels), other
         )
-
-    def jpeg_at(scale: int) -> Tensor:
-        return tf.io.decode_jpeg(content, channels, ratio=scale, **_JPEG)
-
-    def jpeg() -> Tensor:
-        if at_least is None:
-            return jpeg_at(1)
-        return _at_reduced_scale(jpeg_at, tf.image.extract_jpeg_shape(content)[:2] // 2, at_least)
-
-    def png() -> Tensor:
-        return decode_as(Encoding.PNG, content, channels)
-
-    branches = {Encoding.OTHER: other, Encoding.JPEG: jpeg, Encoding.PNG: png}
-    if drafts and at_least:
-        branches[Encoding.OTHER] = other_drafted
-    pixels = tf.switch_case(example["encoding"], [branches[encoding] for encoding in Encoding])
-    pixels.set_shape([None, None, channels])
+    pixels = tf.switch_case(example["encoding"], [*decoders.values()])
+    pixels.set_shape(shape)
     return pixels
 
 
-def decode_as(encoding: Encoding, content: Tensor, channels: int) -> Tensor:
+def decode_as(encoding: Encoding, content: Tensor, channels: int, scale: int = 1) -> Tensor:
     """`decode`, for what is known to be a JPEG or a PNG."""
     if encoding == Encoding.JPEG:
-        return tf.io.decode_jpeg(content, channels, **_JPEG)
+        return tf.io.decode_jpeg(content, channels, ratio=scale, **_JPEG)
     # libpng's own conversion to grey depends on the file's gamma.
     return tf.io.decode_png(content, 3) if channels == 3 else _grey(tf.io.decode_png(content))
 
@@ -141,8 +133,7 @@ def _with_channels(pixels: Tensor, channels: int) -> Tensor:
         return pixels
     if pixels.shape[2] == 1:
         return tf.concat([pixels] * channels, axis=2)
-    converted = tf.numpy_function(lambda array: images.to_array(array, channels), [pixels], tf.uint8, False)
-    return tf.ensure_shape(converted, [*pixels.shape[:2], channels])
+    return _in_python(lambda array: images.to_array(array, channels), [pixels], [*pixels.shape[:2], channels])
 
 
 def _at_reduced_scale(decoder: Callable[[int], Tensor], extent: Tensor, size: tuple[int, int]) -> Tensor:
@@ -154,16 +145,9 @@ def _halvings(extent: Tensor, size: tuple[int, int]) -> Tensor:
     return tf.reduce_sum(tf.cast(tf.reduce_min(extent // size) >= _SCALES[1:], tf.int32))
 
 
-def _scale_for(extent: Tensor, size: tuple[int, int]) -> Tensor:
-    return 2 ** _halvings(extent, size)
-
-
-def if_jpeg(content: Tensor, then: Callable[[Tensor], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+def _if_jpeg(content: Tensor, then: Callable[[Tensor], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
     """`then` is given the height and width that a person sees, after any EXIF rotation."""
-    size = tf.numpy_function(
-        lambda data: np.array(images.jpeg_size(data), np.int32), [content], tf.int32, stateful=False
-    )
-    size.set_shape([2])
+    size = _in_python(lambda data: np.array(images.jpeg_size(data), np.int32), [content], [2], "int32")
     return tf.cond(size[0] > 0, lambda: then(size), otherwise)
 
 
@@ -171,14 +155,10 @@ def _draft(content: Tensor, scale: Tensor, channels: int) -> Tensor:
     def decoded(data: bytes, by: np.ndarray) -> np.ndarray:
         return images.to_array(images.open_jpeg(data, int(by)), channels)
 
-    pixels = tf.numpy_function(decoded, [content, scale], tf.uint8, stateful=False)
-    pixels.set_shape([None, None, channels])
-    return pixels
+    return _in_python(decoded, [content, scale], [None, None, channels])
 
 
-def inception_box(
-    shape: Tensor, min_area: Area, size: tuple[int, int], seed: Tensor
-) -> tuple[Tensor, Tensor]:
+def inception_box(shape: Tensor, area: Area, size: tuple[int, int], seed: Tensor) -> tuple[Tensor, Tensor]:
     """Where a random crop begins and its extent, as `tf.slice` takes them; the whole image if none fits."""
     aspect = size[1] / size[0]
     begin, extent, _ = tf.raw_ops.StatelessSampleDistortedBoundingBox(
@@ -187,41 +167,55 @@ def inception_box(
         min_object_covered=0.0,
         seed=seed,
         aspect_ratio_range=(aspect * 3 / 4, aspect * 4 / 3),
-        area_range=min_area if isinstance(min_area, tuple) else (min_area, 1.0),
+        area_range=area,
         use_image_if_no_bounding_boxes=True,
     )
     return begin, extent
 
 
-def inception_crop(pixels: Tensor, min_area: Area, size: tuple[int, int], seed: Tensor) -> Tensor:
-    crop = tf.slice(pixels, *inception_box(tf.shape(pixels), min_area, size, seed))
+def inception_crop(pixels: Tensor, area: Area, size: tuple[int, int], seed: Tensor) -> Tensor:
+    crop = tf.slice(pixels, *inception_box(tf.shape(pixels), area, size, seed))
     crop.set_shape([None, None, pixels.shape[2]])
     return crop
 
 
 def decode_crop(
-    content: Tensor, min_area: Area, preprocessing: Preprocessing, seed: Tensor, fast: bool
+    area: Area,
+    example: dict[str, Tensor],
+    whole: Callable[[], Tensor],
+    target: Preprocessing,
+    seed: Tensor,
+    fast: bool,
+    drafts: bool,
 ) -> Tensor:
-    """Decodes only the part of a JPEG that the crop needs."""
-    begin, extent = inception_box(tf.image.extract_jpeg_shape(content), min_area, preprocessing.size, seed)
-    window = tf.gather(tf.concat([begin, extent], 0), [0, 1, 3, 4])
+    """`inception_crop`, decoding only the part of a JPEG that it needs, and if `fast` at a reduced scale."""
+    content, size, channels = example["content"], target.size, target.channels
 
-    def crop_at(scale: int) -> Tensor:
-        scaled = window
-        if scale > 1:
-            start, stop = ((edge + scale // 2) // scale for edge in (window[:2], window[:2] + window[2:]))
-            scaled = tf.concat([start, stop - start], 0)
-        return tf.io.decode_and_crop_jpeg(content, scaled, preprocessing.channels, ratio=scale, **_JPEG)
+    def corners(begin: Tensor, extent: Tensor, scale: Tensor) -> list[Tensor]:
+        return [(edge + scale // 2) // scale for edge in (begin[:2], begin[:2] + extent[:2])]
 
-    return _at_reduced_scale(crop_at, extent[:2], preprocessing.size) if fast else crop_at(1)
+    def of_jpeg() -> Tensor:
+        begin, extent = inception_box(tf.image.extract_jpeg_shape(content), area, size, seed)
+        window = tf.gather(tf.concat([begin, extent], 0), [0, 1, 3, 4])
 
+        def crop_at(scale: int) -> Tensor:
+            start, stop = corners(begin, extent, scale)
+            scaled = tf.concat([start, stop - start], 0) if scale > 1 else window
+            return tf.io.decode_and_crop_jpeg(content, scaled, channels, ratio=scale, **_JPEG)
 
-def draft_crop(content: Tensor, size: Tensor, min_area: Area, target: Preprocessing, seed: Tensor) -> Tensor:
-    """A fast `decode_crop`, with the same box and scale, for a JPEG that only Pillow shows as it is seen."""
-    begin, extent = inception_box(tf.concat([size, [target.channels]], 0), min_area, target.size, seed)
-    scale = _scale_for(extent[:2], target.size)
-    start, stop = ((edge + scale // 2) // scale for edge in (begin[:2], begin[:2] + extent[:2]))
-    return _draft(content, scale, target.channels)[start[0] : stop[0], start[1] : stop[1]]
+        return _at_reduced_scale(crop_at, extent[:2], size) if fast else crop_at(1)
+
+    def of_draft(seen: Tensor) -> Tensor:
+        """The same box and scale, for a JPEG that only Pillow shows as it is seen."""
+        begin, extent = inception_box(tf.concat([seen, [channels]], 0), area, size, seed)
+        start, stop = corners(begin, extent, scale := 2 ** _halvings(extent[:2], size))
+        return _draft(content, scale, channels)[start[0] : stop[0], start[1] : stop[1]]
+
+    def of_whole() -> Tensor:
+        return inception_crop(whole(), area, size, seed)
+
+    other = functools.partial(_if_jpeg, content, of_draft, of_whole) if fast and drafts else of_whole
+    return tf.cond(tf.equal(example["encoding"], int(Encoding.JPEG)), of_jpeg, other)
 
 
 def random_window(pixels: Tensor, larger: tuple[int, int], size: tuple[int, int], seed: Tensor) -> Tensor:

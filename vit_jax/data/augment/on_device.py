@@ -5,8 +5,8 @@ Each function takes one image, float32 [H, W, C] in [0, 1], and follows Pillow's
 
 import abc
 import dataclasses
-import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -62,31 +62,24 @@ def augment(
     keys: jax.Array, pixels: ArrayLike, augmentation: Section, preprocessing: Preprocessing
 ) -> jax.Array:
     """uint8 [batch, H, W, C] to augmented, normalised float32. Each image depends on its own key alone."""
-    operations = augmentation.device_operations()
-    one = functools.partial(_augment_one, operations=operations, preprocessing=preprocessing)
+
+    def one(key: jax.Array, image: jax.Array) -> jax.Array:
+        draws, waiting = _draws(key), augmentation.device_operations()
+
+        def apply_while(is_due: Callable[[DeviceOperation], bool], image: jax.Array) -> jax.Array:
+            while waiting and is_due(waiting[0]):
+                operation = waiting.pop(0)
+                if isinstance(operation, _Drawn) and operation.is_built_in:
+                    image = operation.drawn(draws, key, image)
+                else:
+                    image = operation.on_array(key, image)
+            return image
+
+        image = apply_while(lambda each: type(each) is Flip, image)  # Bytes are cheaper to move than floats.
+        image = apply_while(lambda each: not each.normalised, image.astype(jnp.float32) / 255)
+        return apply_while(lambda each: True, _standardise(image, preprocessing))
+
     return jax.vmap(one)(keys, jnp.asarray(pixels))
-
-
-def _augment_one(
-    key: jax.Array, image: jax.Array, operations: list[DeviceOperation], preprocessing: Preprocessing
-) -> jax.Array:
-    draws = _draws(key)
-
-    def apply(operation: DeviceOperation, image: jax.Array) -> jax.Array:
-        if isinstance(operation, _Drawn) and operation.is_built_in:
-            return operation.drawn(draws, key, image)
-        return operation.on_array(key, image)
-
-    waiting = list(operations)
-    while waiting and type(waiting[0]) is Flip:  # Bytes are cheaper to move than floats.
-        image = apply(waiting.pop(0), image)
-    image = image.astype(jnp.float32) / 255
-    while waiting and not waiting[0].normalised:
-        image = apply(waiting.pop(0), image)
-    image = _standardise(image, preprocessing)
-    for operation in waiting:
-        image = apply(operation, image)
-    return image
 
 
 def _draws(key: jax.Array) -> jax.Array:

@@ -1,8 +1,7 @@
-"""The built-in crops and host operations. Their TensorFlow code is imported when a graph is built."""
+"""The built-in crops and host operations."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,26 +9,20 @@ import numpy as np
 from vit_jax import limits
 from vit_jax.components import Between
 from vit_jax.data import images
+from vit_jax.data.augment import crops, randaugment
 from vit_jax.data.augment.base import Arrays, OnHost
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tf
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.splits import Encoding
 from vit_jax.errors import UserError
 
 Tensor = Any
-
-
-def _crops() -> Any:
-    from vit_jax.data.augment import crops
-
-    return crops
 
 
 class NoCrop(OnHost):
     """Evaluation's resize."""
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
-        return _crops().fit(pixels, target)
+        return crops.fit(pixels, target)
 
     def takes_arrays(self, shape: tuple[int, ...], target: Preprocessing) -> bool:
         return images.is_prepared(shape, target)
@@ -48,8 +41,8 @@ class Pad(NoCrop):
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
         padding, (height, width) = self.config.padding, target.size
-        padded = tensorflow().pad(super().in_graph(pixels, target, seed), [[padding] * 2] * 2 + [[0, 0]])
-        return _crops().random_window(padded, (height + 2 * padding, width + 2 * padding), target.size, seed)
+        padded = tf.pad(super().in_graph(pixels, target, seed), [[padding] * 2] * 2 + [[0, 0]])
+        return crops.random_window(padded, (height + 2 * padding, width + 2 * padding), target.size, seed)
 
     def on_arrays(self, batch: Arrays, target: Preprocessing, seeds: np.ndarray) -> np.ndarray:
         pixels, padding = super().on_arrays(batch, target, seeds), self.config.padding
@@ -73,7 +66,7 @@ class _Resizing(OnHost):
         return {"antialias_above": "augment.interpolation=bilinear"} if config.interpolation == "area" else {}
 
     def resized(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
-        return _crops().resize(pixels, size, self.config.interpolation, self.config.antialias_above)
+        return crops.resize(pixels, size, self.config.interpolation, self.config.antialias_above)
 
 
 class Inception(_Resizing):
@@ -93,34 +86,10 @@ class Inception(_Resizing):
         return self.config.min_area, self.config.max_area
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
-        return self.resized(_crops().inception_crop(pixels, self._area, target.size, seed), target.size)
+        return self.resized(crops.inception_crop(pixels, self._area, target.size, seed), target.size)
 
-    def while_decoding(
-        self,
-        example: dict[str, Tensor],
-        whole: Callable[[], Tensor],
-        target: Preprocessing,
-        seed: Tensor,
-        fast: bool,
-        drafts: bool = False,
-    ) -> Tensor:
-        tf, crops, min_area = tensorflow(), _crops(), self._area
-
-        def from_whole() -> Tensor:
-            return crops.inception_crop(whole(), min_area, target.size, seed)
-
-        def drafted() -> Tensor:
-            content = example["content"]
-            return crops.if_jpeg(
-                content, lambda size: crops.draft_crop(content, size, min_area, target, seed), from_whole
-            )
-
-        crop = tf.cond(
-            tf.equal(example["encoding"], int(Encoding.JPEG)),
-            lambda: crops.decode_crop(example["content"], min_area, target, seed, fast),
-            drafted if fast and drafts else from_whole,
-        )
-        return self.resized(crop, target.size)
+    def while_decoding(self, example: Any, whole: Any, target: Preprocessing, seed: Any, **how: bool) -> Any:
+        return self.resized(crops.decode_crop(self._area, example, whole, target, seed, **how), target.size)
 
 
 class ResizeCrop(_Resizing):
@@ -132,7 +101,7 @@ class ResizeCrop(_Resizing):
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
         larger = images.enlarged(target.size, self.config.crop_fraction)
-        return _crops().random_window(self.resized(pixels, larger), larger, target.size, seed)
+        return crops.random_window(self.resized(pixels, larger), larger, target.size, seed)
 
 
 class RandAugment(OnHost):
@@ -159,6 +128,4 @@ class RandAugment(OnHost):
         return bool(self.config.randaugment_ops)
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
-        from vit_jax.data.augment import randaugment
-
         return randaugment.apply(pixels, self.config, target, seed + 1)

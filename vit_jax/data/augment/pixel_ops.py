@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tf
 
-tf = tensorflow()
 Tensor = Any
 
 
@@ -39,21 +38,14 @@ def blend(other: Tensor, image: Tensor, factor: Tensor) -> Tensor:
     return truncated(other + factor * (floats(image) - other))
 
 
-def invert(image: Tensor) -> Tensor:
-    return tf.bitwise.invert(image)
-
-
 def posterise(image: Tensor, bits: Tensor) -> Tensor:
     mask = tf.bitwise.left_shift(255, 8 - tf.cast(bits, tf.int32)) % 256
     return tf.bitwise.bitwise_and(image, tf.cast(mask, tf.uint8))
 
 
-def _below(image: Tensor, threshold: Tensor) -> Tensor:
-    return tf.cast(image, tf.int16) < tf.cast(threshold, tf.int16)
-
-
 def solarise(image: Tensor, threshold: Tensor) -> Tensor:
-    return tf.bitwise.bitwise_xor(image, tf.cast(~_below(image, threshold), tf.uint8) * 255)
+    is_bright = tf.cast(image, tf.int16) >= tf.cast(threshold, tf.int16)
+    return tf.bitwise.bitwise_xor(image, tf.cast(is_bright, tf.uint8) * 255)
 
 
 def solarise_add(image: Tensor, addition: Tensor) -> Tensor:

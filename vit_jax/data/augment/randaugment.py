@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from vit_jax.data.augment import pixel_ops as ops
-from vit_jax.data.libraries import tensorflow
+from vit_jax.data.libraries import tf
 from vit_jax.data.preprocessing import Preprocessing
 
-tf = tensorflow()
 Tensor = Any
 
 
@@ -92,7 +91,7 @@ def operations(
     named = {
         "autocontrast": lambda: costly.autocontrast(image),
         "equalise": lambda: costly.equalise(image),
-        "invert": lambda: costly.invert(image),
+        "invert": lambda: 255 - image,
         "posterise": lambda: ops.posterise(image, tf.clip_by_value(bits, 0, 8)),
         "solarise": lambda: ops.solarise(image, threshold),
         "solarise_add": lambda: costly.solarise_add(image, 110 * level),

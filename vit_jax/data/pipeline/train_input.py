@@ -1,6 +1,7 @@
 """Training batches, as a function of (seed, step): there is no iterator to save."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -12,10 +13,11 @@ import numpy as np
 
 from vit_jax import limits
 from vit_jax.data import images, order, parallel
+from vit_jax.data.augment import crops
 from vit_jax.data.augment.base import OnHost
 from vit_jax.data.augment.on_host import NoCrop, Pad
 from vit_jax.data.augment.spec import Augmentation
-from vit_jax.data.libraries import tensorflow, unconverted
+from vit_jax.data.libraries import tf, unconverted
 from vit_jax.data.pipeline import eval_input
 from vit_jax.data.pipeline.orders import BalancedOrder, BlockOrder, BlockReader
 from vit_jax.data.preprocessing import Preprocessing
@@ -118,8 +120,6 @@ def train_batches(
     its own share of the files, and the batches are the same for the same number of hosts.
     """
     rows = order.host_rows(batch_size, host, num_hosts)
-    if not views:
-        raise ValueError("At least one view is needed.")
     if split.count < (1 if split.random_access else num_hosts):
         raise UserError(f"The training split has {split.count} examples, too few for {num_hosts} host(s).")
     in_blocks = choose_shuffle(split, views, batch_size, shuffle, sampling) == "blocks"
@@ -129,38 +129,35 @@ def train_batches(
     if arrays := split.store.as_arrays() or decode_tiny_files(split.store, views, preprocessing.channels):
         arrays.multi_label = split.store.multi_label
         split = Split(arrays, split.ids)
-    balanced = BalancedOrder(split, _distinct(batch_size, views), seed) if sampling == "balanced" else None
-    feed = _Feed(split, views, preprocessing, batch_size, seed, rows, balanced, in_blocks)
+    feed = _Feed(split, views, preprocessing, batch_size, seed, rows, sampling == "balanced", in_blocks)
     return Batches(feed.gathered(start_step) if feed.only_gathers() else feed.decoded(start_step))
 
 
+@dataclasses.dataclass
 class _Feed:
-    def __init__(
-        self,
-        split: Split,
-        views: Sequence[Augmentation],
-        preprocessing: Preprocessing,
-        batch_size: int,
-        seed: int,
-        rows: range,
-        balanced: BalancedOrder | None = None,
-        in_blocks: bool = False,
-    ):
-        self.split = split
-        self.views = views
-        self.preprocessing = preprocessing
-        self.batch_size = batch_size
-        self.seed = seed
+    split: Split
+    views: Sequence[Augmentation]
+    preprocessing: Preprocessing
+    batch_size: int
+    seed: int
+    rows: range
+    balanced: bool = False
+    in_blocks: bool = False
+
+    def __post_init__(self) -> None:
+        split, store, views = self.split, self.split.store, self.views
         self.failures: list[UserError] = []
-        self.rows = rows
         self.repeats = max(view.repeats for view in views)
-        plan, store = BlockOrder(split.count, _distinct(batch_size, views), seed), split.store
-        self.plan = plan if in_blocks else balanced
-        self.reader = BlockReader(split, plan, rows) if in_blocks and store.contiguous else None
+        self.steps = [(view.host_operations(), view.preprocessing_from(self.preprocessing)) for view in views]
+        blocks = BlockOrder(split.count, _distinct(self.batch_size, views), self.seed)
+        self.plan: BlockOrder | BalancedOrder | None = blocks if self.in_blocks else None
+        if self.balanced:
+            self.plan = BalancedOrder(split, blocks.distinct, self.seed)
+        self.reader = BlockReader(split, blocks, self.rows) if self.in_blocks and store.contiguous else None
         self.held: dict[str, np.ndarray] | None = None
-        if store.remote and store.contiguous and not in_blocks:
-            if plan.has_room:
-                cure = _USE_WEIGHTS if balanced else _USE_BLOCKS if store.shuffled else _PREPARE_AGAIN
+        if store.remote and store.contiguous and not self.in_blocks:
+            if blocks.has_room:
+                cure = _USE_WEIGHTS if self.balanced else _USE_BLOCKS if store.shuffled else _PREPARE_AGAIN
                 log.warning(_REQUEST_PER_IMAGE + cure)
             else:  # No more than the blocks of one global batch would be.
                 self.held = store.rows(as_array(split.ids))
@@ -191,9 +188,8 @@ class _Feed:
         shape = self.split.store.shape
         return shape is not None and all(
             operation.takes_arrays(shape, target) or self._resizes_at_once(operation, target)
-            for view in self.views
-            for target in [view.preprocessing_from(self.preprocessing)]
-            for operation in view.host_operations()
+            for operations, target in self.steps
+            for operation in operations
         )
 
     def _resizes_at_once(self, operation: OnHost, target: Preprocessing) -> bool:
@@ -208,17 +204,14 @@ class _Feed:
         )
 
     def gathered(self, start_step: int) -> Generator[Batch, None, None]:
-        steps = [(view.host_operations(), view.preprocessing_from(self.preprocessing)) for view in self.views]
         for step in itertools.count(start_step):
             rows, views = self.read(step), []
             whole: Any = (
                 rows["pixels"] if "pixels" in rows else [*map(self.split.store.picture, rows["content"])]
             )
-            for number, (operations, target) in enumerate(steps):
+            for number, (operations, target) in enumerate(self.steps):
                 pixels = whole
                 if self._resizes_at_once(operations[0], target):
-                    from vit_jax.data.augment import crops
-
                     pixels = crops.fit_batch(pixels, target)
                 for operation in operations:
                     pixels = operation.on_arrays(pixels, target, rows["seeds"][:, number])
@@ -227,7 +220,6 @@ class _Feed:
             yield {"views": tuple(views), "label": label, "index": rows["index"]}
 
     def decoded(self, start_step: int) -> Generator[Batch, None, None]:
-        tf = tensorflow()
         step = start_step
         try:
             for batch in self._dataset(start_step):
@@ -247,9 +239,6 @@ class _Feed:
                 self.reader.close()
 
     def _dataset(self, start_step: int) -> Any:
-        from vit_jax.data.augment import crops
-
-        tf = tensorflow()
         store = self.split.store
         drafts = store.opens_as_seen
 
@@ -279,7 +268,6 @@ class _Feed:
         return prepared.batch(len(self.rows), drop_remainder=True, num_parallel_calls=2).with_options(options)
 
     def _streamed(self, start_step: int) -> Any:
-        tf = tensorflow()
         first, last = (self.split.count * row // self.batch_size for row in (self.rows.start, self.rows.stop))
         distinct = -(-len(self.rows) // self.repeats)
         copies = np.arange(len(self.rows)) % distinct
@@ -307,7 +295,6 @@ def _by_step(
 
     Unless it must be called `in_turn`, tf.data may call it from several threads whatever `at_once` says.
     """
-    tf = tensorflow()
     first = function(start_step)
     shapes = {key: value.shape for key, value in first.items()}
     dtypes = [tf.string if value.dtype == object else tf.as_dtype(value.dtype) for value in first.values()]
@@ -346,9 +333,6 @@ def decode_tiny_files(store: Store, views: Sequence[Augmentation], channels: int
 
 
 def _decode_all(store: FileStore, channels: int) -> ArrayStore | None:
-    from vit_jax.data.augment import crops
-
-    tf = tensorflow()
     with images.opened(store.name(0)) as (first, _):
         shape = (store.count, first.height, first.width, channels)
     if max(shape[1:3]) > TINY_SIDE or math.prod(shape) > _MOST_BYTES:

@@ -80,10 +80,8 @@ class Index:
         distances, points = self._tree.query(
             _describe(thumbnails, _QUERIED), k=4, eps=2, distance_upper_bound=_REACH, workers=-1
         )
-        found = []
-        for query, (near, at) in enumerate(
-            zip(distances.reshape(len(thumbnails), -1), points.reshape(len(thumbnails), -1), strict=True)
-        ):
+        found, rows = [], (len(thumbnails), -1)
+        for query, (near, at) in enumerate(zip(distances.reshape(rows), points.reshape(rows), strict=True)):
             pictures: dict[int, tuple[int, int, int, int]] = {}
             for place in np.argsort(near)[: np.isfinite(near).sum()]:
                 indexed, crop = divmod(int(at[place]), len(_INDEXED))
