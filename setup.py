@@ -45,6 +45,7 @@ setup(
         "joblib>=1.4",
         "matplotlib",
         "numpy<2.6",  # TensorFlow 2.22 fails at its import with 2.6, and sets no limit itself.
+        "openpyxl",
         "packaging",
         "pillow>=11",
         "pyarrow>=16",

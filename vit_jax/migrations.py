@@ -97,6 +97,7 @@ def _run_record(stored: dict[str, Any]) -> dict[str, Any]:
         },
         "inputs": {
             "data": stored["data"]["fingerprint"],
+            "pixels": None,
             "code": {},
             "weights": {},
             "frozen": (stored.get("frozen") or {}).get("checksum"),
@@ -114,6 +115,26 @@ def _run_record(stored: dict[str, Any]) -> dict[str, Any]:
 def recipe_values(stored: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """By dotted name. A key that is newer than a run had, in effect, its default."""
     return defaults | stored
+
+
+def readings(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Changes to the `data.*` keys, of which one gives the examples that a stored run began with.
+
+    The first release went on despite doubts, kept copies, and passed over images with no extension and many
+    tables. Before that, it read no table in a folder.
+    """
+    trusting = {"layout": "accept"} if keys.get("layout") == "auto" else {}
+    first = trusting | {"copies": "keep", "ignore": "*.,*.json,*.xml,*.xlsx"}
+    plain = {"layout": "plain", "unlabelled": "keep"}
+    every = [
+        {},
+        trusting,
+        first,
+        first | {"ignore": "*.,*.json*,*.xml,*.xlsx,*.?sv,*.txt,*.lst"},
+        first | plain,
+    ]
+    usable = [{key: value for key, value in changes.items() if key in keys} for changes in every]
+    return [changes for at, changes in enumerate(usable) if changes not in usable[:at]]
 
 
 def summary(stored: dict[str, Any]) -> dict[str, Any]:

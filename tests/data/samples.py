@@ -3,6 +3,8 @@
 import contextlib
 import io
 import itertools
+import re
+import shlex
 
 import numpy as np
 from PIL import Image
@@ -59,9 +61,17 @@ def write_tfds(data_dir, name, features, splits, file_format="tfrecord", shards=
 SOURCE_KEYS = set(vit_jax.load_config({}).data)
 
 
-def open_source(source, **options):
+def open_source(source, learns=False, **options):
     keys = {key: options.pop(key) for key in list(options) if key in SOURCE_KEYS}
-    return data.open_source(data.SourceSpec(source=str(source), **keys), **options)
+    return data.open_source(data.SourceSpec(source=str(source), **keys), learns=learns, **options)
+
+
+def cures(refusal):
+    """The sets of keys that a message advises. Keys with only spaces between them go together."""
+    runs = re.findall(r"(?:data\.\w+=(?:'[^']*'|\S+) ?)+", str(refusal))
+    words = [shlex.split(run.strip().rstrip(".,")) for run in runs]
+    found = [dict(word.removeprefix("data.").split("=", 1) for word in each) for each in words]
+    return [{key: {"True": True}.get(x, x) for key, x in keys.items()} for keys in found]
 
 
 def take_batches(split, steps, views=(data.Augmentation(),), size=(16, 16), channels=3, **options):  # noqa: B008

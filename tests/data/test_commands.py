@@ -40,15 +40,15 @@ def test_check(run, tmp_path):
     (tmp_path / "train/dog/notes.txt").touch()
     report = run("check", tmp_path, "--json")
     assert report["splits"] == {
-        "train": {"count": 3, "classes": {"cat": 2, "dog": 1}},
+        "train": {"count": 2, "classes": {"cat": 1, "dog": 1}},
         "test": {"count": 2, "classes": {"cat": 0, "dog": 2}},
     }
     assert report["unreadable"] == [f"{tmp_path}/train/dog/empty.jpg is empty."]
     assert report["ignored"] == ["train/dog/notes.txt"]
     assert [[member["path"] for member in group] for group in report["duplicates"]] == [
-        [f"{tmp_path}/train/cat/1.png", f"{tmp_path}/test/dog/copy.bmp"]
+        [f"{tmp_path}/test/dog/copy.bmp", f"{tmp_path}/train/cat/1.png"]
     ]
-    assert "Duplicates across splits: 1" in run("check", tmp_path, "--strict", status=2)
+    assert "duplicates under two labels: 1" in run("check", tmp_path, "--strict", status=2)
 
 
 def test_prepare_keeps_pictures_labels_and_splits(run, tmp_path):

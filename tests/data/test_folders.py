@@ -197,7 +197,7 @@ def test_layouts(paths, classes, roles, tmp_path):
 
 
 def test_two_validation_folders_need_a_choice(tmp_path):
-    write_photos(tmp_path, ["train/a/0.jpg", "val/a/0.jpg", "valid/a/1.jpg"])
+    write_photos(tmp_path, ["train/a/0.jpg", "train/b/0.jpg", "val/a/0.jpg", "valid/a/1.jpg"])
     with pytest.raises(UserError, match="validation_split"):
         open_source(tmp_path)
     assert open_source(tmp_path, validation_split="valid").splits["validation"].key_of(0) == "valid/a/1.jpg"
@@ -272,14 +272,14 @@ def test_heic_names_its_extra(tmp_path, monkeypatch):
 def test_the_scan_reads_only_what_is_new(tmp_path, monkeypatch):
     read, inspect = [], scan.examine
     monkeypatch.setattr(scan, "examine", lambda path: read.append(os.path.basename(path)) or inspect(path))
-    write_photos(tmp_path, ["a/0.jpg", "a/1.jpg"])
+    write_photos(tmp_path, ["a/0.jpg", "b/1.jpg"])
     open_source(tmp_path, verify=False)
     assert not read
     open_source(tmp_path)
     open_source(tmp_path)
     assert read == ["0.jpg", "1.jpg"]
-    os.utime(tmp_path / "a/1.jpg", (0, 0))
-    write_photos(tmp_path, ["a/2.jpg"])
+    os.utime(tmp_path / "b/1.jpg", (0, 0))
+    write_photos(tmp_path, ["b/2.jpg"])
     open_source(tmp_path)
     assert read[2:] == ["1.jpg", "2.jpg"]
     next((tmp_path / ".cache/scans").iterdir()).write_bytes(b"PK\3\4 damaged")

@@ -1,13 +1,12 @@
 """Folders and arrays as public data sets lay them out, and the checks for layouts that nobody listed."""
 
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
 
-from tests.data.samples import open_source
+from tests.data.samples import cures, open_source
 from tests.data.test_tables import ANIMALS, SINGLE, contents, expected, lines, pictures, write
 from vit_jax.data import SourceSpec, sources
 from vit_jax.data.sources import audit
@@ -19,7 +18,7 @@ def read(root, *trees, **keys):
     for tree in trees:
         write(root, tree)
     source = open_source(root, holdout=0, **keys)
-    return contents(source), " ".join(source.cautions)
+    return contents(source)
 
 
 @pytest.mark.parametrize(
@@ -37,27 +36,24 @@ def read(root, *trees, **keys):
 def test_splits_under_other_names_and_in_other_places(train, held, role, tmp_path):
     train, held = train + "/a{i}.jpg", held + "/b{i}.jpg"
     wanted = {"train": expected(SINGLE, train), role: expected(SINGLE, held)}
-    assert read(tmp_path, pictures(train), pictures(held)) == (wanted, "")
+    assert read(tmp_path, pictures(train), pictures(held)) == wanted
 
 
 def test_a_picture_beside_the_data_set_does_not_make_it_a_class(tmp_path):
-    found, _ = read(tmp_path, pictures("set/{animal}/{i}.jpg"), {"preview.jpg": None})
+    found = read(tmp_path, pictures("set/{animal}/{i}.jpg"), {"preview.jpg": None})
     assert found == {"train": expected(SINGLE, "set/{animal}/{i}.jpg")}
 
 
 def test_classes_with_the_words_of_splits_are_classes(tmp_path):
     names = ["bullet_train", "cat", "dog", "owl", "test_tube"]
-    found, cautions = read(tmp_path, *(pictures(name + "/{i}.jpg", 2) for name in names))
-    assert sorted({label for (label,) in found["train"].values()}) == names and not cautions
+    found = read(tmp_path, *(pictures(name + "/{i}.jpg", 2) for name in names))
+    assert sorted({label for (label,) in found["train"].values()}) == names
 
 
 @pytest.mark.parametrize("test", ["test", "test/test", "test/images", "test/unknown", "seg_test/seg_test"])
 def test_an_unlabelled_test_folder_is_not_used(test, tmp_path):
     train = "train/{animal}/{i}.jpg"
-    assert read(tmp_path, pictures(train), pictures(test + "/{i}.jpg")) == (
-        {"train": expected(SINGLE, train)},
-        "",
-    )
+    assert read(tmp_path, pictures(train), pictures(test + "/{i}.jpg")) == {"train": expected(SINGLE, train)}
     assert "has no labels, so it is not used" in " ".join(open_source(tmp_path).notes)
 
 
@@ -69,9 +65,8 @@ def test_tiny_imagenet(tmp_path):
         "wnids.txt": "cat\ndog\nowl\n",
     }
     wanted = {"train": expected(SINGLE, train), "validation": expected(SINGLE, val)}
-    assert read(tmp_path, pictures(train), pictures(val), pictures("test/images/test_{i}.JPEG"), texts) == (
-        wanted,
-        "",
+    assert (
+        read(tmp_path, pictures(train), pictures(val), pictures("test/images/test_{i}.JPEG"), texts) == wanted
     )
 
 
@@ -83,7 +78,7 @@ def test_a_competitions_folder(tmp_path):
         "README.txt": "See 1.jpg, for one.",
     }
     found = read(tmp_path, pictures("train_images/{i}.jpg"), pictures("test_images/{i}.jpg"), texts)
-    assert found == ({"train": expected(SINGLE, "train_images/{i}.jpg")}, "")
+    assert found == {"train": expected(SINGLE, "train_images/{i}.jpg")}
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
@@ -96,7 +91,7 @@ def test_hugging_faces_image_folder(kind, tmp_path):
         text = "\n".join(as_csv if kind == "csv" else map(json.dumps, rows))
         write(tmp_path, {**pictures(split + "/{i}.png"), f"{split}/metadata.{kind}": text})
         wanted[split] = expected(labels, split + "/{i}.png")
-    assert read(tmp_path) == (wanted, "")
+    assert read(tmp_path) == wanted
 
 
 def test_folders_that_are_only_batches_give_way_to_the_table(tmp_path):
@@ -104,15 +99,15 @@ def test_folders_that_are_only_batches_give_way_to_the_table(tmp_path):
     table = {"meta.csv": lines("image_id,dx,age", lambda i: f"ISIC_{i},{ANIMALS[i % 3]},{i // 2}")}
     with pytest.raises(UserError, match="'dx', 'age'"):
         read(tmp_path, dict.fromkeys(paths), table)
-    assert read(tmp_path, label_key="dx") == ({"train": dict(zip(paths, SINGLE, strict=True))}, "")
+    assert read(tmp_path, label_key="dx") == {"train": dict(zip(paths, SINGLE, strict=True))}
 
 
-def test_a_folder_with_an_unclear_table_still_opens_without_labels(tmp_path, caplog):
+def test_a_folder_with_an_unclear_table_still_opens_without_labels(tmp_path):
     table = lines("image,camera,age", lambda i: f"{i}.jpg,{i % 2},{i % 3}")
-    source = sources.open_with_any_labels(
-        SourceSpec(str(write(tmp_path, pictures("{i}.jpg") | {"m.csv": table})))
-    )
-    assert not source.labelled and source.splits["train"].count == 12 and "data.label_key" in caplog.text
+    source = open_source(write(tmp_path, pictures("{i}.jpg") | {"m.csv": table}), need_labels=False)
+    assert not source.labelled and source.splits["train"].count == 12
+    with pytest.raises(UserError, match=r"data\.label_key"):
+        sources.open_with_any_labels(SourceSpec(str(tmp_path)))
     write(tmp_path, {"m.csv": lines("image,caption", lambda i: f"{i}.jpg,picture number {i}")})
     assert not open_source(tmp_path, need_labels=False).labelled
 
@@ -125,54 +120,33 @@ def test_lists_of_the_splits_beside_class_folders(tmp_path):
     }
     path = "images/{animal}/{i}.jpg"
     wanted = {"train": expected(SINGLE, path, range(9)), "test": expected(SINGLE, path, range(9, 12))}
-    assert read(tmp_path, pictures(path), texts) == (wanted, "")
+    assert read(tmp_path, pictures(path), texts) == wanted
 
 
-def test_a_table_that_is_left_unread_is_pointed_out_if_it_says_more(tmp_path):
-    def cautions(header, rest):
-        table = lines(header, lambda i: f"{ANIMALS[i % 3]}/{i}.jpg,{rest(i)}")
-        return read(tmp_path, pictures("{animal}/{i}.jpg"), {"labels.csv": table})[1]
-
-    assert not cautions("path,label", lambda i: ANIMALS[i % 3])
-    assert "labels.csv" in cautions("path,label", lambda i: ["ill", "well"][i % 2])
-    assert "labels.csv" in cautions(
-        "path,label,usage", lambda i: f"{ANIMALS[i % 3]},{['train', 'test'][i % 2]}"
+def test_a_table_that_agrees_with_the_class_folders_may_give_the_splits(tmp_path):
+    path = "{animal}/{i}.jpg"
+    table = lines(
+        "path,label,usage", lambda i: f"{ANIMALS[i % 3]}/{i}.jpg,{i % 3},{['train', 'test'][i > 8]}"
     )
-    assert not read(tmp_path, layout="plain")[1]
+    wanted = {"train": expected(SINGLE, path, range(9)), "test": expected(SINGLE, path, range(9, 12))}
+    assert read(tmp_path, pictures(path), {"labels.csv": table}) == wanted
+    assert read(tmp_path, layout="plain") == {"train": expected(SINGLE, path)}
 
 
-def test_labels_in_a_format_that_is_not_read_are_mentioned(tmp_path):
-    with pytest.raises(UserError, match=r"no labels.*labels\.xlsx may hold labels"):
-        read(tmp_path, pictures("{i}.jpg"), {"labels.xlsx": "PK"})
+def test_tables_that_cannot_be_read_or_told_apart(tmp_path):
     with pytest.raises(UserError, match="Save it as CSV"):
-        open_source(tmp_path / "labels.xlsx")
+        open_source(write(tmp_path / "old", {"labels.xls": "x"}) / "labels.xls")
+    two = dict.fromkeys(["a.csv", "b.csv"], lines("path,label", lambda i: f"{i}.jpg,{i % 2}"))
     with pytest.raises(UserError, match=r"several tables of labels: a\.csv, b\.csv"):
-        read(tmp_path, dict.fromkeys(["a.csv", "b.csv"], lines("path,label", lambda i: f"{i}.jpg,{i % 2}")))
-
-
-@pytest.mark.parametrize(
-    ("patterns", "caution"),
-    [
-        (["2019/{animal}", "2020/{animal}"], "share the subfolders cat, dog, owl"),
-        (["train_1", "train_2"], "look like splits"),
-        (["images", "masks"], "do not look like the names of classes"),
-        (["photos"], "Every training image .* has the same label"),
-        (["train/{animal}", "test/{animal}s"], "no training images of 'cats', 'dogs', 'owls'"),
-        (["{i}"], "a class of its own"),
-    ],
-)
-def test_a_suspicious_layout_draws_a_warning(patterns, caution, tmp_path, caplog):
-    read(tmp_path, *(pictures(pattern + "/{i}.jpg") for pattern in patterns))
-    assert re.search(caution, caplog.text)
+        read(tmp_path / "new", pictures("{i}.jpg"), two)
 
 
 def test_batches_of_class_folders_are_joined_by_name(tmp_path):
     trees = [pictures(year + "/{animal}/{i}.jpg") for year in ("2019", "2020", "2021")]
-    found, cautions = read(tmp_path, *trees, train_split="2019+2020", test_split="2021")
-    assert (len(found["train"]), found["test"], cautions) == (
+    found = read(tmp_path, *trees, train_split="2019+2020", test_split="2021")
+    assert (len(found["train"]), found["test"]) == (
         24,
         expected(SINGLE, "2021/{animal}/{i}.jpg"),
-        "",
     )
 
 
@@ -188,7 +162,7 @@ def test_a_run_that_began_with_the_plain_reading_keeps_it(tmp_path, caplog):
     plain, new = open_source(tmp_path, layout="plain"), open_source(tmp_path)
     assert (list(plain.splits), list(new.splits)) == (["train", "validation"], ["train", "test"])
     assert sources.reopen_source(spec, plain.fingerprint).fingerprint == plain.fingerprint
-    assert "goes on reading" in caplog.text
+    assert "goes on with the examples" in caplog.text
     assert sources.reopen_source(spec, "other").fingerprint == new.fingerprint
 
 
@@ -237,13 +211,17 @@ def test_arrays_with_no_splits_or_with_missing_labels(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["folder", "npz", "array_record", "stream"])
-def test_overlapping_splits_are_counted(kind, locations, caplog):
-    apart = open_source(locations(kind), train_split="train[:75%]", validation_split="train[75%:]")
-    assert audit.overlaps(apart) == {} and "no fair test" not in caplog.text
+def test_overlapping_splits_are_refused(kind, locations):
     keys = dict(train_split="train[:90%]", validation_split="train[:10%]", test_split="train[5%:]")
-    assert audit.overlaps(open_source(locations(kind), **keys)) == {
+    with pytest.raises(UserError, match="2 of the 2 validation images") as refusal:
+        open_source(locations(kind), **keys)
+    assert audit.overlaps(open_source(locations(kind), checked=False, copies="keep", **keys)) == {
         "train/validation": 2,
         "train/test": 17,
         "validation/test": 1,
     }
-    assert "2 of the 2 validation images" in caplog.text
+    cured = open_source(locations(kind), **cures(refusal.value)[0])
+    assert [split.count for split in cured.splits.values()] == [18, 2, 7]
+    with pytest.raises(UserError, match=r"test images .* in its validation split too"):
+        open_source(locations(kind), validation_split="test", test_split="test")
+    assert open_source(locations(kind), test_split="test", need_validation=True).held_out

@@ -323,7 +323,7 @@ def test_a_bad_table_is_explained(content, message, tmp_path):
 @pytest.mark.parametrize("kind", ["folder", "npz", "array_record"])
 def test_examples_set_aside_for_scoring_are_not_trained_on_too(kind, locations):
     assert list(open_source(locations(kind), test_split="train[80%:]").splits) == ["test"]
-    with pytest.raises(UserError, match="lies inside"):
+    with pytest.raises(UserError, match="no fair test"):
         open_source(locations(kind), train_split="train", validation_split="train[80%:]")
 
 
@@ -357,6 +357,9 @@ def test_a_network_fault_is_not_called_damage(monkeypatch):
         images.open_image("gs://bucket/a.jpg")
 
 
-def test_a_class_with_no_training_images_is_pointed_out(tmp_path, caplog):
-    open_source(write_photos(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "test/Cat/1.jpg"]))
-    assert "no training images of 'Cat'" in caplog.text
+def test_a_rare_class_with_no_training_images_is_pointed_out(tmp_path):
+    paths = [
+        f"{split}/{name}/{i}.jpg" for split in ("train", "test") for name in ("cat", "dog") for i in (0, 1)
+    ]
+    source = open_source(write_photos(tmp_path, [*paths, "test/owl/0.jpg"]), learns=True)
+    assert "no training images of 'owl'" in source.notes[-1]

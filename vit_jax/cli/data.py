@@ -13,21 +13,24 @@ from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SOURCE = (
-    "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, synthetic, or module:Name"
-)
+_SOURCE = "tfds:NAME, a folder of images, a table, an .npz file, digits, synthetic, or module:Name"
 # The `data.*` keys that say how to read a source.
 _DECLARATIONS = {
     "label_key": "the feature, field or column with the label; or several columns, with commas between",
     "image_key": "the column, or WebDataset extension, with the image",
     "image_dir": "the folder with a table's images, relative to the table",
     "split_key": "a table's column of splits, or none",
+    "group_key": "the column, such as a patient's id, whose images stay on one side; or folder, or none",
+    "join": "more tables, with commas between, whose columns are added by image or id",
+    "ignore": "files and folders to do without, as in masks,*.xml",
+    "encoding": "of tables that are not in UTF-8, such as cp1251",
+    "copies": "apart (the default) trains on no copy of a held-out image; keep does",
     "train_split": "the source's name for its training split",
     "validation_split": "the source's name for its validation split",
     "test_split": "the source's name for its test split",
     "label_separator": "what is between the labels in one cell: any text, space, newline or none",
     "unlabelled": "for labels such as nan and -1: refuse (the default), skip, or keep them as classes",
-    "layout": "plain takes the names of folders and columns literally",
+    "layout": "accept goes on despite doubts; plain also takes the names of folders and columns literally",
 }
 
 
@@ -54,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags.add_json(action)
         return action
 
-    check = add("check", "Count each class; list unreadable and ignored files, and duplicates across splits.")
+    check = add("check", "Count each class; list unreadable and ignored files, and duplicates.")
     check.add_argument("--strict", action="store_true", help="exit with 2 on unreadable or duplicated images")
 
     prepare = add(

@@ -54,6 +54,11 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
+def is_picture(head: bytes) -> bool:
+    """Whether a file that begins with these bytes is in one of the formats."""
+    return head[4:12] in _HEIC_BRANDS or any((test := Image.OPEN[x][1]) and test(head) for x in _formats())
+
+
 def _open_file(source: storage.PathLike | bytes) -> IO[bytes]:
     if isinstance(source, bytes):
         return io.BytesIO(source)

@@ -1,15 +1,22 @@
 """Lists the files under a folder, on a disk or in a bucket, without what operating systems leave there."""
 
+import contextlib
+import fnmatch
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vit_jax import faults, limits, storage
-from vit_jax.data import images
+from vit_jax import cache, faults, limits, storage
+from vit_jax.data import images, parallel
 from vit_jax.errors import UserError
 
+_IMAGE_SUFFIXES = tuple(images.EXTENSIONS)
+_EXTENSION = re.compile(r"\.[A-Za-z][^./]*$")  # 1.2.840 has none.
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_HIDDEN = re.compile(rf"/(\.|({'|'.join(map(re.escape, _CLUTTER))})(/|$))", re.IGNORECASE)
 
 
 class File(NamedTuple):
@@ -24,11 +31,60 @@ def is_clutter(name: str) -> bool:
 
 
 def is_image(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in images.EXTENSIONS
+    return path.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def without_suffix(path: str) -> str:
+    return path.rpartition(".")[0] if is_image(path) else path
+
+
+def stem(path: str) -> str:
+    return composed(without_suffix(path.replace("\\", "/").rpartition("/")[2]))
+
+
+# macOS spells accents as two characters and others as one; both are the same name.
+composed: Callable[[str], str] = functools.partial(unicodedata.normalize, "NFC")
 
 
 def join(root: str, path: str) -> str:
     return path if storage.is_remote(path) else os.path.join(root, path)
+
+
+def ignoring(patterns: str | None) -> Callable[[str], bool]:
+    """Whether a run of a path's parts fits one of the patterns. "*." fits a name with no extension."""
+    each = [composed(pattern).strip().strip("/").split("/") for pattern in (patterns or "").split(",")]
+
+    def is_ignored(path: str) -> bool:
+        parts = composed(path).split("/")
+        return (["*."] in each and not _EXTENSION.search(path)) or any(
+            all(x == wanted or fnmatch.fnmatch(x, wanted) for x, wanted in zip(parts[at:], run, strict=False))
+            for run in each
+            for at in range(len(parts) - len(run) + 1)
+        )
+
+    return is_ignored if patterns else lambda path: False
+
+
+def names_in(folder: str) -> list[str]:
+    """Empty if it is no folder that can be listed."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
+        if storage.is_remote(folder):
+            return [path.name for path in storage.as_path(folder).iterdir()]
+        return os.listdir(folder)
+    return []
+
+
+def describe_all(root: str, paths: Sequence[str]) -> list[File]:
+    if storage.is_remote(root) or (paths and storage.is_remote(paths[0])):
+        return list(parallel.map_ahead(functools.partial(describe, root), paths, remote=True, chunk=64))
+    found, prefix = [], os.path.join(root, "")
+    for path in paths:
+        try:
+            status = os.stat(path if path[:1] == "/" else prefix + path)
+            found.append(File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        except (OSError, ValueError):
+            found.append(describe(root, path))
+    return found
 
 
 def describe(root: str, path: str) -> File:
@@ -44,20 +100,38 @@ def describe(root: str, path: str) -> File:
     return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def list_images(root: str) -> tuple[list[File], list[str]]:
-    """The images under `root`, sorted by path, and the paths of everything else."""
-    found, others = list_files(root)
-    return found, [file.path for file in others]
-
-
-def list_files(root: str) -> tuple[list[File], list[File]]:
+def list_files(root: str, ignore: str | None = None) -> tuple[list[File], list[File]]:
     """The images under `root`, and everything else, both sorted by path."""
     found: list[File] = []
     others: list[File] = []
+    is_ignored = ignoring(ignore)
     for file in _walk_bucket(root) if storage.is_remote(root) else _walk(root, "", ()):
-        wanted = is_image(file.path) and not any(map(is_clutter, file.path.split("/")))
-        (found if wanted else others).append(file)
-    return sorted(found), sorted(others)
+        (found if is_image(file.path) and not is_hidden(file.path) else others).append(file)
+    found += without_extension(root, [file for file in others if not is_hidden(file.path)])
+    if ignore:
+        others, found = others + found, [file for file in found if not is_ignored(file.path)]
+    return sorted(found), sorted({*others}.difference(found) if others else ())
+
+
+def is_hidden(path: str) -> bool:
+    return bool(_HIDDEN.search("/" + path))
+
+
+def without_extension(root: str, files: Sequence[File]) -> list[File]:
+    """Those that have no extension, but begin as images do."""
+
+    def is_picture(file: File) -> bool:
+        path = storage.as_path(join(root, file.path))
+        with faults.explained(path), contextlib.suppress(IsADirectoryError), path.open("rb") as opened:
+            return images.is_picture(opened.read(32))
+        return False
+
+    def read() -> list[bool]:
+        return list(parallel.map_ahead(is_picture, bare, remote=storage.is_remote(root)))
+
+    bare = sorted(file for file in files if file.size > 0 and not _EXTENSION.search(file.path))
+    verdicts = cache.remember("pictures", (root, bare), read) if len(bare) > 1 else map(is_picture, bare)
+    return [file for file, verdict in zip(bare, verdicts, strict=True) if verdict]
 
 
 def _walk(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[File]:
@@ -71,10 +145,9 @@ def _walk(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[File]:
             entries = [(entry.name, _is_folder(entry)) for entry in scan]
     except OSError as error:
         raise UserError(f"{os.path.join(root, prefix)} cannot be listed: {error.strerror}.") from None
-    for name, is_folder in entries:
-        if not is_folder:
-            yield describe(root, prefix + name)
-        elif is_clutter(name):
+    yield from describe_all(root, [prefix + name for name, is_folder in entries if not is_folder])
+    for name in (name for name, is_folder in entries if is_folder):
+        if is_clutter(name):
             yield File(f"{prefix}{name}/", 0, 0)
         else:
             yield from _walk(root, f"{prefix}{name}/", (*ancestors, folder))
@@ -105,7 +178,7 @@ def find_images(paths: Iterable[storage.PathLike] | storage.PathLike) -> list[st
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = str(given) if storage.is_remote(given) else os.path.expanduser(given)
         if storage.as_path(path).is_dir():
-            inside, _ = list_images(path)
+            inside, _ = list_files(path)
             if not inside:
                 raise no_images(path)
             found += [join(path, file.path) for file in inside]

@@ -1,6 +1,7 @@
 """Which of training, validation and testing the name of a folder, file, array or cell stands for."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
@@ -35,6 +36,10 @@ def role_of(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def has_role_word(name: str) -> bool:
+    return any(word in _WORDS for word in words(name))
+
+
 def is_only_a_role(name: str) -> bool:
     """Whether a name has a role and no word of its own: is_valid and test_images, but not test_tube."""
     return bool(role_of(name)) and all(word in _WORDS or _FILLERS.fullmatch(word) for word in words(name))
@@ -55,6 +60,15 @@ def requested(spec: Section) -> dict[str, str]:
     """The `data.*_split` keys that are set, by role."""
     asked = {"train": spec.train_split, "validation": spec.validation_split, "test": spec.test_split}
     return {role: text for role, text in asked.items() if text}
+
+
+def setting(key: str, value: str) -> str:
+    """A cure as a shell takes it."""
+    return f"data.{key}={shlex.quote(value)}"
+
+
+def some(names: Collection[str], most: int = 5) -> str:
+    return ", ".join(sorted(names)[:most]) + ", ..." * (len(names) > most)
 
 
 def parts(text: str) -> list[str]:

@@ -252,6 +252,8 @@ class Source:
     notes: tuple[str, ...] = ()  # How its columns and folders were understood.
     cautions: tuple[str, ...] = ()  # What suggests that it was misread, or will give a misleading score.
     doubts: tuple[str, ...] = ()  # Why it may be misread, and how to settle that. They stop a new run.
+    repeated_ids: tuple[str, ...] = ()  # Columns that may be meant for `data.group_key`.
+    left_out: tuple[tuple[str, Split], ...] = ()  # From each role, since they have kin in a later one.
 
     @property
     def scale(self) -> depth.Scale:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from vit_jax import data, storage, weights
-from vit_jax.data import images, listing, scan
+from vit_jax.data import images, listing
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
@@ -107,13 +107,13 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
     shared = _shared_classes(folder)
     names, widest = list(shared), max(map(len, shared.values()))
     members = model_class_of[np.array([np.resize(each, widest) for each in shared.values()])]
-    found, _ = listing.list_images(str(folder / "images"))
+    found, _ = listing.list_files(str(folder / "images"))
     if not (files := [file for file in found if file.path.partition("/")[0] in shared]):
         raise UserError(
             f"{folder / 'images'} has no folder of a class that ImageNet has, such as {names[0]}."
         )
     labels = np.array([names.index(file.path.partition("/")[0]) for file in files], np.int32)
-    split = data.Split.whole(_Unframed(str(folder / "images"), files, labels, scan.unopened(len(files))))
+    split = data.Split.whole(_Unframed(str(folder / "images"), files, labels))
 
     def predict(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
         logits: Any = frozen.model.apply(variables, pixels)

@@ -27,7 +27,10 @@ from vit_jax.weights import Weights
 log = logging.getLogger(__name__)
 
 # The source is compared by its fingerprint, so it may move, and keys may settle how it is read.
-_READING = ("source", "image_key", "image_dir", "split_key", "label_separator", "unlabelled", "layout")
+_READING = (
+    *("source", "image_key", "image_dir", "split_key", "label_separator", "unlabelled", "layout"),
+    *("join", "ignore", "encoding", "copies"),
+)
 OPERATIONAL = (*provenance.NEUTRAL, *(f"data.{key}" for key in _READING))
 
 
@@ -60,7 +63,6 @@ def open_source(
         image_size=recipe.image_size,
         need_validation=recipe.need_validation or (need_validation and bool(spec.holdout)),
         need_labels=objective_class(recipe.objective.name).reads_labels(recipe.objective),
-        verify=not earlier,
         data=given,
     )
     if "train" not in source.splits:
@@ -114,7 +116,7 @@ def checksums(
 
     code = user_code.checksums(recipe.external_components())
     frozen = earlier.inputs.frozen if earlier else None
-    return Inputs(source.fingerprint, code, hosts.on_lead(of_weights), frozen)
+    return Inputs(source.fingerprint, code, hosts.on_lead(of_weights), frozen, source.content)
 
 
 def identity(workdir: Workdir) -> str | None:
@@ -155,6 +157,8 @@ def changed_inputs(recipe: Recipe, now: Inputs, earlier: RunRecord) -> list[str]
     changes = [f"data: {recipe.data.source} does not have the examples that {source} had"] * (
         now.data != before.data
     )
+    if not changes and before.pixels and now.pixels != before.pixels:
+        changes.append(f"data: some images of {recipe.data.source} have other pixels than they had")
     changes += [f"code: {name} has changed" for name, x in now.code.items() if before.code.get(name, x) != x]
     return changes + [
         f"{key}: {values[key]} holds other weights, or other preprocessing, than the run began with"

@@ -111,6 +111,7 @@ class Inputs:
     code: dict[str, str]  # By module.
     weights: dict[str, str]  # By the key that names them.
     frozen: str | None = None  # Of what `Objective.load_frozen` gives.
+    pixels: str | None = None  # Of the images' content, which `data` may not cover.
 
 
 @dataclasses.dataclass(frozen=True)

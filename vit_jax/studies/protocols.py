@@ -123,13 +123,15 @@ def _source_spec(request: Request) -> data.SourceSpec:
     return spec
 
 
-def _open(spec: data.SourceSpec, frozen: Frozen, split: str | None) -> tuple[data.Source, str]:
+def _open(
+    spec: data.SourceSpec, frozen: Frozen, split: str | None, learns: bool = True
+) -> tuple[data.Source, str]:
     """The source, and the role of the split to score."""
     role = next((role for role, names in ROLE_NAMES.items() if split and split.casefold() in names), None)
     if split and not role:
         spec, role = spec.replace(test_split=split), "test"
     source = data.open_source(
-        spec, image_size=frozen.preprocessing.size, need_validation=role == "validation"
+        spec, image_size=frozen.preprocessing.size, need_validation=role == "validation", learns=learns
     )
     role = role or list(source.splits)[-1]
     check_choice(f"split of {source.name}", role, source.splits)
@@ -146,7 +148,7 @@ def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     frozen, spec = _frozen(request), _source_spec(request)
     # Nothing is learned here, so nothing is held out: data with no splits is scored whole.
     whole = split is None or split.casefold() not in (*ROLE_NAMES["validation"], HOLDOUT)
-    source, role = _open(spec.replace(holdout=0) if whole else spec, frozen, split)
+    source, role = _open(spec.replace(holdout=0) if whole else spec, frozen, split, learns=False)
     result = frozen.classify(source, role) | _about(source, role, split)
     has_no_splits = list(source.splits) == ["train"] or (source.held_out and role == "validation")
     if not (has_no_splits and (seen := _as_trained_on(request, spec))):

@@ -179,8 +179,9 @@ def test_the_fingerprint_follows_the_examples_and_not_their_container():
     assert len({opened(each).fingerprint for each in changed}) == len(changed)
 
 
-def test_one_object_as_two_splits_is_pointed_out():
-    assert "no fair test" in opened({"train": PAIRS, "val": PAIRS}).cautions[0]
+def test_one_object_as_two_splits_is_refused():
+    with pytest.raises(UserError, match="no fair test"):
+        opened({"train": PAIRS, "val": PAIRS})
 
 
 def test_pytorch_data_sets(tmp_path):

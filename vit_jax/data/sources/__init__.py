@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax import limits, storage
+from vit_jax import limits, migrations, storage
 from vit_jax.data import roles
 from vit_jax.data.photos import Copies
-from vit_jax.data.sources import audit
+from vit_jax.data.sources import audit, doubts, holdout
 from vit_jax.data.sources.base import FromPython, Request
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.sources.spec import SourceSpec
@@ -33,75 +33,107 @@ def open_source(
     need_validation: bool = False,
     need_labels: bool = True,
     verify: bool = True,
+    learns: bool = True,
+    checked: bool = True,
     data: Mapping[str, Any] | None = None,
 ) -> Source:
     """Opens `spec.source`, without decoding anything but for the scan of image files.
 
     A validation split is held out of the training data if there is none and `need_validation` asks for
     one, or if a labelled source has nothing else to evaluate on; `spec.holdout = 0` turns the latter off.
-    `verify=False` skips the scan. Only `synthetic` reads `image_size`. `data` holds splits to open in
+    `verify=False` skips the scan. Only `synthetic` reads `image_size`. `learns=False` is for data that is
+    only scored or stored, and `checked=False` for a run that has begun. `data` holds splits to open in
     place of `spec.source`, as `vit_jax.train` takes them.
     """
     spec = spec if data is None else spec.replace(source=FROM_PYTHON)
-    request = Request(spec.source, image_size, need_labels, verify, data)
+    request = Request(spec.source, image_size, need_labels, verify, data, spec.ignore)
     source = _without_holdout(spec).reader_for(request).open(request)
-    return with_roles(source, spec, need_validation=need_validation)
+    return with_roles(
+        source, spec, need_validation=need_validation, need_labels=need_labels, learns=learns, checked=checked
+    )
 
 
 def _without_holdout(spec: SourceSpec) -> SourceSpec:
     return spec.replace(test_split=None) if spec.test_split == HOLDOUT else spec
 
 
-def with_roles(source: Source, spec: SourceSpec, *, need_validation: bool = False) -> Source:
+def with_roles(
+    source: Source,
+    spec: SourceSpec,
+    *,
+    need_validation: bool = False,
+    need_labels: bool = True,
+    learns: bool = True,
+    checked: bool = True,
+) -> Source:
     """Turns a source's own splits into the train, validation and test splits that `spec` asks for."""
-    tests_on_holdout = spec.test_split == HOLDOUT
+    doubts.settle(spec, source.doubts)
     splits = _assign_roles(source, _without_holdout(spec))
-    source = _noting_unused(source, spec, splits.values())
     if spec.multi_label is False and source.multi_label:
         raise UserError(f"{source.name} has images with several labels, but data.multi_label is False.")
+    channels = spec.channels or source.channels
+    if channels != source.channels and (channels not in (1, 3) or source.channels > 4):
+        raise UserError(f"{source.name} has {source.channels} channel(s), not data.channels={channels}.")
     multi_label = source.multi_label or bool(spec.multi_label)
     for split in splits.values():
         split.store.multi_label = multi_label
         split.store.scale = dataclasses.replace(split.store.scale, stated=spec.pixel_range)
     if spec.cache_photos:
         source = _with_copies(source, spec, splits.values())
-    held_out = False
+    stores, named = {split.store for split in splits.values()}, roles.named(spec)
+    idle = [
+        n for n, split in source.splits.items() if split.store not in stores and n.casefold() not in named
+    ]
+    source = dataclasses.replace(source, splits=splits, channels=channels, multi_label=multi_label)
+    source = source.noting([f"Splits that are not used: {', '.join(idle)}."] * bool(idle))
+    if checked:
+        audit.check_splits(source, spec, idle)
     if "train" in splits:
-        if tests_on_holdout:
-            splits["train"], splits["test"] = _hold_out(splits["train"], spec.holdout)
-            if not splits["test"].count:
-                raise UserError(
-                    f"data.holdout={spec.holdout} of {source.name} leaves nothing to test on."
-                    " Add a test folder or more images, or change data.holdout."
-                )
-        nothing_to_score = source.labelled and len(splits) == 1 and spec.holdout > 0
-        if held_out := "validation" not in splits and (need_validation or nothing_to_score):
-            splits["train"], splits["validation"] = _hold_out(
-                splits["train"], spec.holdout, gone=tests_on_holdout * spec.holdout
-            )
-            if not splits["validation"].count:
-                if need_validation:
-                    raise UserError(
-                        f"A validation split is needed, but data.holdout={spec.holdout} of {source.name} "
-                        "leaves it empty. Raise data.holdout, or add a validation split."
-                    )
-                held_out = False
-                del splits["validation"]
-        splits["train"] = _thin(splits["train"], spec)
-    channels = spec.channels or source.channels
-    if channels != source.channels and (channels not in (1, 3) or source.channels > 4):
-        raise UserError(f"{source.name} has {source.channels} channel(s), not data.channels={channels}.")
-    source = dataclasses.replace(
-        source,
-        splits={role: splits[role] for role in ROLE_NAMES if role in splits},
-        channels=channels,
-        multi_label=multi_label,
-        held_out=held_out,
-    )
-    source = source.noting(cautions=audit.cautions(source))
+        if checked and learns and need_labels:
+            source = audit.check_labels(source, spec)
+        source = _with_held_out(_apart(source, spec, learns), spec, need_validation)
+        if checked:
+            audit.check_groups(source, spec)
+        source.splits["train"] = _thin(source.splits["train"], spec)
     for caution in source.cautions:
         logger.warning(caution)
-    return source
+    return dataclasses.replace(source, splits={x: source.splits[x] for x in ROLE_NAMES if x in source.splits})
+
+
+def _apart(source: Source, spec: SourceSpec, learns: bool = True) -> Source:
+    splits, lost = holdout.apart(source.splits, spec)
+    if not splits["train"].count:
+        if not learns:
+            return source
+        raise UserError(
+            f"Every training image of {source.name}, such as {source.splits['train'].name_of(0)}, is a copy"
+            " of a held-out image or in its group. Remove the held-out split, or give it other images."
+        )
+    splits = {role: split for role, split in splits.items() if split.count}
+    return dataclasses.replace(source, splits=splits, left_out=(*source.left_out, *lost))
+
+
+def _with_held_out(source: Source, spec: SourceSpec, need_validation: bool) -> Source:
+    splits, tests_on_holdout = dict(source.splits), spec.test_split == HOLDOUT
+    if tests_on_holdout:
+        splits["train"], splits["test"] = holdout.hold_out(splits["train"], spec)
+        if not splits["test"].count:
+            raise UserError(
+                f"data.holdout={spec.holdout} of {source.name} leaves nothing to test on."
+                " Add a test folder or more images, or change data.holdout."
+            )
+    nothing_to_score = source.labelled and len(splits) == 1 and spec.holdout > 0
+    if held_out := "validation" not in splits and (need_validation or nothing_to_score):
+        splits["train"], held = holdout.hold_out(splits["train"], spec, tests_on_holdout * spec.holdout)
+        if need_validation and not held.count:
+            raise UserError(
+                f"A validation split is needed, but data.holdout={spec.holdout} of {source.name} "
+                "leaves it empty. Raise data.holdout, or add a validation split."
+            )
+        splits |= {"validation": held} if (held_out := bool(held.count)) else {}
+    source = dataclasses.replace(source, splits=splits, held_out=held_out)
+    # A holdout that is drawn without reading every example may have parted some from their copies.
+    return _apart(source, spec) if held_out or tests_on_holdout else source
 
 
 def _with_copies(source: Source, spec: SourceSpec, used: Collection[Split]) -> Source:
@@ -114,61 +146,34 @@ def _with_copies(source: Source, spec: SourceSpec, used: Collection[Split]) -> S
     return source.noting(["data.cache_photos has no effect, since this is not a folder or table of files."])
 
 
-def _noting_unused(source: Source, spec: SourceSpec, used: Collection[Split]) -> Source:
-    stores, named = {split.store for split in used}, roles.named(spec)
-    idle = [
-        n for n, split in source.splits.items() if split.store not in stores and n.casefold() not in named
-    ]
-    cautions = [
-        f"{source.name} has a split {name!r} that is not used. If it belongs to the {role} split, correct its"
-        f" name or add it to data.{role}_split with a +."
-        for name in idle
-        if (role := roles.role_of(name)) and role not in roles.requested(spec)
-    ]
-    return source.noting([f"Splits that are not used: {', '.join(idle)}."] if idle else [], cautions)
-
-
 def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
     """`open_source` for a run that has begun: with the examples that it had, if any reading gives them."""
-    refusal = source = None
-    try:
-        if (source := open_source(spec, **options)).fingerprint == fingerprint:
+    own = {key: getattr(spec, key) for key in spec.used_keys()}
+    for changes in migrations.readings(own):
+        with contextlib.suppress(UserError):
+            source = open_source(spec.replace(**changes), checked=False, **options)
+            if source.fingerprint != fingerprint:
+                continue
+            if changes or audit.overlaps(source):
+                logger.warning(
+                    f"This run goes on with the examples of {spec.source} that it began with, but a new run "
+                    "would not. See what `vit-jax data check` says."
+                )
             return source
-    except UserError as error:
-        refusal = error
-    literal = {
-        key: x for key, x in {"layout": "plain", "unlabelled": "keep"}.items() if key in spec.used_keys()
-    }
-    with contextlib.suppress(UserError):
-        if literal and (plain := open_source(spec.replace(**literal), **options)).fingerprint == fingerprint:
-            logger.warning(
-                f"This run goes on reading {spec.source} as it began to, but a new run would read it "
-                "differently. See what `vit-jax data check` says."
-            )
-            return plain
-    if source is None:
-        raise refusal or AssertionError
-    return source
+    return open_source(spec, **options)
 
 
-def open_with_any_labels(spec: SourceSpec) -> Source:
+def open_with_any_labels(spec: SourceSpec, learns: bool = True) -> Source:
     """Opens a source as supervised training would, or without labels if it has none."""
     try:
-        return open_source(spec)
+        return open_source(spec, learns=learns)
     except NoLabels:
-        return open_source(spec, need_labels=False)
+        return open_source(spec, need_labels=False, learns=learns)
 
 
 def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:
     asked = roles.requested(spec)
     chosen = {role: _named_split(source, text) for role, text in asked.items()}
-    for role, text in asked.items():
-        part = _SLICE.fullmatch(text)
-        if role != "train" and part and part["name"] in (spec.train_split or "").split("+"):
-            raise UserError(
-                f"data.{role}_split={text} lies inside data.train_split={spec.train_split}. Train on the"
-                f" rest alone, as with {part['name']}[:90%] and {part['name']}[90%:]."
-            )
     for role, aliases in ROLE_NAMES.items():
         if role in chosen:
             continue
@@ -210,30 +215,6 @@ def _named_split(source: Source, text: str) -> Split:
         for bound in (match["start"], match["stop"])
     ]
     return split.sample(*slice(*bounds).indices(split.count)[:2])
-
-
-def _hold_out(split: Split, share: float, gone: float = 0.0) -> tuple[Split, Split]:
-    """What is kept, and what is held out. `gone` is the share that an earlier call has taken."""
-    if share == 0:
-        return split, split.select(range(0))
-    if split.store.shuffled:
-        kept = max(split.count - max(round(share * split.count), 1), 1)
-        return split.select(range(kept)), split.select(range(kept, split.count))
-    if not (split.random_access and split.store.can_stratify):  # Every label would mean every byte.
-        kept = max(split.count - max(round(share * split.count), 1), 1)
-        return split.sample(0, kept), split.sample(kept, split.count)
-    labels = split.labels()
-    classes = labels if labels.ndim == 1 else labels[:, 0]
-    hashes = split.store.holdout_hashes(split.ids)
-    draws = np.random.RandomState(0).rand(split.count) if hashes is None else hashes / 2.0**64
-    draws = (draws - gone) / (1 - gone)
-    by_class = np.lexsort((draws, classes))
-    held = np.zeros(split.count, bool)
-    for members in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
-        # A quota would push a file out whenever one is added; a threshold on its own hash never does.
-        wanted = round(share * len(members)) if hashes is None else int((draws[members] < share).sum())
-        held[members[: min(max(wanted, 1), len(members) - 1)]] = True
-    return split.select(~held), split.select(held)
 
 
 def _thin(split: Split, spec: SourceSpec) -> Split:

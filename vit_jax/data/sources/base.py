@@ -27,6 +27,7 @@ class Request:
     need_labels: bool
     verify: bool
     data: Mapping[str, Any] | None = None  # Splits that the calling program gives.
+    ignore: str | None = None
 
     @functools.cached_property
     def path(self) -> storage.Path:
@@ -43,7 +44,7 @@ class Request:
     @functools.cached_property
     def listed(self) -> tuple[list[listing.File], list[listing.File]]:
         """A folder's images, and its other files."""
-        return listing.list_files(str(self.path)) if self.is_folder else ([], [])
+        return listing.list_files(str(self.path), self.ignore) if self.is_folder else ([], [])
 
 
 class Reader:

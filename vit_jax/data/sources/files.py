@@ -1,83 +1,68 @@
-"""The store for image files, whether class folders or a CSV file named them."""
+"""The store for image files, whether class folders or a table named them."""
 
 import dataclasses
 import hashlib
-import logging
 import os
-import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import images, listing, order, parallel, roles, scan
+from vit_jax.data import images, listing, order, parallel, scan
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.photos import Copies
-from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array, pad_labels
-from vit_jax.errors import UserError
-
-logger = logging.getLogger(__name__)
-
-
-class Entry(NamedTuple):
-    file: listing.File
-    split: str
-    classes: tuple[str, ...]
-
-
-class Reading(NamedTuple):
-    """What folders or tables were understood to say."""
-
-    entries: list[Entry]
-    ignored: list[str]
-    notes: list[str]
-    cautions: list[str]
-    from_tables: bool = False  # Then an entry with no classes is an image that rightly has none.
-
-
-def composed(name: str) -> str:
-    """macOS spells accents as two characters and others as one; both are the same name."""
-    return unicodedata.normalize("NFC", name)
-
-
-def by_number(digits: str) -> tuple[int, str, str]:
-    """Sorts as `int` would, which refuses thousands of digits."""
-    return len(digits.lstrip("0")), digits.lstrip("0"), digits
+from vit_jax.data.sources import doubts, table
+from vit_jax.data.sources.base import Request
+from vit_jax.data.sources.table import Column, Rows
+from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
+from vit_jax.errors import UserError, unknown
 
 
 class FileStore(Store):
     opens_as_seen = True
     copies: Copies | None = None  # Set by `data.cache_photos`.
 
-    def __init__(self, root: str, files: Sequence[listing.File], labels: np.ndarray, findings: np.ndarray):
+    def __init__(
+        self,
+        root: str,
+        files: Sequence[listing.File],
+        labels: np.ndarray,
+        findings: np.ndarray | None = None,
+        names: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+    ):
+        """`findings` are the scan's. `names` and `groups` are hashes of each file's path and group."""
         self.count = len(files)
-        self._root = root
+        self._root, self._labels, self._groups = root, labels, groups
         self._paths = [file.path for file in files]
         self._sizes = np.array([file.size for file in files], np.int64)
-        self._labels = labels
+        self._names = _hash_paths(files) if names is None else names
+        findings = scan.unopened(self.count) if findings is None else findings
         self._encodings, self._checksums = findings["encoding"], findings["checksum"]
-        self.remote = storage.is_remote(root) or any(map(storage.is_remote, self._paths))
+        self.remote = storage.is_remote(root) or "\ngs://" in "\n".join(["", *self._paths])
 
     def labels(self, ids: Ids) -> np.ndarray:
         return self._labels[as_array(ids)]
 
     def key(self, id_: int) -> str:
-        return composed(self._paths[id_])
+        return listing.composed(self._paths[id_])
 
     def name(self, id_: int) -> str:
         return listing.join(self._root, self._paths[id_])
 
     def digest(self) -> bytes:
-        keys = order.hash_names(map(self.key, range(self.count)))
-        return hashlib.sha256(keys.tobytes() + self._sizes.tobytes() + self._labels.tobytes()).digest()
+        return hashlib.sha256(self._names.tobytes() + self._sizes.tobytes() + self._labels.tobytes()).digest()
 
     def checksums(self, ids: Ids) -> np.ndarray | None:
         return self._checksums[as_array(ids)] if self._checksums.all() else None
 
+    def groups(self, ids: Ids) -> np.ndarray | None:
+        return None if self._groups is None else self._groups[as_array(ids)]
+
     def holdout_hashes(self, ids: Ids) -> np.ndarray:
-        return order.hash_names(self.key(id_) for id_ in ids)
+        return self._names[as_array(ids)]
 
     def examples(self, ids: Ids) -> Iterator[Example]:
         return (Example(position, self.name(id_), self._labels[id_]) for position, id_ in enumerate(ids))
@@ -137,63 +122,46 @@ def _download(path: str) -> bytes:
     return storage.as_path(path).read_bytes()
 
 
-def file_source(
-    spec: Section, root: str, entries: Sequence[Entry], ignored: Sequence[str], *, verify: bool
+def _hash_paths(files: Sequence[listing.File]) -> np.ndarray:
+    return order.hash_names(listing.composed(file.path) for file in files)
+
+
+def open_rows(
+    spec: Section, request: Request, root: str, found: Sequence[listing.File], rows: Rows
 ) -> Source:
-    """Checks the files, and numbers the classes of all splits from one sorted list."""
-    # Which files are skipped decides the order of the rest, so a resumed run has to know as well.
-    found = [entry.file for entry in entries]
-    hashes = order.hash_names(file.path for file in found)
-    findings, problems, scale = scan.survey(root, found, hashes, verify=verify or spec.skip_unreadable)
-    if problems:
-        _report(list(problems.values()), len(entries), spec)
-    class_names = tuple(sorted({name for entry in entries for name in entry.classes}, key=_sort_key(entries)))
-    number = {name: index for index, name in enumerate(class_names)}
-    labels = pad_labels([[number[name] for name in entry.classes] for entry in entries])
-    multi_label = labels.shape[1] > 1
-    names = roles.split_names(spec, dict.fromkeys(entry.split for entry in entries))
-    members: dict[str, list[int]] = {}
-    for index, entry in enumerate(entries):
-        if index not in problems:
-            members.setdefault(names[entry.split], []).append(index)
-    labels = labels if multi_label else labels[:, 0]
-    splits = {}
-    for name, kept in members.items():
-        store = FileStore(root, [entries[index].file for index in kept], labels[kept], findings[kept])
+    """Checks the rows, and then the files of `found` that they name."""
+    if spec.ignore:
+        is_ignored = listing.ignoring(spec.ignore)
+        rows = rows.take(np.flatnonzero([not is_ignored(found[number].path) for number in rows.image]))
+        if not len(rows):
+            raise UserError(f"data.ignore={spec.ignore} leaves no image of {spec.source}.")
+    rows = rows.noting(doubts=doubts.about_classes(spec, rows))
+    if rows.doubts and spec.layout == "auto" and not request.need_labels:
+        rows = dataclasses.replace(rows.without_labels(), doubts=())
+        rows = rows.noting(["No labels are used, since they are in doubt. `vit-jax data check` says why."])
+    doubts.settle(spec, rows.doubts)
+    files = [found[number] for number in rows.image.tolist()]
+    names, groups = _hash_paths(files), _groups(spec, rows, files)
+    # Which files are skipped decides the order of the rest.
+    findings, problems, scale = scan.survey(root, files, names, verify=request.verify or spec.skip_unreadable)
+
+    def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
+        own, grouped = [files[row] for row in members.tolist()], None if groups is None else groups[members]
+        store = FileStore(root, own, labels, findings[members], names[members], grouped)
         store.scale = scale
-        splits[name] = Split.whole(store)
-    return Source(
-        name=spec.source,
-        splits=splits,
-        class_names=class_names,
-        channels=3,
-        multi_label=multi_label,
-        ignored=tuple(ignored),
-        skipped=tuple(problems.values()),
-        notes=tuple(roles.renaming_note(names)),
-    )
+        return Split.whole(store)
+
+    rows = rows.noting(doubts=doubts.about_masks(spec, [file.path for file in files], findings["is_flat"]))
+    source = table.to_source(spec, rows, split_of, problems=problems)
+    return dataclasses.replace(source, repeated_ids=tuple(doubts.repeated_ids(rows)))
 
 
-def read_source(spec: Section, root: str, reading: Reading, *, verify: bool) -> Source:
-    source = file_source(spec, root, reading.entries, reading.ignored, verify=verify)
-    return dataclasses.replace(
-        source, notes=(*reading.notes, *source.notes), cautions=tuple(reading.cautions)
-    )
-
-
-def _sort_key(entries: Sequence[Entry]) -> Any:
-    """Classes that are all numbers go in numeric order, so that class "10" is label 10."""
-    numeric = all(name.isascii() and name.isdigit() for entry in entries for name in entry.classes)
-    return by_number if numeric else None
-
-
-def _report(problems: Sequence[str], total: int, spec: Section) -> None:
-    shown = "".join(f"\n  {problem}" for problem in problems[:10])
-    if len(problems) > 10:
-        shown += f"\n  ... `vit-jax data check` lists the other {len(problems) - 10:,}."
-    if not spec.skip_unreadable:
-        raise UserError(
-            f"{len(problems):,} of the {total:,} images in {spec.source} cannot be used:{shown}\n"
-            "Repair or remove them, or leave them out with --config.data.skip_unreadable=True."
-        )
-    logger.warning("Skipping %s unreadable of %s images:%s", f"{len(problems):,}", f"{total:,}", shown)
+def _groups(spec: Section, rows: Rows, files: Sequence[listing.File]) -> np.ndarray | None:
+    if spec.group_key in (None, "none"):
+        return None
+    key, fields = spec.group_key.strip().casefold(), {name.casefold(): x for name, x in rows.fields.items()}
+    if key not in (*fields, "folder"):
+        raise unknown(f"data.group_key for {spec.source}", spec.group_key, [*rows.fields, "folder", "none"])
+    column = fields.get(key) or Column.of(file.path[: file.path.rfind("/") + 1] for file in files)
+    names = (None if name in table.NO_LABEL else name.removesuffix(".0") for name in column.values)
+    return table.group_hashes(names)[column.codes]

@@ -12,14 +12,14 @@ from vit_jax import limits, storage
 from vit_jax.components import Between, Count, Kind, Section, Unavailable, Width, is_external, narrow
 from vit_jax.data import listing
 from vit_jax.data.preprocessing import check_pixel_range
-from vit_jax.data.sources import arrays, folders, tables
+from vit_jax.data.sources import arrays, local
 from vit_jax.data.sources.base import BuiltIn, FromPython, Reader, Request
 from vit_jax.data.sources.packed import inventory
 from vit_jax.data.sources.tfds import tfds_source
 from vit_jax.data.splits import Source
 from vit_jax.errors import UserError, blamed
 
-_KINDS = "tfds:NAME, a folder of images, a .csv, .txt, .jsonl or .npz file, digits, synthetic, or module:Name"
+_KINDS = "tfds:NAME, a folder of images, a table, an .npz file, digits, synthetic, or module:Name"
 SHARED_KEYS = ("data_dir", "skip_unreadable")  # With `evaluators.fewshot_source`.
 
 
@@ -27,7 +27,7 @@ class AnyPath(BuiltIn):
     """A path whose text does not say what it holds. It is opened only if no other source recognises it."""
 
     @dataclasses.dataclass(frozen=True)
-    class Config(folders.Folder.Config, tfds_source.Tfds.Config, inventory.Packed.Config):
+    class Config(local.Folder.Config, tfds_source.Tfds.Config, inventory.Packed.Config):
         pass
 
     @classmethod
@@ -50,8 +50,8 @@ class AnyPath(BuiltIn):
             raise UserError(
                 f"The data source {name} does not exist.{_suggestion(name)} A source is {_KINDS}."
             )
-        if request.path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-            raise UserError(f"{name} is a spreadsheet. Save it as CSV, and give that as the source.")
+        if request.path.suffix.lower() in (".xls", ".ods", ".numbers"):
+            raise UserError(f"{name} is a spreadsheet. Save it as CSV or .xlsx, and give that as the source.")
         raise UserError(f"{name} is not a kind of data source. A source is {_KINDS}.")
 
 
@@ -106,9 +106,9 @@ SOURCES = _Sources(
         python=FromPython,
         tfds=tfds_source.Tfds,
         packed=inventory.Packed,
-        folder=folders.Folder,
+        folder=local.Folder,
         npz=arrays.Npz,
-        table=tables.TableFile,
+        table=local.TableFile,
         path=AnyPath,
     ),
     Reader,
@@ -132,6 +132,8 @@ class SourceSpec(Section):
     fraction: float = 1.0  # A fixed random share of the training split to use, above 0 and at most 1.
     # The share held out of training when a validation split has to be made, at least 0 and below 1.
     holdout: float = 0.1
+    # `apart` holds copies of an image out together, and trains on no copy of a held-out one. `keep` does not.
+    copies: Literal["apart", "keep"] = "apart"
     exclude: str | None = None  # A list of training examples to leave out, from `vit-jax data dedup`.
     # The classes that `synthetic` generates, and that `plan` assumes without opening the source.
     num_classes: Annotated[int, Between(0), limits.CLASSES] | None = None

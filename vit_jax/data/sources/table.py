@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -58,7 +58,7 @@ class Column(Generic[T]):
         return Column(every.values, np.concatenate(codes))
 
     @staticmethod
-    def beside(columns: Sequence["Column[U]"]) -> "Column[tuple[U, ...]]":
+    def beside(columns: Sequence["Column[Any]"]) -> "Column[tuple[Any, ...]]":
         """A tuple of the columns' values for each row."""
         codes = np.zeros(len(columns[0]), np.int64)
         for column in columns:
@@ -109,6 +109,7 @@ class Rows:
     fields: Mapping[str, Column[str]] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()  # How they were read.
     doubts: tuple[str, ...] = ()  # Why that may be the wrong reading, and how to settle it.
+    label_title: str | None = None  # Of the labels' column, if it has one that does not call them labels.
 
     @staticmethod
     def of_split(split: str, image: np.ndarray, labels: Column[Label] | None = None) -> "Rows":
@@ -123,8 +124,8 @@ class Rows:
 
     def take(self, rows: np.ndarray) -> "Rows":
         fields = {name: column.take(rows) for name, column in self.fields.items()}
-        taken = self.image[rows], self.split.take(rows), self.labels.take(rows)
-        return Rows(*taken, fields, self.notes, self.doubts)
+        split, labels = self.split.take(rows), self.labels.take(rows)
+        return dataclasses.replace(self, image=self.image[rows], split=split, labels=labels, fields=fields)
 
     def noting(self, notes: Iterable[str] = (), doubts: Iterable[str] = ()) -> "Rows":
         return dataclasses.replace(self, notes=(*self.notes, *notes), doubts=(*self.doubts, *doubts))
@@ -145,6 +146,7 @@ class Rows:
             fields,
             tuple(note for part in parts for note in part.notes),
             tuple(doubt for part in parts for doubt in part.doubts),
+            parts[0].label_title,
         )
 
 

@@ -16,7 +16,7 @@ _SHOWN = 20
 
 
 def check_source(spec: SourceSpec) -> dict[str, Any]:
-    """A report for JSON. Duplicates are images in different splits with identical decoded pixels."""
+    """A report for JSON. Duplicates are images with identical decoded pixels, in one split or several."""
     source = open_with_any_labels(spec.replace(skip_unreadable=True))
     source.scale.settle()
     unreadable = list(source.skipped)
@@ -28,6 +28,9 @@ def check_source(spec: SourceSpec) -> dict[str, Any]:
         for name, count in zip(source.class_names, counts.tolist(), strict=True):
             per_class[name] += count
         splits[role] = {"count": int(np.count_nonzero(digests[role])), "classes": per_class}
+    read = [(role, split, digests[role]) for role, split in source.splits.items()]
+    read += [(role, split, _read(split, source, unreadable, blank)[0]) for role, split in source.left_out]
+    duplicates = _duplicates(source, read)
     return {
         "source": source.name,
         "classes": list(source.class_names),
@@ -39,7 +42,8 @@ def check_source(spec: SourceSpec) -> dict[str, Any]:
         "unreadable": unreadable,
         "blank": blank,
         "ignored": list(source.ignored),
-        "duplicates": _across_splits(source, digests),
+        "duplicates": duplicates,
+        "under_two_labels": sum(len({tuple(x["labels"]) for x in group}) > 1 for group in duplicates),
     }
 
 
@@ -73,14 +77,18 @@ def _read(
     return digests, counts
 
 
-def _across_splits(source: Source, digests: dict[str, np.ndarray]) -> list[list[dict[str, str]]]:
-    values, splits_with = np.unique(np.concatenate([*map(np.unique, digests.values())]), return_counts=True)
-    shared = values[(splits_with > 1) & (values > 0)]
-    groups: dict[int, list[dict[str, str]]] = {}
-    for role, split in source.splits.items():
-        for position in np.flatnonzero(np.isin(digests[role], shared)).tolist():
-            member = {"split": role, "path": split.name_of(position)}
-            groups.setdefault(int(digests[role][position]), []).append(member)
+def _duplicates(source: Source, read: list[tuple[str, Split, np.ndarray]]) -> list[list[dict[str, Any]]]:
+    """`read` has the role and the digests of each split."""
+    values, counts = np.unique(np.concatenate([digests for *_, digests in read]), return_counts=True)
+    shared = values[(counts > 1) & (values > 0)]
+    groups: dict[int, list[dict[str, Any]]] = {}
+    for role, split, digests in read:
+        if not len(positions := np.flatnonzero(np.isin(digests, shared))):
+            continue
+        for position, labels in zip(positions.tolist(), split.select(positions).labels(), strict=True):
+            names = sorted(source.class_names[label] for label in np.atleast_1d(labels) if label >= 0)
+            member = {"split": role, "path": split.name_of(position), "labels": names}
+            groups.setdefault(int(digests[position]), []).append(member)
     return list(groups.values())
 
 
@@ -94,11 +102,15 @@ def describe(report: dict[str, Any]) -> str:
         lines.append("".join(f"{split['classes'][name]:>12,}" for split in splits.values()) + f"  {name}")
     lines.append("".join(f"{split['count']:>12,}" for split in splits.values()) + "  (all)")
     lines += ["", *report.get("understood", ())]
-    duplicates = [" = ".join(member["path"] for member in group) for group in report["duplicates"]]
+    duplicates = [
+        " = ".join(f"{x['path']} ({', '.join([x['split'], *x['labels']])})" for x in group)
+        for group in report["duplicates"]
+    ]
     lines += _section("Unreadable", report["unreadable"], None)
     lines += _section("Nearly blank", report.get("blank", ()), _SHOWN)
     lines += _section("Ignored", report["ignored"], _SHOWN)
-    lines += _section("Duplicates across splits", duplicates, _SHOWN)
+    lines += _section("Sets of duplicates", duplicates, _SHOWN)
+    lines += ["", f"Sets of duplicates under two labels: {report['under_two_labels']:,}"]
     lines += _section("Warnings", report.get("cautions", ()), None)
     return "\n".join(lines)
 

@@ -86,7 +86,7 @@ def prepare_spec(
     source, image_key = None, image_key or spec.image_key
     if not (packs := _packs_around(spec, target.folder)):
         try:
-            source = sources.open_with_any_labels(spec)
+            source = sources.open_with_any_labels(spec, learns=False)
         except inventory.NeedsPreparing as packed:
             packs = list(packed.packs)
     if source:
@@ -101,7 +101,7 @@ def prepare_spec(
     with target.writing():
         if done:
             return done
-        source = sources.with_roles(open_packs(spec, packs, target.scratch, image_key), spec)
+        source = sources.with_roles(open_packs(spec, packs, target.scratch, image_key), spec, learns=False)
         return target.write(source, {"files": files}, request)
 
 

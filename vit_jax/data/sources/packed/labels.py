@@ -10,11 +10,10 @@ import numpy as np
 
 from vit_jax import limits
 from vit_jax.components import Section
-from vit_jax.data import listing
 from vit_jax.data.sources import folders
-from vit_jax.data.sources.files import by_number
 from vit_jax.data.sources.packed.index import Index
 from vit_jax.data.sources.packed.inventory import Pack
+from vit_jax.data.sources.table import _by_number as by_number
 from vit_jax.data.splits import NoLabels, numbered_classes, pad_labels
 from vit_jax.errors import UserError
 
@@ -70,31 +69,30 @@ def _as_given(indexed: Indexed) -> tuple[dict[str, list[int]], list[Any]]:
 
 def _by_folder(spec: Section, indexed: Indexed) -> tuple[dict[str, list[int]], list[Any], Any]:
     """As if the archives were unpacked. With several, one that has no folders is a class, as cat.tar."""
-    by_role: dict[str | None, list[listing.File]] = collections.defaultdict(list)
+    by_role: dict[str | None, dict[int, str]] = collections.defaultdict(dict)
     series_in = collections.Counter(role for role, _ in {(pack.role, pack.series) for pack, _ in indexed})
     count, classes = 0, []
     for pack, index in indexed:
         is_class = series_in[pack.role] > 1 and not any("/" in name for name in index.names)
         classes += [pack.name] * is_class
         for name in index.names:
-            # The row travels in the place of the size, since two archives may use one path.
-            by_role[pack.role].append(listing.File(posixpath.join(pack.stem * is_class, name), count, 0))
+            by_role[pack.role][count] = posixpath.join(pack.stem * is_class, name)
             count += 1
     if classes:
         logger.info("Taking each archive that has no folders, such as %s, as a class.", classes[0])
-    found = by_role.pop(None, [])
+    found = by_role.pop(None, {})
     for role, files in by_role.items():
-        found += folders.as_split(files, str(role))
+        found |= dict(zip(files, folders.as_split([*files.values()], str(role)), strict=True))
+    paths, places = [*found.values()], np.array([*found])
     try:
-        reading = folders.labelled_only(spec.source, folders.read(spec, found, need_labels=True), True)
+        read = folders.labelled_only(spec, folders.read(spec, paths, need_labels=True), paths, True)
     except NoLabels:
-        reading = folders.read(spec, found, need_labels=False)
-    rows: dict[str, list[int]] = collections.defaultdict(list)
+        read = folders.read(spec, paths, need_labels=False)
     values: list[Any] = [None] * count
-    for entry in reading.entries:
-        rows[entry.split].append(entry.file.size)
-        values[entry.file.size] = entry.classes[0] if entry.classes else None
-    return dict(rows), values, (reading.notes, reading.cautions)
+    for place, label in zip(places[read.image], read.labels.at(), strict=True):
+        values[place] = label and label[0]
+    rows = {split: places[read.image[members]].tolist() for split, members in read.split.groups().items()}
+    return rows, values, (read.notes, read.doubts)
 
 
 def _number(indexed: Indexed, values: list[Any]) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -1,0 +1,87 @@
+"""The sources that are image files: a folder, and a table."""
+
+import dataclasses
+import os
+import posixpath
+
+from vit_jax import storage
+from vit_jax.data import listing, roles
+from vit_jax.data.sources import files, folders, leftovers, tables
+from vit_jax.data.sources.annotations import Annotations
+from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
+from vit_jax.data.splits import Source
+
+
+class TableFile(BuiltIn):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        # None works these out, and refuses if there is doubt.
+        image_key: str | None = None  # The table's column that names the images.
+        image_dir: str | None = None  # The folder that the images are in, relative to the table.
+        label_key: str | None = None  # The column with the label, or several with commas between.
+        split_key: str | None = None  # The column with each row's split, or `none`.
+        # The column, such as a patient's id, whose images stay on one side. Or `folder`, or `none`.
+        group_key: str | None = None
+        join: str | None = None  # More tables, with commas between, whose columns are added by image or id.
+        ignore: str | None = None  # Files and folders to do without, as in `masks,*.xml`.
+        encoding: str | None = None  # Of tables that are not in UTF-8. None is Windows-1252.
+        label_separator: str | None = None  # What separates labels in one cell: any text, `space` or `none`.
+        # What to do with examples labelled `nan`, `-1` or the like. `keep` makes those words classes.
+        unlabelled: Unlabelled = "refuse"
+        layout: Layout = "auto"
+        skip_unreadable: bool = False
+
+    @classmethod
+    def is_named_by(cls, text: str) -> bool:
+        return text.lower().endswith(tables.SUFFIXES)
+
+    def open(self, request: Request) -> Source:
+        spec, (root, name) = self.spec, os.path.split(request.path)
+        named = [
+            part.strip()
+            for text in roles.requested(spec).values()
+            for part in text.split("+")
+            if self.is_named_by(part) and storage.as_path(listing.join(root, part.strip())).exists()
+        ]
+        # A list beside the table may hold some of its images out.
+        beside = leftovers.candidates(sorted(listing.names_in(root)), spec.ignore) * (spec.layout != "plain")
+        asked = roles.named(spec) - {*roles.EXACT}
+        lists = [
+            path
+            for path in beside
+            if leftovers.stem(path).casefold() in asked
+            or (roles.role_of(path) in ("validation", "test") and not asked and not spec.split_key)
+        ]
+        finder = tables.Finder(root, spec.image_dir, spec.ignore, None)
+        rows, _ = Annotations(spec, finder, [name, *named, *lists], name).apply(None, request.need_labels)
+        return files.open_rows(spec, request, root, finder.files, rows)
+
+
+class Folder(BuiltIn):
+    @dataclasses.dataclass(frozen=True)
+    class Config(TableFile.Config):
+        """A folder may hold tables."""
+
+    @classmethod
+    def recognises(cls, request: Request) -> bool:
+        return bool(request.listed[0])
+
+    def open(self, request: Request) -> Source:
+        spec, root, (found, others) = self.spec, str(request.path), request.listed
+        rows = folders.read(spec, [file.path for file in found], need_labels=request.need_labels)
+        paths = leftovers.candidates([file.path for file in others], spec.ignore) * (spec.layout != "plain")
+        from_tables, images = False, found
+        if paths or spec.join or spec.label_key or spec.split_key not in (None, "none"):
+            finder = tables.Finder(root, spec.image_dir, spec.ignore, found)
+            paths, doubts = leftovers.without_notes(finder, rows, paths)
+            rows, from_tables = Annotations(spec, finder, paths).apply(rows, request.need_labels)
+            rows, images = rows.noting(doubts=doubts * (not from_tables)), finder.files
+        if not from_tables:
+            rows = folders.labelled_only(spec, rows, [file.path for file in found], request.need_labels)
+        used = set(rows.image.tolist())
+        unused = [file.path for number, file in enumerate(found) if number not in used]
+        if from_tables and unused:
+            where = roles.some({posixpath.dirname(path) + "/" for path in unused}, 3)
+            rows = rows.noting([f"{len(unused):,} images in {where} are not used."])
+        source = files.open_rows(spec, request, root, images, rows)
+        return dataclasses.replace(source, ignored=(*(file.path for file in others), *unused))
