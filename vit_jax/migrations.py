@@ -185,8 +185,8 @@ def launch_progress(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def prepare_plan(stored: dict[str, Any]) -> dict[str, Any]:
-    """prepared_from.json did not say which pixels its shards hold."""
-    return {"content": None} | stored
+    """prepared_from.json did not say which pixels its shards hold, and one of `readings` chose them."""
+    return {"content": None, "read_otherwise": "content" not in stored} | stored
 
 
 def export_note(stored: dict[str, Any]) -> dict[str, Any]:

@@ -69,6 +69,9 @@ def test_groups_come_from_an_array(tmp_path):
     )
     kin = open_source(path, holdout=0, group_key="patient").splits["train"].kin()
     assert kin.tolist() == [0, 0, 1, 1, 2, 3, 4, 0]
+    with pytest.raises(UserError, match=r"data\.group_key=patient, or set data\.group_key=none"):
+        open_source(path)
+    assert open_source(path, group_key="none").held_out
     with pytest.raises(UserError, match="needs an array lesion_train"):
         open_source(path, group_key="lesion")
 
@@ -127,3 +130,13 @@ def test_prepare_notices_rewritten_images_of_the_same_size(tmp_path):
     (folder / checksums.FILE).unlink()
     prepare.prepare_spec(spec, tmp_path / "out")
     assert json.loads((folder / prepare.PLAN).read_text()) == plan and not (folder / checksums.FILE).exists()
+
+
+def test_prepare_keeps_groups_on_one_side(tmp_path):
+    arrays = {"x_train": PIXELS[:6], "y_train": np.arange(6) % 2, "patient_train": [*"aabbcc"]}
+    np.savez(path := tmp_path / "set.npz", **arrays)
+    with pytest.raises(UserError, match="group_key=patient"):
+        prepare.prepare_spec(data.SourceSpec(str(path)), tmp_path / "out")
+    np.savez(path, **arrays, x_test=PIXELS[6:], y_test=[0, 1], patient_test=[*"cd"])
+    done = prepare.prepare_spec(data.SourceSpec(str(path), group_key="patient"), tmp_path / "out")
+    assert done.counts == {"train": 4, "test": 2}

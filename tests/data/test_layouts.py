@@ -166,16 +166,18 @@ def test_a_run_that_began_with_the_plain_reading_keeps_it(tmp_path, caplog):
     assert sources.reopen_source(spec, "other").fingerprint == new.fingerprint
 
 
-def test_an_archive_is_read_as_its_folder_is_and_its_table_is_pointed_out(tmp_path, caplog):
+def test_an_archive_is_read_as_its_folder_is_and_its_table_is_pointed_out(tmp_path):
     trees = pictures("seg_train/seg_train/{animal}/{i}.jpg") | pictures(
         "seg_test/seg_test/{animal}/{i}.jpg", 3
     )
-    archive = shutil.make_archive(tmp_path / "set", "zip", write(tmp_path / "set", trees | {"a.csv": "x"}))
+    trees["a.csv"] = "0.jpg,dog\n" * 9
+    archive = shutil.make_archive(tmp_path / "set", "zip", write(tmp_path / "set", trees))
     with pytest.raises(UserError, match="vit-jax data prepare"):
         open_source(archive)
-    done = prepare.prepare_spec(SourceSpec(archive), tmp_path / "out")
+    with pytest.raises(UserError, match=r"a\.csv in .*data\.ignore='\*\.csv'"):
+        prepare.prepare_spec(SourceSpec(archive), tmp_path / "out")
+    done = prepare.prepare_spec(SourceSpec(archive, ignore="*.csv"), tmp_path / "out")
     assert (done.counts, done.num_classes) == ({"train": 12, "test": 3}, 3)
-    assert "a.csv in" in caplog.text
 
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 5, 7), np.uint8)

@@ -1,9 +1,13 @@
 """TFDS metadata that was written for someone's own TFRecord files does not say how they are ordered."""
 
+import re
+import shlex
+
 import numpy as np
 import pytest
 
 from tests.data.samples import open_source
+from vit_jax import UserError, cli
 from vit_jax.data import order
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets
 from vit_jax.data.sources.tfds import records
@@ -29,22 +33,27 @@ def foreign(folder, labels, shards):
 
 
 @pytest.mark.parametrize(("shards", "streamed"), [(1, False), (1, True), (4, True)])
-def test_a_holdout_from_sorted_records_has_every_class(shards, streamed, tmp_path, monkeypatch, caplog):
+def test_a_holdout_from_sorted_records_has_every_class(shards, streamed, tmp_path, monkeypatch):
     if streamed:
         monkeypatch.setattr(records, "IN_MEMORY_BYTES", 0)
     folder = foreign(tmp_path / "own/1.0.0", np.repeat(range(4), 300), shards)
     held = np.bincount(open_source(folder).splits["validation"].labels(), minlength=4)
     assert held.sum() == 120 and held.min() >= 15
-    assert ("order of their classes" in caplog.text) == streamed
     assert np.bincount(open_source(folder, fraction=0.2).splits["train"].labels(), minlength=4).min() > 30
-    sliced = open_source(folder, train_split="train[:75%]", validation_split="train[75%:]")
-    assert "takes whole classes" in " ".join(sliced.cautions)
+    slices = dict(train_split="train[:75%]", validation_split="train[75%:]")
+    for keys in (slices, *[{"shuffle_buffer": 100}] * streamed):
+        with pytest.raises(UserError, match="takes whole classes") as refusal:
+            open_source(folder, **keys)
+        assert open_source(folder, layout="accept", **keys).labelled
+    command = re.search("`vit-jax (.*?)`", str(refusal.value))[1].replace("=DIR", f"={tmp_path}/out")
+    assert cli.main([*shlex.split(command), "--name=mixed"]) == 0
+    assert len(set(open_source(tmp_path / "out", **slices).splits["validation"].labels())) == 4
 
 
 def test_shuffled_records_still_give_up_their_end(tmp_path):
     folder = foreign(tmp_path / "own/1.0.0", np.random.RandomState(0).randint(0, 4, 400), 2)
     source = open_source(folder)
-    assert source.splits["validation"].ids == range(360, 400) and not source.cautions
+    assert source.splits["validation"].ids == range(360, 400)
 
 
 def test_chance_is_not_taken_for_order():

@@ -163,10 +163,10 @@ def test_webdataset_labels_in_json_and_a_choice_of_image(prepare):
         {"00.tar": tar({"a.jpg": A, "a.json": b'{"caption": "a"}'}), "01.tar": tar({"b.jpg": B})},
     ],
 )
-def test_images_without_labels_are_written_so_with_a_warning(files, prepare):
-    done = prepare(files)
+def test_images_are_written_without_labels_only_if_no_field_is_one(files, prepare):
+    assert re.search("--label_key: caption.*--layout=accept", prepare(files, status=2))
+    done = prepare(files, "--layout=accept")
     assert done.counts == {"train": 2} and not open_source(done.folder, need_labels=False).labelled
-    assert "use --label_key: caption" in done.said
 
 
 def zipped(files):
@@ -240,13 +240,13 @@ MISTAKES = {
     "could be the image: left, right": {"x.parquet": parquet({"left": [A], "right": [B]})},
     "no column of images": {"x.parquet": parquet({"text": ["a"]})},
     "only the path": {"x.parquet": parquet({"image": [{"bytes": A, "path": ""}, {"path": "b.jpg"}]})},
-    "numbered from 0 to 1": {"x.parquet": parquet({"image": [A], "label": [2]}, label=class_label("xy"))},
+    "data set's 2 classes": {"x.parquet": parquet({"image": [A], "label": [2]}, label=class_label("xy"))},
     r"is \[1, 0, 0\]": {"x.parquet": parquet({"image": [A], "labels": [[1, 0, 0]]})},
     "list different classes": {
         **HUB,
         **without(packs.hub(SPLITS, "wxyz"), "data/train-00001-of-00003.parquet"),
     },
-    "1 of the 2 train images have no label.*b.jpg": {"00.tar": ONE, "01.tar": tar({"b.jpg": B})},
+    "b.jpg .* has no label.*1 of the 2 train": {"00.tar": ONE, "01.tar": tar({"b.jpg": B})},
     "b in .* has a label but no image": {"00.tar": tar({"a.cls": b"0", "a.jpg": A, "b.cls": b"1"})},
     "a.json in .* cannot be read": {"00.tar": tar({"a.json": b"{", "a.jpg": A})},
     "holds no images": {"notes.zip": zipped({"notes.txt": b""})},
@@ -257,6 +257,57 @@ MISTAKES = {
 def test_what_is_missing_damaged_or_ambiguous_is_named(message, prepare, tmp_path):
     assert re.search(message, prepare(MISTAKES[message], status=2))
     assert not list(tmp_path.glob("out/*/*/*.array_record*"))
+
+
+TABLE, TWO = b"cat/a.jpg,dog\n", tar({"a.cls": b"0", "a.jpg": A, "b.cls": b"1", "b.jpg": B})
+DOUBTFUL = {
+    "labels.csv in .*pets.zip": {"pets.zip": zipped({**PETS, "labels.csv": TABLE})},
+    "labels.csv in .*in are not read": {"pets.zip": zipped(PETS), "labels.csv": TABLE},
+    "coco.json in .*notes.zip": {"pets.zip": zipped(PETS), "notes.zip": zipped({"coco.json": b"{}"})},
+    "cat/a.xml in": {"pets.zip": zipped({**PETS, "cat/a.xml": b"<name>dog</name>"})},
+    "test.txt in": {"00.tar": TWO, "test.txt": b"a.jpg\n"},
+    "such as more-00.tar, would not be used": {"train-00.tar": TWO, "more-00.tar": ONE},
+    "masks may be no class": {"pets.zip": zipped({**PETS, "masks/c.jpg": C})},
+    "c.jpg .* has no label": {"00.tar": TWO, "01.tar": tar({"c.cls": b"-1", "c.jpg": C})},
+}
+
+
+@pytest.mark.parametrize("message", DOUBTFUL)
+def test_what_would_go_unused_is_refused_with_a_cure_that_works(message, prepare):
+    said = prepare(DOUBTFUL[message], "--holdout=0", status=2)
+    cure = re.search(r"(--(ignore|layout|unlabelled)=\S+)\.(\s|$)", said)[1]
+    done = prepare({}, "--holdout=0", *shlex.split(cure))
+    assert re.search(message, said) and (done.counts, done.num_classes) == ({"train": 2}, 2)
+
+
+def test_shards_beside_image_files_are_not_passed_over(tmp_path):
+    write(tmp_path, {f"{'ab'[i % 2]}/{i}.jpg": jpeg(i) for i in range(6)} | {"00.tar": TWO})
+    with pytest.raises(UserError, match=r"such as 00\.tar would not be used.*layout=accept"):
+        open_source(tmp_path)
+    assert open_source(tmp_path, layout="accept").class_names == ("a", "b")
+
+
+def test_an_imagenet_that_lacks_images_is_refused(prepare):
+    files = {"train.parquet": parquet({"image": [A, B], "label": [0, 999]})}
+    flags = "--name=imagenet2012", "--holdout=0"
+    assert re.search("ImageNet has 1,281,167.*--layout=accept", prepare(files, *flags, status=2))
+    assert prepare({}, *flags, "--layout=accept").counts == {"train": 2}
+
+
+def test_copies_are_known_in_packs_and_in_what_is_prepared_from_them(prepare, tmp_path):
+    files = {"train.zip": zipped({**PETS, "dog/c.jpg": C}), "test.zip": zipped({"dog/d.jpg": C})}
+    assert prepare(files).counts == {"train": 2, "test": 1}
+    shutil.rmtree(tmp_path / "out")
+    done = prepare({}, "--copies=keep")
+    assert done.counts["train"] == 3 and open_source(done.folder).splits["train"].count == 2
+
+
+def test_what_an_earlier_release_began_is_finished_despite_doubts(prepare):
+    done = prepare({"pets.zip": zipped({**PETS, "labels.csv": TABLE})}, "--layout=accept")
+    assert "labels.csv" in prepare({}, status=2)
+    plan = Path(done.folder, "prepared_from.json")
+    plan.write_text(json.dumps(without(json.loads(plan.read_text()), "content")))
+    assert prepare({}).counts == done.counts
 
 
 def test_too_little_scratch_space_is_refused_before_any_work(prepare, tmp_path, monkeypatch):
@@ -307,8 +358,9 @@ def test_a_run_interrupted_at_every_step_does_each_step_once(layout, prepare, wo
 
 
 def test_changed_files_are_not_mixed_with_what_is_written(prepare, work):
-    prepare({"00.tar": ONE})
-    assert "other images" in prepare({"00.tar": tar({"a.cls": b"1", "a.jpg": A})}, status=2)  # Same size.
+    prepare({"00.tar": tar({"a.cls": b"0", "a.jpg": A, "b.cls": b"1", "b.jpg": B})})
+    swapped = tar({"a.cls": b"1", "a.jpg": A, "b.cls": b"0", "b.jpg": B})
+    assert "other images" in prepare({"00.tar": swapped}, status=2)  # Same size.
     work.stop = work.count  # Another listing is refused without reading anything.
     assert "other images" in prepare({"01.tar": ONE}, status=2)
 

@@ -165,7 +165,7 @@ def _prepare(args: argparse.Namespace) -> None:
     options = {key: getattr(args, key) for key in ("name", "shards", "max_side", "scratch")}
     done = prepare.prepare_spec(_spec(args), args.out, **options)
     if done.held_out:
-        logger.warning(
+        logger.info(
             "%s has nothing to score on, so the validation split is %g%% of its training images (--holdout).",
             args.source,
             100 * args.holdout,
@@ -173,18 +173,9 @@ def _prepare(args: argparse.Namespace) -> None:
     counts = ", ".join(f"{count:,} {role}" for role, count in done.counts.items())
     kind = f"in {done.num_classes:,} classes" if done.num_classes else "without labels"
     text = f"Wrote {counts} images {kind}. Train on them with --config.data.source={done.folder}"
-    if done.name == "imagenet2012":
-        _warn_unless_imagenet(done)
+    if (done.name, done.num_classes) == ("imagenet2012", 1000):
         text += f"\nThe ImageNet recipes find them with --config.data.data_dir={args.out}"
     flags.print_result(args, dataclasses.asdict(done), text)
-
-
-def _warn_unless_imagenet(done: Any) -> None:
-    """Recipes take the name at its word, and last shards can be missing with nothing else to show it."""
-    found = (done.counts.get("train", 0), done.counts.get("validation", 0), done.num_classes)
-    if found != (whole := (1_281_167, 50_000, 1000)):
-        sizes = "{:,} training and {:,} validation images in {:,} classes"
-        logger.warning("This has %s, but ImageNet has %s.", sizes.format(*found), sizes.format(*whole))
 
 
 def _download(args: argparse.Namespace) -> None:

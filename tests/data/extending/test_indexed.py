@@ -45,7 +45,7 @@ class Large:
 @pytest.mark.parametrize("crop", ["pad", "inception"])
 def test_batches_and_holdout_are_those_of_the_same_arrays_in_a_file(crop, tmp_path, monkeypatch):
     if crop == "pad":
-        monkeypatch.setattr(train_input, "tensorflow", lambda: pytest.fail("Arrays need no TensorFlow."))
+        monkeypatch.setattr(train_input, "tf", None)  # Arrays need no TensorFlow.
     np.savez(tmp_path / "set.npz", x_train=PIXELS, y_train=LABELS)
     ours, theirs = opened(PAIRS, holdout=0.2).splits, open_source(tmp_path / "set.npz", holdout=0.2).splits
     np.testing.assert_equal(evaluate(ours["validation"], SMALL), evaluate(theirs["validation"], SMALL))

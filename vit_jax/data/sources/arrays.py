@@ -181,4 +181,4 @@ class Npz(BuiltIn):
         )
         for name, split in source.splits.items():
             cast(ArrayStore, split.store).split = name
-        return source
+        return dataclasses.replace(source, repeated_ids=arrays.repeated_ids)

@@ -9,6 +9,7 @@ from vit_jax.data import listing, roles
 from vit_jax.data.sources import files, folders, leftovers, tables
 from vit_jax.data.sources.annotations import Annotations
 from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
+from vit_jax.data.sources.packed import inventory
 from vit_jax.data.splits import Source
 
 
@@ -78,6 +79,7 @@ class Folder(BuiltIn):
             rows, images = rows.noting(doubts=doubts * (not from_tables)), finder.files
         if not from_tables:
             rows = folders.labelled_only(spec, rows, [file.path for file in found], request.need_labels)
+        rows = rows.noting(doubts=inventory.beside_images(request))
         used = set(rows.image.tolist())
         unused = [file.path for number, file in enumerate(found) if number not in used]
         if from_tables and unused:

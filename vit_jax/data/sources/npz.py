@@ -19,6 +19,7 @@ from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
 _KINDS = {"x": "x|images?|imgs?|data|inputs?", "y": "y|labels?|targets?"}
+_GROUPS = re.compile(r"(?:train_)?((?:group|patient|subject|lesion)(?:s|_?ids?)?)(?:_train)?")
 _CLASS_NAMES = ("class_names", "label_names", "target_names", "classes")
 
 
@@ -33,6 +34,7 @@ class Arrays(NamedTuple):
     rows: Rows  # `image` counts within each part.
     class_names: tuple[str, ...]
     multi_label: bool
+    repeated_ids: tuple[str, ...]
     scale: depth.Scale
 
 
@@ -85,6 +87,7 @@ def read(spec: Section, need_labels: bool) -> Arrays:
         rows.noting([f"Arrays: {', '.join(used)}{f'; not used: {unused}' * bool(unused)}."]),
         class_names,
         multi_label,
+        tuple(dict.fromkeys(found[1] for key in arrays if (found := _GROUPS.fullmatch(key)))),
         _scale(spec, {x_keys[split]: pixels[split] for split in parts}),
     )
 
@@ -212,7 +215,8 @@ def _with_labels(
         split, place = rows.split[row], rows.image[row]
         return f"{path}: the {split} split needs a label for each image, but one is {arrays[split][place]}."
 
-    rows = table.labelled(spec, dataclasses.replace(rows, labels=Column.chain(columns)), True, problem)
+    every = dataclasses.replace(rows, labels=Column.chain(columns))
+    rows = table.labelled(spec, every, True, problem, has_cells=False)
     first, *others = (arrays[split] for split in rows.split.values)
     if any((x.shape[1:], x.dtype.kind == "U") != (first.shape[1:], first.dtype.kind == "U") for x in others):
         raise UserError(f"{path}: the splits' labels are not all in the same form.")

@@ -157,8 +157,13 @@ def words_for_none(spec: Section, trained: Collection[str]) -> frozenset[str]:
     return NO_LABEL - {"-1"} if {*trained} - {""} == {"-1", "1"} else NO_LABEL
 
 
-def labelled(spec: Section, rows: Rows, need_labels: bool, problem: Callable[[int], str]) -> Rows:
-    """The rows to use. `problem` says of one row, by its number, that it has no label."""
+def labelled(
+    spec: Section, rows: Rows, need_labels: bool, problem: Callable[[int], str], *, has_cells: bool = True
+) -> Rows:
+    """The rows to use. `problem` says of one row, by its number, that it has no label.
+
+    `has_cells` is for a reader that takes an empty cell for an empty list under `data.multi_label`.
+    """
     lacks, has_class = rows.labels.where(lambda label: label is None), rows.labels.where(bool)
     splits = rows.split.groups()
     for members in splits.values():  # One image may rightly have no class, but not a whole split.
@@ -181,7 +186,8 @@ def labelled(spec: Section, rows: Rows, need_labels: bool, problem: Callable[[in
                 f"Label them, or leave them out{' with data.unlabelled=skip' * has_key}.",
                 "If a word such as nan or -1 is a class, or means no, set data.unlabelled=keep."
                 * (has_key and spec.unlabelled != "keep"),
-                "If an image may rightly have no labels, set data.multi_label=True." * (not spec.multi_label),
+                "If an image may rightly have no labels, set data.multi_label=True."
+                * (has_cells and not spec.multi_label),
             ]
             raise UserError(
                 f"{problem(int(lacking[0]))} That is so for {len(lacking):,} of the {len(members):,} {split}"

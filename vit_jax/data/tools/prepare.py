@@ -8,7 +8,7 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from tqdm import tqdm
 from vit_jax import environment, faults, lock, migrations, outputs, storage
 from vit_jax.data import listing, order, parallel, sources
 from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.data.sources import audit
+from vit_jax.data.sources import audit, doubts
 from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.sources.packed import inventory, spool
@@ -26,7 +26,7 @@ from vit_jax.data.sources.spec import is_path
 from vit_jax.data.sources.tfds import checksums, shard_writer
 from vit_jax.data.sources.tfds.shard_writer import Item
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import Example, Source, Split
+from vit_jax.data.splits import Example, NoLabels, Source, Split
 from vit_jax.errors import RunFailed, UserError, check_range
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ VERSION = "1.0.0"
 PLAN = "prepared_from.json"
 _RECEIPT = ".finished.json"
 _SHARD_BYTES = 512 * 2**20
+_IMAGENET = {"train": 1_281_167, "validation": 50_000}
 _MOST_SHARDS = 99_999  # Their names have five digits.
 
 
@@ -56,37 +57,22 @@ class _Receipt:
     result: Prepared
 
 
-def prepare(
-    source: Source,
-    out: storage.PathLike,
-    *,
-    name: str | None = None,
-    shards: int | None = None,
-    max_side: int | None = None,
-    scratch: storage.PathLike | None = None,
-) -> Prepared:
+def prepare(source: Source, out: storage.PathLike, *, name: str | None = None, **options: Any) -> Prepared:
     """Writes OUT/NAME/1.0.0. Running it again keeps the shards that are finished."""
-    target = _Target(out, name or listing.default_name(source.name), shards, max_side, scratch)
+    target = _Target(out, name or listing.default_name(source.name), **options)
     with target.writing():
         return target.write(source)
 
 
 def prepare_spec(
-    spec: SourceSpec,
-    out: storage.PathLike,
-    *,
-    name: str | None = None,
-    shards: int | None = None,
-    max_side: int | None = None,
-    scratch: storage.PathLike | None = None,
-    image_key: str | None = None,
+    spec: SourceSpec, out: storage.PathLike, *, name: str | None = None, **options: Any
 ) -> Prepared:
     """`prepare` for a source that is not yet open, which may also be archives or Parquet files."""
-    target = _Target(out, name or listing.default_name(spec.source), shards, max_side, scratch)
-    source, image_key = None, image_key or spec.image_key
+    target = _Target(out, name or listing.default_name(spec.source), **options)
+    source = None
     if not (packs := _packs_around(spec, target.folder)):
         try:
-            source = sources.open_with_any_labels(spec, learns=False)
+            source = target.open(spec, _open)
         except inventory.NeedsPreparing as packed:
             packs = list(packed.packs)
     if source:
@@ -94,15 +80,38 @@ def prepare_spec(
             return target.write(source)
     # Opening packs reads all of them, so what can be told from the listing is told first.
     files = _digest([(pack.name, pack.size) for pack in packs])
-    request = _digest(packs, spec, image_key, shards, max_side, _excluded(spec))
-    target.refuse_others({"files": files, "max_side": max_side})
+    request = _digest(packs, spec, target.shards, target.max_side, _excluded(spec))
+    target.refuse_others({"files": files, "max_side": target.max_side})
     if (done := target.finished(request)) and not target.scratch.exists():
         return done
     with target.writing():
         if done:
             return done
-        source = sources.with_roles(open_packs(spec, packs, target.scratch, image_key), spec, learns=False)
-        return target.write(source, {"files": files}, request)
+
+        def opened(spec: SourceSpec, checked: bool) -> Source:
+            return sources.with_roles(
+                open_packs(spec, packs, target.scratch), spec, learns=False, checked=checked
+            )
+
+        return target.write(target.open(spec, opened), {"files": files}, request)
+
+
+def _open(spec: SourceSpec, checked: bool) -> Source:
+    try:
+        return sources.open_source(spec, learns=False, checked=checked)
+    except NoLabels:
+        return sources.open_source(spec, learns=False, checked=checked, need_labels=False)
+
+
+def _check_imagenet(spec: SourceSpec, source: Source) -> None:
+    """Recipes take the name at its word, and last shards can be missing with nothing else to show it."""
+    for role, whole in _IMAGENET.items():
+        parts = [split for each, split in (*source.splits.items(), *source.left_out) if each == role]
+        if parts and (count := sum(split.count for split in parts)) != whole:
+            found = f"{source.name} gives {count:,} {role} images, but ImageNet has {whole:,}."
+            if source.num_classes == 1000:  # Nothing else could pass for it.
+                doubts.settle(spec, [f"{found} {doubts.ACCEPT} If not, finish the download."])
+            logger.info(found)
 
 
 def _packs_around(spec: SourceSpec, folder: storage.Path) -> list[inventory.Pack]:
@@ -114,7 +123,7 @@ def _packs_around(spec: SourceSpec, folder: storage.Path) -> list[inventory.Pack
         return []
     found, others = listing.list_files(root)
     outside = [file for file in others if not listing.join(root, file.path).startswith(f"{folder}/")]
-    return inventory.in_folder(root, len(found), outside)
+    return inventory.in_folder(root, len(found), outside, spec.ignore)
 
 
 def _excluded(spec: SourceSpec) -> listing.File | None:
@@ -132,15 +141,15 @@ class _Target:
         self,
         out: storage.PathLike,
         name: str,
-        shards: int | None,
-        max_side: int | None,
-        scratch: storage.PathLike | None,
+        shards: int | None = None,
+        max_side: int | None = None,
+        scratch: storage.PathLike | None = None,
     ):
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise UserError(f"{name!r} cannot name a TFDS data set. Use lower-case letters, digits and _.")
         check_range("--shards", 1 if shards is None else shards, 1, _MOST_SHARDS)
         check_range("--max_side", 1 if max_side is None else max_side, 1)
-        self._name, self._shards, self._max_side = name, shards, max_side
+        self._name, self.shards, self.max_side = name, shards, max_side
         self.folder = storage.as_path(out) / name / VERSION
         if not (self.folder / PLAN).exists():  # A finished data set may be on a disk that is read-only.
             self.refuse_others({})
@@ -190,6 +199,20 @@ class _Target:
             )
         return begun
 
+    def open(self, spec: SourceSpec, open_: Callable[[SourceSpec, bool], Source]) -> Source:
+        """An earlier release may have begun this data set, and read the source otherwise."""
+        if (begun := self.refuse_others({})) and begun["read_otherwise"] and not spec.ignore:
+            for changes in migrations.readings({key: getattr(spec, key) for key in spec.used_keys()}):
+                with contextlib.suppress(UserError):
+                    if (source := open_(spec.replace(**changes), False)).fingerprint == begun.get(
+                        "fingerprint"
+                    ):
+                        return source
+        source = open_(spec, True)
+        if self._name == "imagenet2012":
+            _check_imagenet(spec, source)
+        return source
+
     def finished(self, request: str) -> Prepared | None:
         """The result of an earlier run with the same files and settings, if all that it wrote is there."""
         if not (self.folder / _RECEIPT).exists():
@@ -213,17 +236,17 @@ class _Target:
                 f"TFDS stores images of 1 or 3 channels, but {source.name} has {source.channels}."
             )
         source.scale.settle()  # Scaling to 8 bits cannot be undone.
-        plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self._max_side}
+        plan = {**(plan or {}), "fingerprint": source.fingerprint, "max_side": self.max_side}
         plan["content"] = source.content
         if source.pixel_range not in (None, (), (0, 1), (0, 255), (0, 65535)):
             plan["pixel_range"] = list(source.pixel_range or ())
         if any(map(_is_ordered_stream, source.splits.values())):
             plan["streams"] = "shuffled"  # So that no shard that was left in order is taken up.
         logger.info("\n".join(audit.understood(source)))
-        writers = {role: _SplitWriter(source, split, self._max_side) for role, split in source.splits.items()}
+        writers = {role: _SplitWriter(source, split, self.max_side) for role, split in source.splits.items()}
         begun = self.refuse_others(plan).get("shards", {})
         plan["shards"] = {
-            role: min(self._shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
+            role: min(self.shards or begun.get(role) or writer.count_shards(), source.splits[role].count)
             for role, writer in writers.items()
         }
         if not (stored := self.refuse_others(plan)):
@@ -237,7 +260,7 @@ class _Target:
         if stored["content"]:  # Otherwise nothing shows that the shards hold these very images.
             known = {role: x for role, writer in writers.items() if (x := writer.checksums()) is not None}
             checksums.save(self.folder, known)
-        _write_metadata(source, self._name, self.folder, lengths, self._max_side)
+        _write_metadata(source, self._name, self.folder, lengths, self.max_side)
         counts = {role: split.count for role, split in source.splits.items()}
         about = (source.num_classes, len(source.skipped), source.held_out)
         done = Prepared(self._name, str(self.folder), counts, plan["shards"], *about)

@@ -151,8 +151,7 @@ def _checksums(items: Items) -> np.ndarray:
     found = Column.of(parallel.map_ahead(of, items.read_all(as_stored), chunk=SAMPLE))
     if paths := [each for each in found.values if isinstance(each, str)]:
         root = os.path.dirname(paths[0])  # It only names what is remembered.
-        describe = functools.partial(listing.describe, root)
-        files = list(parallel.map_ahead(describe, paths, remote=storage.is_remote(root), chunk=SAMPLE))
+        files = listing.describe_all(root, paths)
         findings = scan.survey(root, files, order.hash_names(paths), verify=True).findings
         known: dict[int | str, int] = dict(zip(paths, findings["checksum"].tolist(), strict=True))
         found = found.map(lambda each: known.get(each, each))

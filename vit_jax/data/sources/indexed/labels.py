@@ -81,7 +81,7 @@ def find(spec: Section, samples: Mapping[Items, Mapping[int, Any]], need_labels:
         form = 'Each item must be (image, label) or {"image": ..., "label": ...}.'
         return f"{every.split[row]}[{every.image[row]}] has no label. {form}"
 
-    rows = table.labelled(spec, every, True, problem)
+    rows = table.labelled(spec, every, True, problem, has_cells=False)
     is_lazy = any(len(each.ids) < x.count and x.split in rows.split.values for x, each in found.items())
     if not names and len(set(map(type, values))) > 1:
         raise UserError(f"Some labels of {spec.source} are names and others are numbers. Use one form.")

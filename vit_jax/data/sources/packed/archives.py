@@ -155,13 +155,12 @@ def files(pack: Pack, wanted: Callable[[Member], bool]) -> Iterator[tuple[Member
 
 def read_webdataset(pack: Pack, keys: index.Keys, spool: storage.Path) -> index.Index:
     sidecars = _Sidecars(pack, keys.label)
-    tables: list[str] = []
+    others: dict[str, int] = {}
 
     def wanted(member: Member) -> bool:
         if listing.is_image(name := member.name):
             return keys.image in (None, _key_and_kind(name)[1])
-        if name.lower().endswith((".csv", ".tsv", ".jsonl")) and len(tables) < 3:
-            tables.append(name)
+        others[name] = member.size
         return name.rpartition(".")[2] in ("cls", "json", keys.label) and sidecars.has_room(member)
 
     def images() -> Iterator[index.Found]:
@@ -174,8 +173,13 @@ def read_webdataset(pack: Pack, keys: index.Keys, spool: storage.Path) -> index.
     found = index.collect(images(), spool if needs_spool(pack) else None)
     if keys.image and not found.names:
         raise UserError(f"{pack.path} has no images named KEY.{keys.image}. Check --image_key.")
+    stems = {stem for name in found.names for stem in (name, name.rpartition(".")[0], _key_and_kind(name)[0])}
     sidecars.attach(found)
-    found.tables = tables
+    twins = {name for name in others if name.rpartition(".")[0] in stems}
+    # A file with less than a byte for each image says nothing of them.
+    found.unread = [name for name, size in others.items() if name not in twins and size > len(found.names)]
+    if found.labels is None:  # One of each kind stands for the rest.
+        found.unread += {posixpath.splitext(name)[1]: name for name in sorted(twins)}.values()
     return found
 
 

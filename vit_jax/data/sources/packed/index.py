@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_jax import storage
-from vit_jax.data import depth, parallel, scan
+from vit_jax.data import parallel, scan
 
 
 class Keys(NamedTuple):
@@ -37,12 +37,13 @@ class Index:
     spooled: bool  # Whether the offsets are in a copy of the images, and not in the pack.
     names: list[str] = dataclasses.field(default_factory=list)
     extents: Any = dataclasses.field(default_factory=list)  # The offset, size and CRC-32 of each image.
+    checksums: list[int] = dataclasses.field(default_factory=list)
     problems: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     labels: list[Any] | None = None  # As the pack has them: numbers, names or lists. None for no label.
     class_names: list[str] | None = None
     fields: list[str] = dataclasses.field(default_factory=list)  # What could have been the label.
     extremes: list[Any] = dataclasses.field(default_factory=list)  # Of each image with more than 8 bits.
-    tables: list[str] = dataclasses.field(default_factory=list)  # Files in the archive that may be labels.
+    unread: list[str] = dataclasses.field(default_factory=list)  # Files in the archive that may be labels.
 
     def save(self, path: storage.Path) -> None:
         storage.write_whole(path, json.dumps(vars(self)))
@@ -59,12 +60,14 @@ def collect(images: Iterable[Found], spool: storage.Path | None) -> Index:
     index, end = Index(spooled=spool is not None), 0
     with spool.open("wb") if spool else contextlib.nullcontext() as copy, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # We report what matters, by name.
-        for image, checksum, problem, extremes in _checked(iter(images)):
-            index.extremes += [extremes] if extremes else []
-            if problem:
-                index.problems.append((len(index.names), problem))
+        for image, crc, finding in _checked(iter(images)):
+            if isinstance(finding, str):
+                index.problems.append((len(index.names), finding.removeprefix("An image ")))
+            elif finding.extremes:
+                index.extremes.append(finding.extremes)
+            index.checksums.append(0 if isinstance(finding, str) else finding.checksum)
             index.names.append(image.name)
-            index.extents.append((end if copy else image.offset, len(image.content), checksum))
+            index.extents.append((end if copy else image.offset, len(image.content), crc))
             if copy:
                 copy.write(image.content)
                 end += len(image.content)
@@ -74,7 +77,7 @@ def collect(images: Iterable[Found], spool: storage.Path | None) -> Index:
     return index
 
 
-def _checked(images: Iterator[Found]) -> Iterator[tuple[Found, int, str | None, depth.Extremes | None]]:
+def _checked(images: Iterator[Found]) -> Iterator[tuple[Found, int, scan.Finding | str]]:
     """Threads work some hundreds of images ahead, which must not all be huge."""
 
     def stretch(image: Found | None) -> Iterator[Found]:
@@ -85,10 +88,6 @@ def _checked(images: Iterator[Found]) -> Iterator[tuple[Found, int, str | None, 
             image = next(images, None) if room > 0 else None
 
     for first in images:
-        yield from parallel.map_ahead(_check, stretch(first))
-
-
-def _check(image: Found) -> tuple[Found, int, str | None, depth.Extremes | None]:
-    if isinstance(found := scan.examine(image.content), str):
-        return image, zlib.crc32(image.content), found.removeprefix("An image "), None
-    return image, zlib.crc32(image.content), None, found.extremes
+        yield from parallel.map_ahead(
+            lambda x: (x, zlib.crc32(x.content), scan.examine(x.content)), stretch(first)
+        )

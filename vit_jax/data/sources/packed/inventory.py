@@ -6,13 +6,14 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vit_jax import storage
 from vit_jax.components import Section
 from vit_jax.data import listing
-from vit_jax.data.sources.base import BuiltIn, Layout, Request
+from vit_jax.data.sources import doubts
+from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
 from vit_jax.data.splits import ROLE_NAMES, Source
 from vit_jax.errors import UserError
 
@@ -58,26 +59,32 @@ class Pack(NamedTuple):
         match = _SHARD.fullmatch(self.stem)
         return bool(match and (match["total"] or match["number"].startswith("0")))
 
+    @property
+    def is_plainly_data(self) -> bool:
+        return self.is_shard or self.is_official
+
 
 def is_pack(path: str) -> bool:
     return bool(_SUFFIX.search(path)) and not any(map(listing.is_clutter, path.split("/")))
 
 
-def in_folder(root: str, image_count: int, others: Sequence[listing.File]) -> list[Pack]:
+def in_folder(root: str, image_count: int, others: Sequence[listing.File], ignore: str | None) -> list[Pack]:
     """The packs that a folder stands for: none if it has images of its own, or a TFDS data set."""
-    packs = [_pack(root, file) for file in others if is_pack(file.path)]
-    plainly_data = [pack for pack in packs if pack.is_shard or pack.is_official]
-    if image_count > _ILLUSTRATIONS and plainly_data:
-        logger.warning(
-            "Using the %s image files in %s, and not the files packed beside them, such as %s. To prepare "
-            "those, give them a folder of their own.",
-            f"{image_count:,}",
-            root,
-            plainly_data[0].name,
-        )
+    is_ignored = listing.ignoring(ignore)
+    packs = [_pack(root, file) for file in others if is_pack(file.path) and not is_ignored(file.path)]
     if image_count:
-        return packs if plainly_data and image_count <= _ILLUSTRATIONS else []
+        return packs if image_count <= _ILLUSTRATIONS and any(pack.is_plainly_data for pack in packs) else []
     return [] if any(file.path.endswith("/features.json") for file in others) else packs
+
+
+def beside_images(request: Request) -> Iterator[str]:
+    """A doubt, if a folder of image files has shards too."""
+    packs = in_folder(str(request.path), 0, request.listed[1], request.ignore)
+    if shards := [pack.name for pack in packs if pack.is_plainly_data]:
+        yield (
+            f"{request.name} has image files, so those packed in files such as {shards[0]} would not be "
+            f"used. {doubts.ACCEPT} If not, give them a folder of their own, and prepare that."
+        )
 
 
 def alone(path: storage.Path) -> Pack:
@@ -111,9 +118,9 @@ def _advice(spec: Section, packs: Sequence[Pack]) -> str:
     )
 
 
-def arrange(source: str, packs: Sequence[Pack]) -> list[Pack]:
+def arrange(spec: Section, packs: Sequence[Pack]) -> list[Pack]:
     """The packs to read, each with its split, once nothing is missing or ambiguous."""
-    archives = {_SUFFIX.sub("", pack.name) for pack in packs if not pack.is_parquet}
+    source, archives = spec.source, {_SUFFIX.sub("", pack.name) for pack in packs if not pack.is_parquet}
     # img2dataset puts a table of metadata beside each tar.
     packs = [pack for pack in packs if not (pack.is_parquet and _SUFFIX.sub("", pack.name) in archives)]
     if len(examples := {pack.is_parquet: pack.name for pack in packs}) > 1:
@@ -123,11 +130,11 @@ def arrange(source: str, packs: Sequence[Pack]) -> list[Pack]:
         )
     packs = [pack._replace(role=_role(pack)) for pack in packs]
     if any(pack.role for pack in packs) and (unnamed := [pack.name for pack in packs if not pack.role]):
-        logger.warning(
-            "Ignoring %s file(s) whose names do not say train, validation or test, such as %s.",
-            f"{len(unnamed):,}",
-            unnamed[0],
+        doubt = (
+            f"{len(unnamed):,} file(s) of {source}, such as {unnamed[0]}, would not be used, since their "
+            f"names do not say train, validation or test. {doubts.ACCEPT} If not, rename them."
         )
+        doubts.settle(spec, [doubt])
         packs = [pack for pack in packs if pack.role]
     for role in dict.fromkeys(pack.role for pack in packs):
         _check_series(source, [pack for pack in packs if pack.role == role])
@@ -166,7 +173,7 @@ def _check_series(source: str, packs: Sequence[Pack]) -> None:
         if not first.is_shard:
             continue
         if str(storage.as_path(source)) == first.path:
-            logger.warning("Reading only this shard. Name its folder to read them all.")
+            logger.info("Reading only this shard. Name its folder to read them all.")
             continue
         start = int(max(members) == int(total)) if total else min(min(members), 1)  # Some count from 1.
         wanted = range(start, start + int(total) if total else max(members))
@@ -193,7 +200,7 @@ def listed_lengths(source: str, packs: Sequence[Pack]) -> dict[str, int]:
                 for split in storage.read_json(info)["splits"].values()
             ]
         except (KeyError, TypeError, AttributeError, ValueError):
-            logger.warning("Ignoring %s, which does not list shards as timm does.", info)
+            logger.info("Ignoring %s, which does not list shards as timm does.", info)
             continue
         for split in splits:
             missing = [name for name in split if listing.join(folder, name) not in here]
@@ -214,7 +221,7 @@ def damaged(path: str, problem: object) -> UserError:
 def at(request: Request) -> list[Pack]:
     """The packs that a path stands for."""
     if request.is_folder:
-        return in_folder(str(request.path), len(request.listed[0]), request.listed[1])
+        return in_folder(str(request.path), len(request.listed[0]), request.listed[1], request.ignore)
     return [alone(request.path)] if request.is_file and is_pack(request.path.name) else []
 
 
@@ -223,6 +230,8 @@ class Packed(BuiltIn):
     class Config:
         image_key: str | None = None  # The Parquet column or WebDataset extension with the image.
         label_key: str | None = None  # The Parquet column or WebDataset extension with the label.
+        ignore: str | None = None  # Files and folders to do without, as in `masks,*.xml`.
+        unlabelled: Unlabelled = "refuse"  # What to do with examples labelled `nan`, `-1` or the like.
         layout: Layout = "auto"
         skip_unreadable: bool = False  # Pass over damaged images.
         data_dir: str | None = None  # The TFDS folder that the advice to run `data prepare` names.

@@ -1,9 +1,10 @@
 """Indexes packs on all cores, and presents them as a source with random access."""
 
-import collections
 import hashlib
 import json
 import logging
+import posixpath
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from tqdm import tqdm
 
 from vit_jax import limits, storage
 from vit_jax.components import Section
-from vit_jax.data import depth, images, order, parallel, roles
+from vit_jax.data import depth, images, listing, order, parallel, roles
+from vit_jax.data.sources import leftovers, table
 from vit_jax.data.sources.packed import archives, imagenet, inventory, labels, parquet
 from vit_jax.data.sources.packed.extents import Extent
 from vit_jax.data.sources.packed.index import Index, Keys
@@ -23,7 +25,9 @@ from vit_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 3  # Of the saved indexes: raise it when the rules change.
+_VERSION = 4  # Of the saved indexes: raise it when the rules change.
+# What Hugging Face, timm, img2dataset and OpenCLIP write about their shards.
+_ABOUT_SHARDS = re.compile(r"(_infos?|_stats|\bstate|\bsizes|\bdataset_dict)\.json$")
 
 
 class _Job(NamedTuple):
@@ -39,30 +43,34 @@ class _Job(NamedTuple):
 class PackedStore(Store):
     """The `rows` of the images of all the packs."""
 
-    def __init__(self, table: "_Table", rows: np.ndarray, labels: np.ndarray):
-        self.count = len(rows)
-        self.remote = any(map(storage.is_remote, table.holders))
-        self._table, self._rows, self._labels = table, rows, labels
+    def __init__(self, found: "_Images", rows: np.ndarray, labels: np.ndarray):
+        self.count, self.scale = len(rows), found.scale
+        self.remote = any(map(storage.is_remote, found.holders))
+        self._images, self._rows, self._labels = found, rows, labels
 
     def labels(self, ids: Ids) -> np.ndarray:
         return self._labels[as_array(ids)]
 
     def key(self, id_: int) -> str:
-        return self._table.names[self._rows[id_]]
+        return self._images.names[self._rows[id_]]
 
     def name(self, id_: int) -> str:
-        return self._table.describe(self._rows[id_])
+        return self._images.describe(self._rows[id_])
 
     def digest(self) -> bytes:
         keys = order.hash_names(map(self.key, range(self.count)))
-        sizes_and_checksums = self._table.extents[self._rows, 1:]
+        sizes_and_checksums = self._images.extents[self._rows, 1:]
         return hashlib.sha256(
             keys.tobytes() + sizes_and_checksums.tobytes() + self._labels.tobytes()
         ).digest()
 
+    def checksums(self, ids: Ids) -> np.ndarray | None:
+        # ImageNet has copies across its splits, and published figures rest on those splits as they are.
+        return None if self._images.is_imagenet.any() else self._images.checksums[self._rows[as_array(ids)]]
+
     def examples(self, ids: Ids) -> Iterator[Example]:
         for position, id_ in enumerate(ids):
-            yield Example(position, self._table.extent(self._rows[id_]), self._labels[id_])
+            yield Example(position, self._images.extent(self._rows[id_]), self._labels[id_])
 
     def picture(self, content: Extent) -> images.Picture:
         return images.open_image(content.read(), upright=content.upright, pixel_range=self.pixel_range)
@@ -71,7 +79,7 @@ class PackedStore(Store):
         raise TypeError("Training cannot read packed images. Prepare them first.")
 
 
-class _Table:
+class _Images:
     def __init__(self, jobs: Sequence[_Job], indexes: Sequence[Index]):
         self._paths = [job.pack.path for job in jobs]
         self.holders = [
@@ -81,6 +89,9 @@ class _Table:
         self._packs = np.repeat(np.arange(len(jobs)), [len(index.names) for index in indexes])
         self.names = [name for index in indexes for name in index.names]
         self.extents = np.concatenate([index.extents for index in indexes])
+        self.checksums = np.array([each for index in indexes for each in index.checksums], np.uint64)
+        self.scale = depth.Scale.of(each for index in indexes for each in index.extremes)
+        self.is_imagenet = np.fromiter(map(imagenet.is_its_image, self.names), bool)
         starts = np.searchsorted(self._packs, np.arange(len(jobs))).tolist()
         self.problems = {
             start + place: f"{self.describe(start + place)} {problem}"
@@ -94,19 +105,19 @@ class _Table:
     def extent(self, row: int) -> Extent:
         offset, size, checksum = self.extents[row].tolist()
         # TFDS and torchvision do not turn ImageNet's photos, and published figures rest on that.
-        upright = not imagenet.is_its_image(self.names[row])
+        upright = not self.is_imagenet[row]
         return Extent(self.holders[self._packs[row]], offset, size, checksum, upright)
 
 
-def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path, image_key: str | None) -> Source:
+def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path) -> Source:
     """Reads each pack that `scratch` has no index of. The source reads from `scratch` too."""
     if broken := [pack.path for pack in packs if pack.size < 0]:
         raise UserError(f"{broken[0]} cannot be read. Is it a broken link?")
     for pack in packs:
         limits.check_file(pack.path)
-    keys = Keys(image_key, spec.label_key)
+    keys = Keys(spec.image_key, spec.label_key)
     release = imagenet.Release(spec.source, packs) if any(pack.is_official for pack in packs) else None
-    packs = release.packs if release else _without_withheld(inventory.arrange(spec.source, packs), keys)
+    packs = release.packs if release else _without_withheld(inventory.arrange(spec, packs), keys)
     lengths = inventory.listed_lengths(spec.source, packs)
     jobs = [_Job(pack, keys, str(scratch)) for pack in packs]
     _index_all(jobs, scratch)
@@ -119,36 +130,51 @@ def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path, imag
             raise inventory.damaged(
                 pack.path, f"it has {len(index.names):,} of _info.json's {length:,} images"
             )
-        if not index.names and not pack.is_parquet:
-            logger.warning("%s holds no images.", pack.name)
         if release:
             release.label(pack, index)
-    table = _Table(jobs, indexes)
-    if not table.names:
+    found = _Images(jobs, indexes)
+    if not found.names:
         raise UserError(f"{spec.source} holds no images. If it holds other archives, unpack it first.")
-    labelling = labels.assign(spec, indexed)
-    splits, skipped = {}, []
-    scale = depth.Scale.of(each for index in indexes for each in index.extremes)
-    names = roles.split_names(spec, labelling.rows)
-    by_name: dict[str, list[int]] = collections.defaultdict(list)
-    for name, members in labelling.rows.items():
-        by_name[names[name]] += members
-    for name, members in by_name.items():
-        skipped += [table.problems[row] for row in members if row in table.problems]
-        rows = as_array([row for row in members if row not in table.problems])
-        splits[name] = Split.whole(PackedStore(table, rows, labelling.labels[rows]))
-        splits[name].store.scale = scale
-    if skipped:
-        _report(skipped, spec)
-    multi_label = labelling.labels.ndim == 2
-    source = Source(spec.source, splits, labelling.class_names, 3, multi_label, skipped=tuple(skipped))
-    unread = [
-        f"{index.tables[0]} in {pack.path} is not read. If it holds the labels, unpack the archive and give "
-        "its folder as the source."
-        for pack, index in indexed
-        if index.tables and index.labels is None
-    ]
-    return source.noting([*labelling.notes, *roles.renaming_note(names)], [*labelling.cautions, *unread[:1]])
+    rows = labels.read(spec, indexed, found.describe)
+    rows = rows.noting(doubts=() if release else _unread(spec, indexed, scratch))
+
+    def split_of(members: np.ndarray, numbers: np.ndarray) -> Split:
+        return Split.whole(PackedStore(found, rows.image[members], numbers))
+
+    problems = {row: found.problems[at] for row, at in enumerate(rows.image.tolist()) if at in found.problems}
+    has_lists = any(isinstance(label, list) for index in indexes for label in index.labels or ())
+    return table.to_source(
+        spec,
+        rows,
+        split_of,
+        problems=problems,
+        declared=labels.declared_names(indexed, rows),
+        multi_label=has_lists and bool(rows.class_names),
+    )
+
+
+def _unread(spec: Section, indexed: labels.Indexed, scratch: storage.Path) -> Iterator[str]:
+    """Doubts about the files in and beside the packs that may hold labels or splits."""
+    root, count = str(storage.as_path(spec.source)), sum(len(index.names) for _, index in indexed)
+    others = listing.list_files(root)[1] if storage.as_path(root).is_dir() else []
+    plans = [file.path for file in others if posixpath.basename(file.path) == "prepared_from.json"]
+    own = (f"{scratch}/", *(listing.join(root, posixpath.dirname(plan) + "/") for plan in plans))
+    places = {
+        file.path: root
+        for file in others
+        if file.size > count  # One that has less than a byte for each image says nothing of them.
+        and not (inventory.is_pack(file.path) or listing.join(root, file.path).startswith(own))
+    }
+    places |= {name: pack.path for pack, index in indexed for name in index.unread}
+    if unread := [
+        name for name in leftovers.candidates([*places], spec.ignore) if not _ABOUT_SHARDS.search(name)
+    ]:
+        kinds = sorted({f"*{posixpath.splitext(name)[1]}" for name in unread})
+        yield (
+            f"Files such as {unread[0]} in {places[unread[0]]} are not read, but may hold labels or splits. "
+            "If they do, unpack the images beside them, and give that folder as the source. If not, set "
+            f"{roles.setting('ignore', ','.join([*filter(None, [spec.ignore]), *kinds]))}."
+        )
 
 
 def _without_withheld(packs: list[Pack], keys: Keys) -> list[Pack]:
@@ -158,10 +184,10 @@ def _without_withheld(packs: list[Pack], keys: Keys) -> list[Pack]:
     first_other = next((pack for pack in packs if pack.role != "test"), None)
 
     def has_labels(pack: Pack) -> bool:
-        table = parquet.Table(pack, keys)
+        file = parquet.Table(pack, keys)
         # Labels cost a request for each row group, so they are read only where they decide.
         decides = pack.role == "test" or pack == first_other
-        return decides and not all(map(labels.is_missing, table.labels() or ()))
+        return decides and any(label not in (None, "", -1) for label in file.labels() or ())
 
     found = parallel.map_ahead(has_labels, packs, remote=storage.is_remote(packs[0].path), chunk=1)
     labelled = {pack.role for pack, has in zip(packs, found, strict=True) if has}
@@ -203,13 +229,3 @@ def _index(job: _Job) -> int:
         found = archives.read_webdataset(pack, job.keys, spool)
     found.save(job.file("json"))
     return pack.size
-
-
-def _report(problems: Sequence[str], spec: Section) -> None:
-    shown = "".join(f"\n  {problem}" for problem in problems[:10]) + "\n  ..." * (len(problems) > 10)
-    if not spec.skip_unreadable:
-        raise UserError(
-            f"{len(problems):,} image(s) in {spec.source} cannot be used:{shown}\n"
-            "Leave them out with --skip_unreadable. The files will not be checked again."
-        )
-    logger.warning("Skipping %s unreadable image(s):%s", f"{len(problems):,}", shown)

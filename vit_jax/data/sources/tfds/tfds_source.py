@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -195,6 +196,14 @@ class TfdsStore(Store):
         self.stores_pictures = not (schema.derived and schema.derived.image)
         self._decoded: ArrayStore | None = None
 
+    @property
+    def _buffer(self) -> int:
+        return self._shuffle_buffer or max(int(_SHUFFLE_BYTES / self._shards.record_bytes), 1)
+
+    @property
+    def mixes_poorly(self) -> bool:
+        return not self.random_access and self._buffer < self.count
+
     def _is_small(self) -> bool:
         return self.count * self._shards.record_bytes <= records.IN_MEMORY_BYTES
 
@@ -251,8 +260,7 @@ class TfdsStore(Store):
         return self._schema.parse(row["record"])
 
     def stream(self, ids: Ids, *, seed: int, skip: int) -> Any:
-        buffer = self._shuffle_buffer or max(int(_SHUFFLE_BYTES / self._shards.record_bytes), 1)
-        return records.shuffled(self._shards, ids, seed=seed, skip=skip, buffer=buffer)
+        return records.shuffled(self._shards, ids, seed=seed, skip=skip, buffer=self._buffer)
 
     def _parsed(self, ids: Ids, decode: bool = False) -> Iterator[dict[str, np.ndarray]]:
         """Batches of index, content and label."""
@@ -383,18 +391,26 @@ def open_tfds(spec: Section, folder: str | None, need_labels: bool) -> Source:
     for name, base in sliced.items():
         stores[name].whole = stores.get(base) or TfdsStore(info, base, schema, None)
     # Holdouts and epochs with random access shuffle for themselves. Slices and streams cannot.
-    trained = [name for name in stores if name == spec.train_split or name in ROLE_NAMES["train"]]
     at_risk = [
-        name for name in stores if name in sliced or (name in trained and not stores[name].random_access)
+        store
+        for name, store in stores.items()
+        if name in sliced or (name in (spec.train_split, *ROLE_NAMES["train"]) and store.mixes_poorly)
     ]
-    cautions = [
+    doubt = (
         f"The records of {spec.source} are stored in the order of their classes, so a slice such as "
-        "train[:90%] takes whole classes, and a large TFRecord split is poorly shuffled. "
-        "`vit-jax data prepare` writes them in a random order."
-    ] * any(stores[name].whole.is_grouped for name in at_risk)
-    splits = {name: Split.whole(store) for name, store in stores.items()}
-    source = Source(spec.source, splits, schema.class_names, schema.channels, schema.multi_label)
-    return source.noting([schema.describe(), *notes], cautions)
+        "train[:90%] takes whole classes, and a large TFRecord split is poorly shuffled. Write them in a "
+        f"random order with `vit-jax data prepare {shlex.quote(spec.source)} --layout=accept --out=DIR`, or "
+        "go on as they are with data.layout=accept."
+    )
+    return Source(
+        spec.source,
+        {name: Split.whole(store) for name, store in stores.items()},
+        schema.class_names,
+        schema.channels,
+        schema.multi_label,
+        notes=(schema.describe(), *notes),
+        doubts=(doubt,) * any(store.whole.is_grouped for store in at_risk),
+    )
 
 
 def _withholds_labels(store: TfdsStore) -> bool:
