@@ -1,83 +1,97 @@
-"""Time to the first training batch, and peak memory, as a folder of images grows.
+"""Time and memory to open a folder and a CSV file of images as they grow, beside plain scripts.
 
-    python benchmarks/folder_scale.py [--counts 10000 100000]
+    python benchmarks/folder_scale.py [--counts 200000 1000000] [--keep FOLDER]
 
-Each figure comes from a new process, forked once the libraries are imported, since that costs the same for
-any folder. The listing is `os.walk` with a `stat` of every file.
+Each figure comes from a new process, forked once the libraries are imported. The plain scripts make a sorted
+list of each file's path, size and class number: one from `os.walk`, the other from `csv.DictReader`.
 """
 
 import argparse
-import importlib
-import io
+import csv
 import multiprocessing
 import os
+import random
 import resource
 import sys
 import tempfile
 import time
 
-import numpy as np
-from PIL import Image
-
 from vit_jax import data
+from vit_jax.data import images
 
 CASES = {
-    "listing": "listing alone",
-    "first": "first run (scans)",
-    "again": "next run (cached)",
-    "resume": "resume at step 1,000,000",
+    "first": "folder, first opening",
+    "walk": "folder, plain script",
+    "folder": "folder, later openings",
+    "reader": "CSV, plain script",
+    "table": "CSV, later openings",
 }
 
 
 def make_folder(folder, count):
-    contents = []
-    for seed in range(16):
-        buffer = io.BytesIO()
-        Image.fromarray(np.random.RandomState(seed).randint(0, 256, (32, 32, 3), np.uint8)).save(
-            buffer, "JPEG"
-        )
-        contents.append(buffer.getvalue())
-    for number in range(count):
-        os.makedirs(parent := os.path.join(folder, f"class_{number % 100}"), exist_ok=True)
-        with open(os.path.join(parent, f"photo_{number:08d}.jpg"), "wb") as file:
-            file.write(contents[number % 16])
+    """Distinct images of 4 x 4 pixels in 100 classes, and a table of them in a random order."""
+    draw, paths = random.Random(0), [f"class_{n % 100}/photo_{n:08d}.ppm" for n in range(count)]
+    for path in paths:
+        os.makedirs(os.path.dirname(full := os.path.join(folder, "set", path)), exist_ok=True)
+        with open(full, "wb") as file:
+            file.write(b"P6 4 4 255\n" + draw.randbytes(48))
+    draw.shuffle(paths)
+    with open(os.path.join(folder, "labels.csv"), "w") as file:
+        file.write("path,label,width\n")
+        file.writelines(f"set/{path},{path.partition('/')[0]},4\n" for path in paths)
 
 
 def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def plainly(labelled):
+    numbers = {name: number for number, name in enumerate(sorted({name for _, name in labelled}))}
+    return sorted((path, os.stat(path).st_size, numbers[name]) for path, name in labelled)
+
+
 def one_case(case, folder):
+    """Seconds, CPU seconds, added megabytes, and the images that were opened."""
+    os.environ["VIT_JAX_CACHE"] = os.path.join(folder, "cache")
+    opened, open_image = [], images.opened
+    images.opened = lambda source: opened.append(None) or open_image(source)
     start, cpu, before = time.perf_counter(), time.process_time(), peak_megabytes()
-    if case == "listing":
-        paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
-        sorted((path, os.stat(path).st_size) for path in paths)
+    if case == "walk":
+        walk = os.walk(os.path.join(folder, "set"))
+        plainly([(os.path.join(parent, name), parent) for parent, _, names in walk for name in names])
+    elif case == "reader":
+        with open(os.path.join(folder, "labels.csv"), newline="") as file:
+            plainly([(os.path.join(folder, row["path"]), row["label"]) for row in csv.DictReader(file)])
     else:
-        os.environ["VIT_JAX_CACHE"] = os.path.join(folder, ".cache")
-        source = data.open_source(data.SourceSpec(source=folder), verify=case != "resume")
-        assert source.fingerprint  # Training computes it too.
-        views, size = [data.Augmentation(crop="inception")], data.Preprocessing(size=(32, 32))
-        step = 1_000_000 if case == "resume" else 0
-        next(data.train_batches(source.splits["train"], views, size, batch_size=128, seed=0, start_step=step))
-    return time.perf_counter() - start, time.process_time() - cpu, peak_megabytes() - before
+        name = "labels.csv" if "table" in case else "set"
+        source = data.open_source(data.SourceSpec(source=os.path.join(folder, name)))
+        assert source.fingerprint and source.content  # Training computes them too.
+    return time.perf_counter() - start, time.process_time() - cpu, peak_megabytes() - before, len(opened)
+
+
+def in_process(function, *arguments):
+    with multiprocessing.get_context("fork").Pool(1) as process:
+        return process.apply(function, arguments)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--counts", type=int, nargs="+", default=[200_000, 1_000_000])
+    parser.add_argument(
+        "--keep", metavar="FOLDER", help="keep the files and their scans here for another run"
+    )
     args = parser.parse_args(argv)
 
-    importlib.import_module("tensorflow")  # Imported but not started, so it has no threads to lose in a fork.
-    print(f"Imports: {time.process_time():.1f} s of CPU, {peak_megabytes():.0f} MB")
-    print(f"{'files':>9}  {'':<26}{'seconds':>8}{'of CPU':>8}{'peak MB added':>15}")
+    print(f"{'files':>10}  {'':<24}{'seconds':>8}{'of CPU':>8}{'MB added':>10}{'images read':>13}")
     results = {}
-    for count in args.counts:
-        with tempfile.TemporaryDirectory() as folder:
-            make_folder(folder, count)
+    with tempfile.TemporaryDirectory() as temporary:
+        for count in args.counts:
+            if not os.path.exists(folder := os.path.join(args.keep or temporary, str(count))):
+                in_process(make_folder, folder, count)
+            in_process(one_case, "first table", folder)
             for case, title in CASES.items():
-                with multiprocessing.get_context("fork").Pool(1) as process:
-                    seconds, cpu, added = results[count, case] = process.apply(one_case, (case, folder))
-                print(f"{count:>9,}  {title:<26}{seconds:>8.2f}{cpu:>8.2f}{added:>15.0f}")
+                seconds, cpu, added, read = results[count, case] = in_process(one_case, case, folder)
+                print(f"{count:>10,}  {title:<24}{seconds:>8.2f}{cpu:>8.2f}{added:>10.0f}{read:>13,}")
     return results
 
 

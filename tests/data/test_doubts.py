@@ -100,6 +100,13 @@ DOUBTFUL = {
         "labels.csv is not used",
         [("ill well", 12), ALL],
     ),
+    "folders that the table calls batches": (
+        PETS
+        | {"t.csv": table("path,batch,defect", lambda i: f"{ANIMALS[i % 3]},{i % 2}", "{animal}/{i}.jpg")},
+        "",
+        "other labels, in 'defect'",
+        [("0 1", 12), ALL],
+    ),
     "a table of ids": (BIRDS, "", "train_test_split.txt", [ALL]),
     "a format that is not read": (PETS | {"setid.mat": "MATLAB"}, "", "setid.mat", [ALL]),
     "JSON of no known shape": (
@@ -221,6 +228,11 @@ HARMLESS = {
     "a picture and notes": {"preview.jpg": None, "cat/notes.txt": "Seen in May.", "LICENSE": "MIT"},
     "boxes that name their class": {path[:-3] + "xml": f"<a><name>{path[:3]}</name></a>" for path in PETS},
     "a table of sizes": {"sizes.csv": table("path,width,height", lambda i: "8,8", "{animal}/{i}.jpg")},
+    "more about the images": {
+        "t.csv": table(
+            "path,class_id,age,owner_id", lambda i: f"{i % 3},{i % 2},{i // 2}", "{animal}/{i}.jpg"
+        )
+    },
     "a list of all the images": {"files.txt": listed(range(12))},
     "a table of images that are not here": {"test.csv": table("path,label", lambda i: i % 2, "t{i}.jpg")},
 }

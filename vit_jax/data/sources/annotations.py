@@ -10,7 +10,7 @@ import numpy as np
 from vit_jax.components import Section
 from vit_jax.data import listing, roles
 from vit_jax.data.sources import folders, leftovers, table, tables
-from vit_jax.data.sources.table import Column, Rows
+from vit_jax.data.sources.table import Column, Label, Rows
 from vit_jax.data.sources.tables import Finder, Listed, columns, joins
 from vit_jax.errors import UserError
 
@@ -173,20 +173,9 @@ class Annotations:
         rows = dataclasses.replace(
             rows, labels=rows.labels.put(here[is_new], theirs.take(is_new)), fields={**fields, **rows.fields}
         ).noting(listed.rows.notes * bool(listed.columns.labels or listed.rows.fields), listed.rows.doubts)
-        known = ours.where(bool)
-        repeats = [columns.same(ours.take(known), x.take(there[known])) for x in listed.rows.fields.values()]
-        if listed.labelled:
-            pairs = Column.beside([ours, theirs]).values
-            is_settled = all(not (a and b) or {*a} == {*b} for a, b in pairs) or columns.same(ours, theirs)
-            rivals = listed.columns.labels
-        else:
-            keys = [listed.sheet.find(key) for key in (self._spec.group_key, self._spec.split_key) if key]
-            is_asked_for = self._is_asked_for(listed.path) or any(key is not None for key in keys)
-            is_settled = is_asked_for or not by_class_folders or any(repeats) or not known.any()
-            rivals = columns.may_be_labels(listed.sheet, listed.columns.unused)
-        if is_settled or not rivals:
+        if not (rivals := self._other_labels(listed, ours, there, by_class_folders)):
             return rows
-        title = listed.sheet.title((columns.titled(listed.sheet, rivals) or rivals)[0])
+        title = listed.sheet.title(rivals[0])
         use = roles.setting("label_key", title) if by_class_folders else f"{listed.sheet.name} as the source"
         return rows.noting(
             doubts=[
@@ -195,6 +184,29 @@ class Annotations:
                 f"{roles.setting('ignore', listed.path)}."
             ]
         )
+
+    def _other_labels(
+        self, listed: Listed, ours: Column[Label], there: np.ndarray, by_class_folders: bool
+    ) -> list[int]:
+        """The columns that may say otherwise than `ours`, the labels that the table's rows `there` have."""
+        sheet, chosen, known = listed.sheet, listed.columns, ours.where(bool)
+        ours, theirs = ours.take(known), listed.rows.labels.take(there[known])
+        pairs = Column.beside([ours, theirs]).values
+        if any(b and {*a} != {*b} for a, b in pairs) and not columns.same(ours, theirs):
+            return chosen.labels
+        if not (by_class_folders and len(ours)):
+            return []
+        rivals = [c for c in columns.may_be_labels(sheet, chosen.unused) if not columns.is_id(sheet.title(c))]
+        repeats = [c for c in chosen.unused if columns.same(ours, sheet.columns[c].take(there[known]))]
+        rivals = [column for column in rivals if column not in repeats]
+        keys = [sheet.find(key) for key in (self._spec.group_key, self._spec.split_key) if key]
+        has_a_use = self._is_asked_for(listed.path) or any(key is not None for key in keys)
+        # A column that repeats the folders vouches for them, unless it calls them patients or batches.
+        vouches = any(columns.says_class(sheet.title(c)) for c in (*chosen.labels, *repeats)) or any(
+            not (columns.is_id(title) or folders.is_occasion(title))
+            for title in map(sheet.title, chosen.labels)
+        )
+        return columns.titled(sheet, rivals) or ([] if has_a_use or vouches else rivals)
 
     def _split_lists(
         self, rows: Rows, tables: Sequence[Listed]

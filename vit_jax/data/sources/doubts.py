@@ -11,13 +11,13 @@ import numpy as np
 from vit_jax.components import Section
 from vit_jax.data import listing, roles
 from vit_jax.data.sources.table import Column, Rows
+from vit_jax.data.sources.tables import columns
 from vit_jax.errors import UserError
 
 ACCEPT = "If that is right, set data.layout=accept."
 _MASK = re.compile(r"[-_ .]?(mask|segmentation|trimap|ground[-_ ]?truth|(?<=[-_])(seg|gt)\b|\bgt\b)\w*", re.I)
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d+)?")
 _QUANTITIES = {"age", "count", "score", "weight", "length", "price", "angle", "percent", "value", "days"}
-_SUBJECTS = {"id", "uid", "uuid", "patient", "subject", "participant", "lesion", "study", "slide", "video"}
 
 
 def settle(spec: Section, doubts: Sequence[str]) -> None:
@@ -47,11 +47,11 @@ def _are_measurements(names: Sequence[str], rows: Rows) -> bool:
         return False
     if not all(name.lstrip("+-").isdigit() for name in names):
         return True
+    if not (title := rows.label_title) or columns.says_class(title) or columns.is_id(title):
+        return False
     numbers = sorted(map(int, names))
     is_counted = numbers[0] in (0, 1) and numbers[-1] - numbers[0] + 1 == len(numbers)
-    return rows.label_title is not None and (
-        bool(_QUANTITIES & {*roles.words(rows.label_title)}) or not is_counted
-    )
+    return not is_counted or bool(_QUANTITIES & {*roles.words(title)})
 
 
 def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Iterator[str]:
@@ -85,10 +85,8 @@ def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Ite
 def repeated_ids(rows: Rows) -> Iterator[str]:
     """The fields that look like ids, and that several images share. An id of the class is not one of them."""
     for title, column in rows.fields.items():
-        if _SUBJECTS & {*roles.words(title)} or title.endswith("ID"):
+        if columns.is_id(title):
             known = np.flatnonzero(column.where(bool))
             ids, labels = column.take(known), rows.labels.take(known)
-            follows_labels = len(Column.beside([ids, labels]).values) == len(labels.values)
-            is_id = {*roles.words(title)} <= _SUBJECTS or not _SUBJECTS & {*roles.words(title)[:-1]}
-            if len(ids.values) < len(known) and is_id and not follows_labels:
+            if len(ids.values) < len(known) and len(Column.beside([ids, labels]).values) > len(labels.values):
                 yield title

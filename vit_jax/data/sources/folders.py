@@ -15,11 +15,11 @@ from vit_jax.errors import UserError
 
 _ILLUSTRATIONS = 5  # Pictures that may lie beside the folder that holds a data set.
 _NEVER_A_CLASS = re.compile(r"images|imgs|masks|annotations|labels|thumbnails|unlabell?ed", re.IGNORECASE)
-_OCCASION = re.compile(
-    r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?|"
-    r"(patient|study|series|case|scan|video|clip|seq|sequence|session|site|camera|cam|day|run)[-_ ]?\d+",
-    re.IGNORECASE,
-)
+_DATE = re.compile(r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?")
+_OCCASIONS = {
+    *("patient", "study", "series", "case", "scan", "video", "clip", "seq", "sequence", "session", "site"),
+    *("camera", "cam", "day", "run", "batch", "year", "date", "hospital", "source", "folder", "directory"),
+}
 
 
 class _Folder(NamedTuple):
@@ -83,6 +83,11 @@ def read(spec: Section, paths: Sequence[str], *, need_labels: bool) -> Rows:
         notes=tuple(notes),
         doubts=tuple(doubts),
     )
+
+
+def is_occasion(name: str) -> bool:
+    """Whether a name says when or where images were taken, and not what they show."""
+    return bool(_DATE.fullmatch(name)) or " ".join(roles.words(name)) in _OCCASIONS
 
 
 def class_names(rows: Rows) -> set[str]:
@@ -213,7 +218,7 @@ def _doubts(spec: Section, tree: Tree, depth: int, is_top: bool) -> Iterator[str
     elif splits or 0 < len(odd) < len(inner):
         cure = roles.setting("ignore", ",".join(splits or odd))
         sign = f"{roles.some(splits or odd)} may be no class. To do without it, set {cure}"
-    elif len(inner) > 1 and all(roles.is_container(name) or _OCCASION.fullmatch(name) for name in inner):
+    elif len(inner) > 1 and all(roles.is_container(name) or is_occasion(name) for name in inner):
         sign = "those look like kinds of files, years, patients or batches. Give a table of the labels"
     else:
         return

@@ -109,7 +109,7 @@ class Rows:
     fields: Mapping[str, Column[str]] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()  # How they were read.
     doubts: tuple[str, ...] = ()  # Why that may be the wrong reading, and how to settle it.
-    label_title: str | None = None  # Of the labels' column, if it has one that does not call them labels.
+    label_title: str | None = None  # Of the labels' column, if they come from one.
 
     @staticmethod
     def of_split(split: str, image: np.ndarray, labels: Column[Label] | None = None) -> "Rows":

@@ -95,7 +95,7 @@ def interpret(
     said += ["read as Windows-1252"] * sheet.is_guessed
     fields = {sheet.title(column): sheet.columns[column] for column in chosen.unused}
     rows = Rows(image, splits, found, fields, (f"Columns of {path}: {'; '.join(said)}.", *sheet.notes))
-    if len(chosen.labels) == 1 and not columns.names_classes(sheet, chosen.labels[0]):
+    if len(chosen.labels) == 1 and sheet.header:
         rows = dataclasses.replace(rows, label_title=sheet.title(chosen.labels[0]))
     if sheet.is_guessed and (odd := [name for name in map(str, rows.class_names) if _GARBLED.search(name)]):
         doubts.append(

@@ -16,7 +16,10 @@ from vit_jax.errors import UserError, unknown
 _NUMBER_TITLE = re.compile(r"(label|class|category)[ _-]?(id|idx|index|number)")
 _SPLIT_TITLES = ("split", "set", "subset", "partition")
 _SPLIT_WORDS = {"split", "splits", "usage", "partition", "subset", "fold", "kfold"}
-_CLASS_WORDS = {"label", "labels", "class", "classes", "category", "id", "idx", "index", "code"}
+_IDS = {
+    *("id", "uid", "uuid", "patient", "subject", "participant", "lesion", "study", "slide", "video"),
+    *("patientid", "subjectid", "lesionid", "studyid", "caseid", "pid"),
+}
 _MEASUREMENTS = {"width", "height", "size", "xmin", "xmax", "ymin", "ymax"}
 _NESTED = re.compile(r"""[\[(]?\s*\{\s*("[^"]*"|'[^']*'|\d+)\s*:|\[\s*[\[{]""")
 
@@ -92,9 +95,14 @@ def titled(sheet: Sheet, columns: Collection[int]) -> list[int]:
     return []
 
 
-def names_classes(sheet: Sheet, column: int) -> bool:
-    """Whether a column's title says that its numbers stand for classes, or it has no title to go by."""
-    return not sheet.header or bool({*roles.words(sheet.title(column))} & _CLASS_WORDS)
+def says_class(title: str) -> bool:
+    return bool({*roles.words(title)} & {"label", "labels", "class", "classes", "category", "classid"})
+
+
+def is_id(title: str) -> bool:
+    """As lesion_id and patient are. patient_age is not."""
+    words = roles.words(title) or [""]
+    return words[-1] in _IDS or (words[0] in _IDS and words[-1] in ("no", "number", "name", "code", "num"))
 
 
 def same(first: Column[Any], second: Column[Any]) -> bool:

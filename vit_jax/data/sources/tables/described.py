@@ -36,14 +36,14 @@ def _table(name: str, entries: Iterable[Entry]) -> Parsing:
     return formats.records(name, rows, list(dict.fromkeys(title for *_, labels in found for title in labels)))
 
 
-def from_json(name: str, values: Mapping[int, Any], finder: Finder) -> Parsing:
+def from_json(name: str, values: Mapping[int, Any], finder: Finder, label_key: str | None) -> Parsing:
     first = next(iter(values.values()), None)
     if not (first and all(isinstance(value, dict) for value in values.values())):
         raise NamesNoImages(f'{name} should hold one object per image: {{"file": "1.jpg", "label": "cat"}}.')
     if len(values) == 1 and isinstance(first.get("images"), list):
         return _table(name, _coco(first))
     if isinstance(first.get("data"), dict) and "annotations" in first:
-        return _table(name, _with_local_paths(list(_label_studio(values)), finder))
+        return _table(name, _with_local_paths(_label_studio(values, label_key == "annotations"), finder))
     if len(values) == 1 and any(map(listing.is_image, first)):  # By the images' names.
         by_name = ({"file": key, **(x if isinstance(x, dict) else {"label": x})} for key, x in first.items())
         return formats.records(name, enumerate(by_name, 1))
@@ -66,15 +66,15 @@ def _coco(whole: Mapping[str, Any]) -> Iterator[Entry]:
         raise ValueError(f"no image has the id {next(iter(shown))!r}")
 
 
-def _label_studio(tasks: Mapping[int, Any]) -> Iterator[Entry]:
-    """A row for each annotation, so that two which disagree are noticed."""
+def _label_studio(tasks: Mapping[int, Any], as_one: bool) -> Iterator[Entry]:
+    """A row for each annotation, so that two which disagree are noticed. Each control is a column."""
     for number, task in tasks.items():
         done = [each for each in task["annotations"] if not each.get("was_cancelled")]
         for annotation in [each for each in done if each.get("ground_truth")] or done or [{"result": []}]:
             labels: dict[str, list[str]] = collections.defaultdict(list)
             for result in annotation["result"]:
                 if names := _chosen(result.get("value", {})):
-                    labels[result["from_name"]] += names
+                    labels["annotations" if as_one else result["from_name"]] += names
             yield number, task["data"], labels
 
 

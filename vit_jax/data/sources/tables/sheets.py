@@ -75,7 +75,7 @@ def parsings(spec: Section, name: str, finder: Finder) -> tuple[dict[str, list[P
     if name.lower().endswith(formats.DELIMITED):
         ways = formats.delimited(name, text)
     else:
-        ways = [described.from_json(name, formats.json_values(name, text), finder)]
+        ways = [described.from_json(name, formats.json_values(name, text), finder, spec.label_key)]
     return {"": [described.unflattened(name, way, finder) for way in ways]}, is_guessed
 
 
