@@ -228,6 +228,13 @@ def test_eval_says_when_it_scores_the_training_images(backbone, photos, capsys):
     assert printed.index("Classes, worst first") < printed.index("that it was not")  # They are of all images.
 
 
+def test_a_class_of_one_photo_and_its_copy_is_not_cross_validated(backbone, photos):
+    add_photos(photos / "few", (6, 6, 1))
+    (photos / "few/=blue/copy.png").write_bytes((photos / "few/=blue/0-0.png").read_bytes())
+    summary = vit_jax.fit(backbone, photos / "few", "run", {"data.holdout": 0})
+    assert summary["fit"]["images"] == 12
+
+
 def test_several_labels(backbone, photos):
     tags = {"red": "red;warm", "green": "green", "=blue": "blue"}
     rows = [f"{f.relative_to(photos)},{tags[f.parent.name]},{f.parts[-3]}" for f in photos.glob("*/*/*")]

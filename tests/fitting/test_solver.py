@@ -79,6 +79,23 @@ def test_cross_validation_scores_images_that_were_left_out(monkeypatch):
     assert record["score"] == max(tried["score"] for tried in record["tried"]) < 1
 
 
+def test_copies_share_a_fold_so_noise_scores_as_chance():
+    random = np.random.default_rng(0)
+    kin = random.permutation(np.repeat(np.arange(60), 3))
+    table = table_of(np.float32(random.normal(size=(60, 100)))[kin], kin % 2)
+    assert head.fit_table(table, 2, False, 0)[1]["score"] > 0.9
+    assert head.fit_table(table, 2, False, 0, kin)[1]["score"] < 0.7
+
+
+def test_patients_with_several_classes_are_spread_by_their_rarest():
+    patients = np.repeat(np.arange(21), 2) * 7
+    labels = np.int32([[0, 0]] * 15 + [[0, 1]] * 5 + [[0, 2]]).ravel()
+    folds = logistic.deal(labels, np.random.default_rng(0), patients).reshape(21, 2)
+    assert (folds[:, 0] == folds[:, 1]).all()
+    assert np.bincount(folds[:15, 0]).tolist() == [3] * 5 and sorted(folds[15:20, 0]) == [0, 1, 2, 3, 4]
+    assert folds[20, 0] == -1  # No other patient could teach its class.
+
+
 def test_probabilities_match_how_often_the_head_is_right():
     fitted, _ = head.fit_table(table_of(*blobs((200, 80, 40, 20), noise=2)), 4, False, seed=0)
     features, labels = blobs((500,) * 4, noise=2, seed=1)

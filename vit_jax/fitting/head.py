@@ -45,11 +45,11 @@ def check(source: data.Source, sigmoid: bool) -> None:
 
 
 def fit_table(
-    table: FeatureTable, num_classes: int, sigmoid: bool, seed: int
+    table: FeatureTable, num_classes: int, sigmoid: bool, seed: int, kin: np.ndarray | None = None
 ) -> tuple[Linear, dict[str, Any]]:
-    """A head on the table's own features, and a record of how it was chosen."""
+    """A head on the table's own features, and a record of how it was chosen. `kin` is `Split.kin`."""
     scaling = Scaling.of(table)
-    choice = logistic.choose(table, scaling, num_classes, sigmoid, seed)
+    choice = logistic.choose(table, scaling, num_classes, sigmoid, seed, kin)
     metric = "balanced_accuracy" if table.labels.ndim == 1 else "map"
     loss = BalancedLoss(table.labels, num_classes, sigmoid)
     with meter.counting(logistic.MOST_ITERATIONS, "iterations, at most") as advance:
@@ -69,7 +69,8 @@ def fit(extract: Extractor, source: data.Source, sigmoid: bool, seed: int) -> Fi
         total = sum(map(len, tables.values()))
         if extract.computed < total:
             log.info(f"The features of {total - extract.computed:,} of the {total:,} images were cached.")
-        head, record = fit_table(tables["train"], source.num_classes, sigmoid, seed)
+        kin = source.splits["train"].kin()
+        head, record = fit_table(tables["train"], source.num_classes, sigmoid, seed, kin)
         train, loss = tables.pop("train"), "sigmoid" if sigmoid else "softmax"
         held_out = {role: _logits(head, table) for role, table in tables.items()}
         metrics, details = scorecards.score_logits(source, held_out, loss)
@@ -87,7 +88,7 @@ def _logits(head: Linear, table: FeatureTable) -> Iterator[tuple[np.ndarray, np.
 def describe(record: dict[str, Any]) -> str:
     """One sentence about a `Fitted.record`."""
     if record["score"] is None:
-        return f"No class has two training images, so the penalty is l2={record['l2']:g}, untested."
+        return f"No class has two unrelated training images, so the penalty is l2={record['l2']:g}, untested."
     metric = "mAP" if record["metric"] == "map" else "balanced accuracy"
     return (
         f"Cross-validation on {record['images']:,} training images chose the penalty l2={record['l2']:g},"

@@ -140,7 +140,7 @@ _PATIENCE = 2  # Weaker penalties in a row that may do worse before the search e
 class Choice:
     l2: float = _UNTESTED_PENALTY
     scale: float = 1.0  # A strong penalty ranks well but makes timid logits, which this factor corrects.
-    score: float | None = None  # None if no class has two images.
+    score: float | None = None  # None if no class can be divided among the folds.
     images: int = 0  # That the score is of.
     tried: tuple[dict[str, Any], ...] = ()
 
@@ -161,12 +161,20 @@ def sample(groups: np.ndarray, most: int, random: np.random.Generator) -> np.nda
     return is_kept
 
 
-def deal(groups: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Each image's fold. The only image of a group gets -1, and is always trained on."""
-    folds = np.empty(len(groups), int)
-    folds[np.lexsort((random.random(len(groups)), groups))] = np.arange(len(groups)) % FOLDS
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    return np.where(sizes[group] > 1, folds, -1)
+def deal(groups: np.ndarray, random: np.random.Generator, kin: np.ndarray | None = None) -> np.ndarray:
+    """Each image's fold. Images with one number in `kin` are a family, and share a fold.
+
+    A family that has all the images of a group gets -1, and is always trained on.
+    """
+    family = np.arange(len(groups)) if kin is None else np.unique(kin, return_inverse=True)[1]
+    group = np.unique(groups, return_inverse=True)[1]
+    families_with = np.bincount(np.unique([family, group], axis=1)[1])
+    # A family is dealt with its rarest group, so that every group is spread over the folds.
+    order = np.lexsort((families_with[group], family))
+    rarest = group[order[np.unique(family[order], return_index=True)[1]]]
+    folds = np.empty(len(rarest), int)
+    folds[np.lexsort((random.random(len(rarest)), rarest))] = np.arange(len(rarest)) % FOLDS
+    return np.where(families_with[rarest] > 1, folds, -1)[family]
 
 
 def score(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -182,12 +190,14 @@ def score(logits: np.ndarray, labels: np.ndarray) -> float:
     return float(np.mean([metrics.average_precision_score(targets[:, k], logits[:, k]) for k in present]))
 
 
-def choose(table: FeatureTable, scaling: Scaling, num_classes: int, sigmoid: bool, seed: int) -> Choice:
+def choose(
+    table: FeatureTable, scaling: Scaling, num_classes: int, sigmoid: bool, seed: int, kin: np.ndarray | None
+) -> Choice:
     """The best score on images that a fold's head did not see. Of equal scores, the lower loss wins."""
     random, groups = np.random.default_rng(seed), strata(table.labels, num_classes)
     is_kept = sample(groups, MOST_IMAGES, random)
     features, labels = table.select(is_kept)
-    folds = deal(groups[is_kept], random)
+    folds = deal(groups[is_kept], random, None if kin is None else kin[is_kept])
     tested = folds >= 0
     if not (labels[tested] >= 0).any():
         return Choice()
