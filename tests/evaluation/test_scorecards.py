@@ -49,7 +49,9 @@ def test_one_label_an_image(digits):
     assert numbers["eval/balanced_accuracy"] == pytest.approx(
         metrics.balanced_accuracy_score(labels, predicted)
     )
-    assert numbers["eval/macro_f1"] == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
+    assert numbers["eval/macro_f1"] == pytest.approx(
+        metrics.f1_score(labels, predicted, labels=np.arange(8), average="macro")
+    )
     assert numbers.keys() == {f"eval/{name}" for name in scorecards.metric_directions(False)}
     check_classes(details, labels, predicted)
     assert column(details, "predicted") == np.bincount(predicted, minlength=10).tolist()
@@ -70,9 +72,11 @@ def test_several_labels_an_image(digits, loss, monkeypatch):
     probabilities = special.expit(logits) if loss == "sigmoid" else special.softmax(logits, 1)
     labels = pad_labels([np.flatnonzero(row) for row in truth])
     numbers, details = scored(dataclasses.replace(digits, multi_label=True), logits, labels, loss)
-    assert numbers["eval/map"] == pytest.approx(metrics.average_precision_score(truth, probabilities))
+    assert numbers["eval/map"] == pytest.approx(
+        metrics.average_precision_score(truth[:, 1:], probabilities[:, 1:])
+    )
     assert numbers["eval/macro_f1"] == pytest.approx(
-        metrics.f1_score(truth, probabilities > 0.5, average="macro")
+        metrics.f1_score(truth, probabilities > 0.5, labels=np.arange(1, 10), average="macro")
     )
     assert numbers.keys() == {f"eval/{name}" for name in scorecards.metric_directions(True)}
     expected = metrics.average_precision_score(truth, probabilities, average=None)

@@ -86,11 +86,7 @@ def about_classes(result: Mapping[str, Any]) -> list[str]:
             groups["Never predicted"].append(entry["label"])
         elif not entry.get("recall", entry["accuracy"]):
             groups["Never right"].append(entry["label"])
-    sentences = [f"{heading}: {_listed(names)}." for heading, names in groups.items() if names]
-    tested = [entry["average_precision"] for entry in per_class if entry["count"] and "map" in result]
-    if tested and not math.isclose(mean := statistics.fmean(tested), result["map"]):
-        sentences.append(f"Labels with no images count as 0. Without them, the mAP is {mean:.2%}.")
-    return sentences
+    return [f"{heading}: {_listed(names)}." for heading, names in groups.items() if names]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -76,7 +76,7 @@ class Frozen:
             card = scorecards.scorecard(parts, names)
         if not card.true.any():
             raise UserError(f"The {role} split of {source.name} has no labels. Choose another with --split.")
-        result = card.metrics(model_class_of) | card.breakdown()
+        result = card.metrics() | card.breakdown()
         result["mistakes"] = scorecards.mistakes(card.rows, names, split, thumbnails=False)
         return result | _train_counts(source, role, model_class_of, len(names))
 

@@ -160,19 +160,16 @@ class Scorecard:
     right: np.ndarray  # and those that are both.
     average_precision: np.ndarray | None = None  # For multi-label data.
 
-    def metrics(self, of_data: np.ndarray | None = None) -> dict[str, Any]:
-        """`of_data` lists the classes that the data has, if the model has others too."""
-        by_class = self._by_class()
+    def metrics(self) -> dict[str, Any]:
+        """A class with no image has no recall, so the means are over the others."""
+        by_class, has_images = self._by_class(), self.true > 0
         if self.average_precision is None:
-            means = {
-                "balanced_accuracy": by_class["recall"][self.true > 0],
-                "macro_f1": by_class["f1"][self.true + self.predicted > 0],
-            }
+            means = {"balanced_accuracy": by_class["recall"], "macro_f1": by_class["f1"]}
         else:
-            labels = slice(None) if of_data is None else np.unique(of_data)
-            means = {"map": self.average_precision[labels], "macro_f1": by_class["f1"][labels]}
+            means = {"map": self.average_precision, "macro_f1": by_class["f1"]}
         return score(self.rows) | {
-            name: float(values.mean()) if len(values) else 0.0 for name, values in means.items()
+            name: float(values[has_images].mean()) if has_images.any() else 0.0
+            for name, values in means.items()
         }
 
     def breakdown(self) -> dict[str, Any]:
