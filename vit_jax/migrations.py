@@ -190,8 +190,8 @@ def prepare_plan(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def export_note(stored: dict[str, Any]) -> dict[str, Any]:
-    """The first exports could hold only classifiers."""
-    return {"regression": False} | stored
+    """The first exports could hold only classifiers, and did not list their training images."""
+    return {"regression": False, "seen": None} | stored
 
 
 def scores(stored: dict[str, Any]) -> dict[str, Any]:

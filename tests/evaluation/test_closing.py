@@ -126,15 +126,15 @@ def test_multi_label_data_from_training_to_eval(tmp_path, capsys):
     assert f"mAP: {summary['eval/map']:.2%}" in capsys.readouterr().out
     assert "validation/map" in summary["best"] and "eval/balanced_accuracy" not in summary
 
-    result = run_eval(capsys, workdir, source)
+    result = run_eval(capsys, workdir, source, "--split=train")
     tops = vit_jax.load(workdir).predict([tmp_path / f"photos/{number}.bmp" for number in range(24)])
     scores = [[entry["probability"] for entry in sorted(top, key=lambda e: e["index"])] for top in tops]
     truth = np.tile([[1, 0, 0], [0, 1, 0], [1, 1, 0], [0, 0, 1]], (6, 1))
     assert result["map"] == pytest.approx(metrics.average_precision_score(truth, scores))
-    assert result["held_out"]["map"] == pytest.approx(summary["eval/map"])
+    assert run_eval(capsys, workdir, source)["map"] == pytest.approx(summary["eval/map"])
     assert cli.main(["eval", f"--weights={workdir}", f"--data={source}"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("mAP: ") == 2 and "Top-5" not in printed and result["top5"] == 1
+    assert printed.count("mAP: ") == 1 and "Top-5" not in printed and result["top5"] == 1
 
 
 def test_the_chosen_probe_is_scored_on_multi_label_data(tmp_path):

@@ -3,6 +3,8 @@
 import csv
 import dataclasses
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from vit_jax.evaluation import imagenet
 from vit_jax.evaluation.frozen import Frozen
 from vit_jax.inference import Model
 from vit_jax.weights.heads import imagenet_ids
+from vit_jax.weights.seen import Seen
 
 
 def listed(folder):
@@ -186,6 +189,14 @@ def imagenet_model(tmp_path_factory):
     return str(weights.export(model, "hf", tmp_path_factory.mktemp("imagenet") / "model"))
 
 
+def trained_on(model, path):
+    """An export that remembers one image."""
+    Path("remembered").mkdir()
+    shutil.copy(path, "remembered")
+    split = data.open_source(data.SourceSpec("remembered"), need_labels=False).splits["train"]
+    return weights.export(dataclasses.replace(weights.read(model), seen=Seen.of(split)), "npz", "trained.npz")
+
+
 def real_labels(model, paths):
     """Lists in which the best class is right for images 0 and 1, and only the second best for 2."""
     first, second = np.array(
@@ -195,7 +206,7 @@ def real_labels(model, paths):
     return [[first[0]], [worst[1], first[1]], [second[2]], [], [worst[4]]]
 
 
-REAL = {"protocol": "real", "accuracy": 0.5, "top5": 0.75, "count": 4, "unlabelled": 1}
+REAL = {"protocol": "real", "accuracy": 0.5, "top5": 0.75, "count": 4, "unlabelled": 1, "left_out": None}
 
 
 def test_real_on_files(imagenet_model, tmp_path, capsys):
@@ -205,6 +216,9 @@ def test_real_on_files(imagenet_model, tmp_path, capsys):
     assert run_eval(capsys, imagenet_model, "val", "--protocol=real", "--labels=real.json") == REAL
     command = ["eval", f"--weights={imagenet_model}", "--data=val", "--protocol=real"]
     assert "--labels=real.json" in refusal(capsys, *command)
+    trained = trained_on(imagenet_model, paths[0])
+    result = run_eval(capsys, trained, "val", "--protocol=real", "--labels=real.json")
+    assert (result["accuracy"], result["count"], result["left_out"]) == (pytest.approx(1 / 3), 3, 1)
     write_image(tmp_path / "val/n0/holiday.png", 0)
     assert "holiday.png" in refusal(capsys, *command, "--labels=real.json")
 
@@ -261,5 +275,8 @@ def test_objectnet(imagenet_model, tmp_path, capsys):
     assert result["count"] == 18 and result["loss"] == pytest.approx(losses.mean(), rel=1e-4)
     assert result["accuracy"] == pytest.approx((grouped.argmax(1) == truth[kept]).mean())
     assert result["accuracy_among_all"] == pytest.approx(np.mean(among_all))
+    trained = trained_on(imagenet_model, tmp_path / "images/chair/0.png")
+    result = run_eval(capsys, trained, tmp_path, "--protocol=objectnet")
+    assert result["left_out"] == 1 and result["loss"] == pytest.approx(losses[1:].mean(), rel=1e-4)
     command = ["eval", f"--weights={imagenet_model}", "--protocol=objectnet"]
     assert "images/ and mappings/" in refusal(capsys, *command, "--data=images")

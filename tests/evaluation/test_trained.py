@@ -39,7 +39,7 @@ def test_a_runs_evaluators_agree_with_eval(colours, tmp_path, capsys):
     }
     summary = vit_jax.train(runs.tiny(settings), tmp_path)
     details, result = read(tmp_path / "evaluation.json"), run_eval(capsys, tmp_path, "digits")
-    assert result["accuracy"] == summary["eval/accuracy"] and "held_out" not in result
+    assert result["accuracy"] == summary["eval/accuracy"] and result["left_out"] == 0
     assert (
         details["eval/confusion"] == result["confusion"] and details["eval/per_class"] == result["per_class"]
     )
@@ -196,15 +196,3 @@ def test_finetuning_chooses_on_development_data_and_reruns_on_all(exported, colo
     written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("summary.json")}
     assert run_eval(capsys, exported, colours, *flags) == result
     assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("summary.json")}
-
-
-@pytest.mark.slow
-def test_scoring_a_runs_own_folder_also_scores_what_it_held_out(tmp_path, capsys):
-    folder = write_colours(tmp_path / "flat", {"": 20})
-    summary = vit_jax.train(runs.tiny({"data.source": str(folder)}), "run")
-    result = run_eval(capsys, "run", folder.rename("moved"))
-    assert result["count"] == 60
-    assert result["held_out"] == pytest.approx(
-        {key: summary[f"eval/{key}"] for key in result["held_out"]}, 1e-4
-    )
-    assert run_eval(capsys, "run", "moved", "--split=validation")["count"] == summary["eval/count"]

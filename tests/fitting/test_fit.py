@@ -214,20 +214,6 @@ def test_a_full_scratch_disk_is_not_blamed_on_the_workdir(backbone, photos, monk
     assert f"cannot be kept in {photos.parent / 'cache/features'}" in capsys.readouterr().err
 
 
-def test_eval_says_when_it_scores_the_training_images(backbone, photos, capsys):
-    vit_jax.fit(backbone, "photos/train", "all", {"data.holdout": 0})
-    assert protocols.evaluate("all", "photos/train", split="validation")["trained_on"]
-    assert "trained_on" not in protocols.evaluate("all", "photos/test")
-    assert cli.main(["eval", "--weights=all", "--data=photos/train"]) == 0
-    assert "with nothing held out" in capsys.readouterr().out.splitlines()[-1]
-
-    vit_jax.fit(backbone, "photos/train", "most")
-    assert "trained_on" not in protocols.evaluate("most", "photos/train", split="validation")
-    assert cli.main(["eval", "--weights=most", "--data=photos/train"]) == 0
-    printed = capsys.readouterr().out
-    assert printed.index("Classes, worst first") < printed.index("that it was not")  # They are of all images.
-
-
 def test_a_class_of_one_photo_and_its_copy_is_not_cross_validated(backbone, photos):
     add_photos(photos / "few", (6, 6, 1))
     (photos / "few/=blue/copy.png").write_bytes((photos / "few/=blue/0-0.png").read_bytes())

@@ -95,16 +95,15 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines.append(f"{score}  on development data at the rate {row['learning_rate']:g}{chosen}")
     if "per_class" in result:
         lines += _classes(result["per_class"], result.get("confusion", []))
-    if held_out := result.get("held_out"):
-        lines += [
-            f"\nThe model was trained on most of these images. On the {held_out['count']:,} that it was not:",
-            closing.scores(held_out | result["held_out_details"], "held-out images"),
-        ]
     if result.get("trained_on"):
         lines.append(
-            "\nThe model was trained on this data, with nothing held out. These scores do not tell how it"
+            "\nThe model was trained on these images, or on some of them. The scores do not tell how it"
             " does on new images."
         )
+    elif left_out := result.get("left_out", 0):
+        lines.append(f"\n{left_out:,} more images were left out, because the model was trained on them.")
+    elif left_out is None:
+        lines.append("\nThe weights do not list their training images, so any among these were scored too.")
     if "workdir" in result:
         lines.append(f"The run is in {result['workdir']}.")
     return lines

@@ -18,8 +18,9 @@ from vit_jax.errors import UserError, check_range
 from vit_jax.evaluation import fewshot, knn, scorecards
 from vit_jax.forward import Forward, Function, feature_function, precisely
 from vit_jax.models import Classifier, Execution
-from vit_jax.runtime import hardware
+from vit_jax.runtime import hardware, hosts
 from vit_jax.training import sharding
+from vit_jax.weights import seen
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.heads import candidates, named_labels
 
@@ -60,6 +61,19 @@ class Frozen:
         done = itertools.chain([0], itertools.repeat(self._batch_size))  # A tick comes before its batch.
         with meter.counting(images, "images") as advance:
             yield lambda: advance(next(done))
+
+    def unseen(self, split: data.Split, where: str, cure: str = "") -> tuple[data.Split, dict[str, Any]]:
+        """The images that did not train the weights, and a result's "left_out", if the weights know."""
+        if not self.weights.seen:
+            return split, {"left_out": None}
+        found = self.weights.seen.among(split)
+        hosts.check_same({"training images among those to score": len(found)})
+        if len(found) == split.count:
+            raise UserError(
+                f"All {split.count:,} images to score in {where} have trained {self.weights.origin}, so none"
+                f" can test it. Give new images with --data.{cure}"
+            )
+        return seen.without(split, found), {"left_out": len(found)}
 
     def classify(self, source: data.Source, role: str) -> dict[str, Any]:
         """Scores the head on one split. Predictions range over all of the model's classes."""

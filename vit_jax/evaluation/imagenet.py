@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from vit_jax import data, storage, weights
-from vit_jax.data import images, listing
+from vit_jax.data import images, listing, order, scan
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
@@ -39,8 +39,12 @@ def real(frozen: Frozen, spec: data.SourceSpec, labels_file: str | None = None) 
     """
     model_class_of = _model_classes(frozen)
     spec = spec.replace(holdout=0)
-    source = data.open_source(spec, need_labels=not labels_file, verify=False)
+    # The scan gives the checksums.
+    source = data.open_source(
+        spec, need_labels=not labels_file, verify=bool(frozen.weights.seen), learns=False
+    )
     split = source.splits.get("validation") or next(iter(source.splits.values()))
+    split, left_out = frozen.unseen(split, source.name)
     listed = _listed_labels(split, labels_file) if labels_file else None
     if listed is None:
         if not source.multi_label:
@@ -67,6 +71,7 @@ def real(frozen: Frozen, spec: data.SourceSpec, labels_file: str | None = None) 
         "top5": float(hits.any(1).mean()),
         "count": len(hits),
         "unlabelled": int((~counted).sum()),
+        **left_out,
     }
 
 
@@ -113,7 +118,11 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
             f"{folder / 'images'} has no folder of a class that ImageNet has, such as {names[0]}."
         )
     labels = np.array([names.index(file.path.partition("/")[0]) for file in files], np.int32)
-    split = data.Split.whole(_Unframed(str(folder / "images"), files, labels))
+    hashes = order.hash_names(file.path for file in files)
+    survey = scan.survey(str(folder / "images"), files, hashes, verify=bool(frozen.weights.seen))
+    store = _Unframed(str(folder / "images"), files, labels, survey.findings)
+    split, left_out = frozen.unseen(data.Split.whole(store), str(folder))
+    labels = split.labels()
 
     def predict(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
         logits: Any = frozen.model.apply(variables, pixels)
@@ -126,6 +135,7 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
         **card.metrics(),
         "accuracy_among_all": float((members[labels] == rows["overall"][:, None]).any(1).mean()),
         **card.breakdown(),
+        **left_out,
     }
 
 

@@ -19,7 +19,7 @@ from vit_jax.data.sources import audit
 from vit_jax.data.sources.spec import is_path
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
-from vit_jax.experiment import description, inputs
+from vit_jax.experiment import description, inputs, remembering
 from vit_jax.experiment.build import Run
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.fitting import head
@@ -31,6 +31,7 @@ from vit_jax.runtime.record import Checkpoint, Decisions, Description, Progress,
 from vit_jax.runtime.workdir import Workdir
 from vit_jax.trees import Tree
 from vit_jax.weights import exporting
+from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 _KEYS = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype", "seed")
@@ -83,7 +84,8 @@ def fit(
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
         extractor = Extractor(module.spec, variables, preprocessing, dtype, batch_size)
-        fitted = head.fit(extractor, source, source.multi_label, recipe.seed)
+        seen = Seen.of(source.splits["train"], [loaded.seen])
+        fitted = head.fit(extractor, remembering.to_score(source, seen), source.multi_label, recipe.seed)
 
         directions = scorecards.metric_directions(source.multi_label)
         record = RunRecord(
@@ -118,7 +120,7 @@ def fit(
         state = {"params": params, "objective": {"batch_stats": variables.get("batch_stats", {})}}
         with storage.writing(folder.path, "--workdir"):
             outputs.remove(in_the_way)
-            return _write(folder, recipe, state, model, record, fitted, summary)
+            return _write(folder, recipe, state, model, seen, record, fitted, summary)
 
 
 def first_head(
@@ -226,6 +228,7 @@ def _write(
     recipe: Recipe,
     state: Any,
     model: Description,
+    seen: Seen,
     record: RunRecord,
     fitted: head.Fitted,
     summary: dict[str, Any],
@@ -235,7 +238,7 @@ def _write(
     row = {"step": max(earlier, default=0) + 1, **fitted.record["scores"]}
     if not earlier:
         folder.begin(recipe.as_stored())
-    with contextlib.closing(checkpoints.Saver(folder, len(earlier) + 1, model)) as saver:
+    with contextlib.closing(checkpoints.Saver(folder, len(earlier) + 1, model, seen)) as saver:
         saver.save(row["step"], state, record)
     storage.write_whole(folder.metrics, json.dumps(row) + "\n")
     storage.write_json(folder.config, recipe.as_stored())

@@ -12,7 +12,7 @@ import numpy as np
 from vit_jax import configs, faults, lock, logs, outputs, storage, trees, weights
 from vit_jax.data import Source, choose_shuffle, sources
 from vit_jax.errors import UserError
-from vit_jax.experiment import build, description, evaluators, fitted_run, inputs
+from vit_jax.experiment import build, description, evaluators, fitted_run, inputs, remembering
 from vit_jax.experiment.build import Run
 from vit_jax.experiment.phase_input import PhaseInput
 from vit_jax.experiment.recipe import Recipe, read_recipe
@@ -131,7 +131,11 @@ def train(
         model = description.weights_of(run)
         if latest and not is_changed:
             inputs.allow(inputs.changed_parts(recipe, model, frozen, latest), recipe, holder)
-        hooks = evaluators.create_hooks(run, source, selects=recipe.loop.selects or head_competes)
+        before = initial.seen if initial else checkpoints.latest_seen(folder)
+        is_same = earlier and not is_changed
+        seen = before if before and is_same else remembering.of_run(recipe, source, before)
+        scored = remembering.to_score(source, seen)
+        hooks = evaluators.create_hooks(run, scored, selects=recipe.loop.selects or head_competes)
         better = {metric: direction for hook in hooks for metric, direction in hook.better.items()}
         loop_spec = _with_selection(run, source, better) if head_competes else recipe.loop
         loop_spec.check_select_by(better)
@@ -157,7 +161,7 @@ def train(
         if restored := checkpoints.restore(folder, learner.abstract_state):
             state, record = _resume(run, restored[0], restored[1].run, record)
         else:
-            state, fit = _start(run, source, initial)
+            state, fit = _start(run, scored, initial)
             record = dataclasses.replace(record, fit=fit)
         del initial, restored
         if (
@@ -181,6 +185,7 @@ def train(
             folder,
             hooks,
             model,
+            seen,
             record,
             compiler,
             listeners,

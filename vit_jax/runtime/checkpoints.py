@@ -1,6 +1,7 @@
 """Saving and restoring with Orbax. docs/checkpoints.md describes the format."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -22,16 +23,30 @@ from vit_jax.runtime import hosts
 from vit_jax.runtime.record import FORMAT_VERSION, Array, Checkpoint, Description, RunRecord
 from vit_jax.runtime.workdir import Damaged, Workdir, mend_record, not_ours, read_checkpoint, unreadable
 from vit_jax.trees import Tree, flatten, unflatten
+from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 State = Any  # A `TrainState`.
 _ON_DEVICE = "RESOURCE_EXHAUSTED"  # A transfer to a full device says this in a ValueError.
+_SEEN = "seen"  # An array beside the state. The record, which is JSON, is read far more often.
 
 
 def read_arrays(path: storage.Path, groups: Sequence[str]) -> Tree:
     """Parts of a state, such as "params", as NumPy trees, whatever devices wrote them."""
     listed, prefixes = read_checkpoint(path).arrays, tuple(f"{group}/" for group in groups)
     return unflatten(_read(path, {name: listed[name] for name in listed if name.startswith(prefixes)}))
+
+
+def read_seen(path: storage.Path) -> Seen | None:
+    listed = read_checkpoint(path).arrays
+    return Seen(_read(path, {_SEEN: listed[_SEEN]})[_SEEN].tobytes()) if _SEEN in listed else None
+
+
+def latest_seen(workdir: Workdir) -> Seen | None:
+    for step in reversed(hosts.on_lead(workdir.steps)):
+        with contextlib.suppress(Damaged):
+            return read_seen(workdir.checkpoint(step))
+    return None
 
 
 def _read(path: storage.Path, listed: Mapping[str, Array]) -> Tree:
@@ -85,13 +100,15 @@ def restore(workdir: Workdir, abstract: State) -> tuple[State, Checkpoint] | Non
 def restore_one(path: storage.Path, abstract: State) -> tuple[State, Checkpoint]:
     abstract, problem = abstract._replace(frozen={}), None
     try:
-        listed = (checkpoint := read_checkpoint(path)).arrays
+        checkpoint = read_checkpoint(path)
+        listed = {name: entry for name, entry in checkpoint.arrays.items() if name != _SEEN}
         _check_fit(path, listed, flatten(abstract))
         wanted = {name: leaf for name, leaf in flatten(abstract).items() if not listed[name].copy_of}
         try:
             arrays = _load(path, wanted)
         except Damaged:  # Damage shows every time. A fault that `faults` does not know may not.
             arrays = _load(path, wanted)
+        read_seen(path)
     except Damaged as error:
         problem = str(error)
     if problem := next(filter(None, hosts.gather(problem)), None):  # Each host reads its own shards.
@@ -165,8 +182,11 @@ class _Keep:
 class Saver:
     """Writes in the background. An old checkpoint is deleted only after a newer one is complete."""
 
-    def __init__(self, workdir: Workdir, keep: int, weights: Description | None = None) -> None:
+    def __init__(
+        self, workdir: Workdir, keep: int, weights: Description | None = None, seen: Seen | None = None
+    ) -> None:
         _silence_orbax()
+        self._seen = seen
         self._folder, self._weights, self._keep = workdir.checkpoints, weights, _Keep(keep)
         self._checkpointer = ocp.training.Checkpointer(
             self._folder,
@@ -188,6 +208,9 @@ class Saver:
         checksums, finite = jax.device_get(_survey(arrays))
         if not finite:
             raise Diverged(f"The weights are not finite after step {step}.")
+        if self._seen:
+            arrays[_SEEN] = np.frombuffer(self._seen.packed, np.uint8)
+            checksums[_SEEN] = _checksum(arrays[_SEEN])
         listed = {
             name: Array(x.shape, str(x.dtype), int(checksums[name]), None) for name, x in arrays.items()
         }

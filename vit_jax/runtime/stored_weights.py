@@ -157,6 +157,7 @@ def _read(path: storage.Path) -> Weights:
         sigmoid=about.sigmoid,
         origin=str(path),
         pretraining=Pretraining(about.objective, kept) if kept else None,
+        seen=checkpoints.read_seen(path),
     )
 
 

@@ -129,5 +129,5 @@ def _save(weights: Weights, workdir: storage.Path) -> None:
         kept_parts=list(kept.params),
     )
     state = {"params": weights.params | kept.params, "objective": {"batch_stats": weights.batch_stats}}
-    with contextlib.closing(checkpoints.Saver(Workdir(workdir), 1, about)) as saver:
+    with contextlib.closing(checkpoints.Saver(Workdir(workdir), 1, about, weights.seen)) as saver:
         saver.save(0, state)

@@ -14,9 +14,8 @@ from vit_jax.errors import UserError, check_choice
 from vit_jax.evaluation import fewshot, imagenet, knn
 from vit_jax.evaluation.frozen import Frozen
 from vit_jax.runtime import compilation, hosts
-from vit_jax.runtime.workdir import Workdir, read_checkpoint
 from vit_jax.settings import provenance, schema
-from vit_jax.studies import claims, finetune, initial_weights, linear, vtab
+from vit_jax.studies import claims, finetune, initial_weights, linear, recollection, vtab
 from vit_jax.studies.request import Request
 from vit_jax.weights import Weights, exporting
 
@@ -68,6 +67,10 @@ def evaluate(
     )
     hosts.check_same({"preprocessing": dataclasses.asdict(loaded.preprocessing)})
     request = Request(str(weights), loaded, str(source or ""), converted, num_heads, command)
+    has_source = protocol not in ("vtab", "objectnet")
+    if not loaded.seen and loaded.num_classes and request.checkpoint and has_source:
+        seen = recollection.of_run(request.checkpoint, _source_spec(request), loaded.preprocessing.size)
+        request = dataclasses.replace(request, weights=dataclasses.replace(loaded, seen=seen))
     return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}
 
 
@@ -144,46 +147,39 @@ def _about(source: data.Source, role: str, split: str | None) -> dict[str, Any]:
     return {"split": name, **({"skipped": len(source.skipped)} if source.skipped else {})}
 
 
+def _unseen(
+    frozen: Frozen, source: data.Source, role: str, cure: str = ""
+) -> tuple[data.Source, dict[str, Any]]:
+    split, left_out = frozen.unseen(source.splits[role], source.name, cure)
+    return dataclasses.replace(source, splits=source.splits | {role: split}), left_out
+
+
 def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     frozen, spec = _frozen(request), _source_spec(request)
     # Nothing is learned here, so nothing is held out: data with no splits is scored whole.
     whole = split is None or split.casefold() not in (*ROLE_NAMES["validation"], HOLDOUT)
     source, role = _open(spec.replace(holdout=0) if whole else spec, frozen, split, learns=False)
-    result = frozen.classify(source, role) | _about(source, role, split)
-    has_no_splits = list(source.splits) == ["train"] or (source.held_out and role == "validation")
-    if not (has_no_splits and (seen := _as_trained_on(request, spec))):
-        return result
-    if list(seen.splits) == ["train"]:
-        result["trained_on"] = True
-    elif role == "train":
-        log.warning(f"The weights were trained on {source.name}; only its held-out images test them.")
-        scores = frozen.classify(seen, "validation")
-        result["held_out"] = {name: x for name, x in scores.items() if not isinstance(x, list)}
-        result["held_out_details"] = {name: x for name, x in scores.items() if isinstance(x, list)}
-    return result
+    about, seen = _about(source, role, split), frozen.weights.seen
+    if split and split.casefold().partition("[")[0] in ROLE_NAMES["train"]:
+        trained = len(seen.among(source.splits[role])) if seen else 0
+        about |= {"left_out": 0 if seen else None} | ({"trained_on": True} if trained else {})
+        return frozen.classify(source, role) | about
+    cure = " To score the training images anyway, pass --split=train." * (role == "train" or source.held_out)
+    source, left_out = _unseen(frozen, source, role, cure)
+    result = frozen.classify(source, role)
+    if left_out["left_out"]:  # Where scripts for the first release look for these scores.
+        about["held_out"] = {name: x for name, x in result.items() if not isinstance(x, list)}
+        about["held_out_details"] = {name: x for name, x in result.items() if isinstance(x, list)}
+    return result | left_out | about
 
 
-def _as_trained_on(request: Request, spec: data.SourceSpec) -> data.Source | None:
-    """The source as the weights' own run split it, if this was that run's data."""
-    origin = request.checkpoint
-    if origin is None:
-        return None
-    checkpoint = read_checkpoint(origin) if origin.exists() else Workdir(origin.parent.parent).latest()
-    if not checkpoint or not (record := checkpoint.run):  # A study's copy has only the weights.
-        return None
-    theirs = record.config["data"]
-    source = data.open_source(spec.replace(holdout=theirs["holdout"]), verify=False)
-    same_place = storage.as_path(theirs["source"]) == storage.as_path(spec.source)
-    same = same_place or source.fingerprint == record.inputs.data
-    return source if same and not theirs["train_split"] else None
-
-
-def _for_features(request: Request, split: str | None) -> tuple[Frozen, data.Source, str]:
+def _for_features(request: Request, split: str | None) -> tuple[Frozen, data.Source, str, dict[str, Any]]:
     frozen = _frozen(request)
     source, role = _open(_source_spec(request), frozen, split)
     if split and role == "train":
         raise UserError("This protocol learns from the training split, so cannot score it; drop --split.")
-    return frozen, source, role
+    source, left_out = _unseen(frozen, source, role)
+    return frozen, source, role, left_out | _about(source, role, split)
 
 
 def _fewshot(
@@ -194,8 +190,8 @@ def _fewshot(
     l2: float = fewshot.L2,
     layer: str = "pre_logits",
 ) -> dict[str, Any]:
-    frozen, source, role = _for_features(request, split)
-    return frozen.fewshot(source, role, shots, seeds, l2, layer) | _about(source, role, split)
+    frozen, source, role, about = _for_features(request, split)
+    return frozen.fewshot(source, role, shots, seeds, l2, layer) | about
 
 
 def _knn(
@@ -205,8 +201,8 @@ def _knn(
     temperature: float = knn.TEMPERATURE,
     layer: str = "pooled",
 ) -> dict[str, Any]:
-    frozen, source, role = _for_features(request, split)
-    return frozen.knn(source, role, neighbours, temperature, layer) | _about(source, role, split)
+    frozen, source, role, about = _for_features(request, split)
+    return frozen.knn(source, role, neighbours, temperature, layer) | about
 
 
 def _real(request: Request, labels: str | None = None) -> dict[str, Any]:

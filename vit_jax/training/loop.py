@@ -29,6 +29,7 @@ from vit_jax.training.loop_spec import Hook, LoopSpec
 from vit_jax.training.phases import Compiler, Phase, flops_until
 from vit_jax.training.stability import StabilityWatch
 from vit_jax.training.state import TrainState
+from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 _GO_ON, _SAVE, _STOP = range(3)
@@ -49,6 +50,7 @@ class Loop:
     workdir: Workdir
     hooks: Sequence[Hook]
     weights: Description
+    seen: Seen
     record: RunRecord
     compiler: Compiler
     callbacks: Callbacks
@@ -77,7 +79,7 @@ class Loop:
             self._reporter: Reporter | None = None
             if hosts.is_lead():
                 self._start_reporting(stack)
-            self._saver = checkpoints.Saver(self.workdir, self.spec.keep_checkpoints, self.weights)
+            self._saver = checkpoints.Saver(self.workdir, self.spec.keep_checkpoints, self.weights, self.seen)
             stack.callback(self._saver.close)
             profile_at = self.spec.profile_at if hosts.is_lead() else None
             self._profile = stack.enter_context(profiling(self.workdir.path, profile_at))

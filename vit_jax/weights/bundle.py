@@ -7,6 +7,7 @@ import jax
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models.spec import ModelSpec
+from vit_jax.weights.seen import Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Weights:
     origin: str = ""  # Where they were read from, for messages.
     regression: bool = False  # The head gives quantities, so its scores are its logits.
     pretraining: Pretraining | None = None
+    seen: Seen | None = None  # None if they do not say which images trained them.
 
     @property
     def num_classes(self) -> int:

@@ -1,11 +1,13 @@
 """Finds out what a location holds, and hands it to that format's importer."""
 
+import contextlib
 import dataclasses
 import logging
 
 from vit_jax import storage
-from vit_jax.errors import UserError
+from vit_jax.errors import TemporaryFailure, UserError
 from vit_jax.models.vit_config import FIXED_POSITIONS
+from vit_jax.weights import notes
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import containers, folders
 from vit_jax.weights.files.folders import Folder, Settings
@@ -14,6 +16,7 @@ from vit_jax.weights.formats import google_bit, google_vit, hf, moco, timm, torc
 from vit_jax.weights.position_tables import Size
 
 log = logging.getLogger(__name__)
+_EXPORTED = "model.safetensors"
 
 
 def read(
@@ -90,6 +93,22 @@ def _read_folder(
             f"{folder.origin} has no config.json from transformers or timm. Give a workdir with a "
             "checkpoint, a model's folder or a weights file."
         )
+    weights = _read_model(folder, config, tensor_files, key, num_heads, size)
+    path = None
+    if notes.KEY in config.values and tensor_files[0] == _EXPORTED:
+        with contextlib.suppress(TemporaryFailure):  # Then the tensors came from another, cached file.
+            path = folder.find(_EXPORTED)
+    return dataclasses.replace(weights, seen=notes.seen_in_header(path)) if path else weights
+
+
+def _read_model(
+    folder: Folder,
+    config: Settings,
+    tensor_files: tuple[str, ...],
+    key: str,
+    num_heads: int | None,
+    size: Size | None,
+) -> Weights:
     # An unsupported model is refused before its weights are downloaded.
     if "architecture" in config.values:
         timm.check_supported(config)

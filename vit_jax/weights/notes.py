@@ -1,19 +1,24 @@
 """The note that our exports carry, with whatever their format has no field for. Other readers ignore it."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from typing import Any
 
-from vit_jax import migrations, storage
+import safetensors.numpy
+
+from vit_jax import limits, migrations, storage
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec, Role
 from vit_jax.weights import heads, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.folders import Settings
+from vit_jax.weights.seen import Seen
 
 KEY = "vit_jax_export"
 VERSION = 1
+_SEEN_KEY = "vit_jax_seen"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +29,41 @@ class _Note:
     sigmoid: bool
     regression: bool
     labels: tuple[str, ...] | None
+    seen: str | None
 
 
-def write(weights: Weights, labels: bool = True) -> dict[str, Any]:
+def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
+    """A folder has other places for the `lists` of labels and of training images."""
     described = weights.spec.to_dict(), dataclasses.asdict(weights.preprocessing)
-    return vars(
-        _Note(VERSION, *described, weights.sigmoid, weights.regression, weights.labels if labels else None)
+    labels, seen = (
+        (weights.labels if lists else None),
+        (weights.seen.as_text() if lists and weights.seen else None),
     )
+    return vars(_Note(VERSION, *described, weights.sigmoid, weights.regression, labels, seen))
+
+
+def as_safetensors(arrays: dict[str, Any], seen: Seen | None) -> bytes:
+    """The header lists the training images. In config.json, they would be printed with the config."""
+    content = safetensors.numpy.save(arrays, {"format": "pt"})
+    if not seen:
+        return content
+    # The library writes several entries in a random order, so the same weights would give other bytes.
+    end = 8 + int.from_bytes(content[:8], "little")
+    stored = json.loads(content[8:end])
+    stored["__metadata__"][_SEEN_KEY] = seen.as_text()
+    header = json.dumps(stored).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
+
+
+def seen_in_header(path: storage.Path) -> Seen | None:
+    """Of a file whose tensors have been read without error."""
+    with path.open("rb") as file:
+        if any((length := file.read(8))[4:]):  # It is not safetensors, whatever its name.
+            return None
+        stored = limits.parse_json(path, file.read(int.from_bytes(length, "little")))
+    text = (stored.get("__metadata__") or {}).get(_SEEN_KEY)
+    return None if text is None else Seen.from_text(text, str(path))
 
 
 def read(stored: Settings) -> Weights:
@@ -48,7 +81,13 @@ def read(stored: Settings) -> Weights:
             " the version that wrote it, or export it again."
         ) from None
     return Weights(
-        spec, {}, preprocessing, labels=note.labels or None, sigmoid=note.sigmoid, regression=note.regression
+        spec,
+        {},
+        preprocessing,
+        labels=note.labels or None,
+        sigmoid=note.sigmoid,
+        regression=note.regression,
+        seen=None if note.seen is None else Seen.from_text(note.seen, stored.origin),
     )
 
 

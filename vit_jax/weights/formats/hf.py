@@ -5,8 +5,6 @@ import json
 import logging
 from typing import Any
 
-import safetensors.numpy
-
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
@@ -184,7 +182,7 @@ def write(weights: Weights) -> dict[str, bytes]:
         plan = _resnet_layout(spec.family, f"{spec.family}." if weights.num_classes else "")
         arrays = plan.write(epsilons.convert(weights, epsilons.TORCH_CONVOLUTIONS))
         epsilons.add_batch_counters(arrays)
-    config[notes.KEY] = notes.write(weights, labels=False)
+    config[notes.KEY] = notes.write(weights, lists=False)
     if weights.num_classes:
         labels = weights.labels or _placeholders(weights.num_classes)
         config["id2label"] = dict(enumerate(labels))
@@ -193,7 +191,7 @@ def write(weights: Weights) -> dict[str, bytes]:
             _REGRESSION if weights.regression else _MULTI_LABEL if weights.sigmoid else None
         )
     return {
-        "model.safetensors": safetensors.numpy.save(arrays, {"format": "pt"}),
+        "model.safetensors": notes.as_safetensors(arrays, weights.seen),
         "preprocessor_config.json": json.dumps(hf_processor.write(weights.preprocessing), indent=2).encode(),
         "config.json": json.dumps(config, indent=2).encode(),
     }

@@ -36,7 +36,7 @@ def finish(weights: Weights, noted: Weights | None) -> Weights:
         return dataclasses.replace(weights, sigmoid=weights.num_classes == IMAGENET_21K_CLASSES)
     weights = epsilons.convert(weights, epsilons.of_convolutions(noted.spec))
     return dataclasses.replace(
-        weights, labels=noted.labels, sigmoid=noted.sigmoid, regression=noted.regression
+        weights, labels=noted.labels, sigmoid=noted.sigmoid, regression=noted.regression, seen=noted.seen
     )
 
 

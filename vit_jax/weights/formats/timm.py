@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
@@ -253,7 +252,7 @@ def _architecture(weights: Weights) -> tuple[str, dict[str, Any]]:
 
 def write(weights: Weights) -> dict[str, bytes]:
     """A folder for `timm.create_model("local-dir:PATH", pretrained=True)`."""
-    spec, note = weights.spec, notes.write(weights, labels=False)
+    spec, note = weights.spec, notes.write(weights, lists=False)
     architecture, arguments = _architecture(weights)
     converted = epsilons.convert(position_tables.on_image_grid(weights), epsilons.TORCH_CONVOLUTIONS)
     if spec.is_transformer and spec.norm_eps != (eps := timm_families.of_spec(spec).norm_eps):
@@ -274,7 +273,7 @@ def write(weights: Weights) -> dict[str, bytes]:
         notes.KEY: note,
     }
     return {
-        "model.safetensors": safetensors.numpy.save(write_tensors(converted), {"format": "pt"}),
+        "model.safetensors": notes.as_safetensors(write_tensors(converted), weights.seen),
         "config.json": json.dumps(config, indent=2).encode(),
     }
 

@@ -1,0 +1,58 @@
+"""What a run's weights remember of their training images, and what the run may therefore score."""
+
+import contextlib
+import dataclasses
+import logging
+import zlib
+
+import numpy as np
+
+from vit_jax import data
+from vit_jax.errors import UserError
+from vit_jax.experiment import inputs
+from vit_jax.experiment.recipe import Recipe
+from vit_jax.objectives import objective_class
+from vit_jax.runtime import hosts, stored_weights
+from vit_jax.settings import schema
+from vit_jax.weights import seen
+from vit_jax.weights.seen import Seen
+
+log = logging.getLogger(__name__)
+
+
+def of_run(recipe: Recipe, source: data.Source, before: Seen | None) -> Seen:
+    """`before` is from its initial weights or its checkpoint. Every host calls this."""
+    values, inherited = inputs.flat(recipe.values), [before]
+    for key in schema.objective_weights_keys(values):
+        with contextlib.suppress(UserError):  # A user's objective may read its key in a way of its own.
+            inherited.append(stored_weights.read_weights(values[key]).seen)
+    # An image that was seen without its label still tests a classifier.
+    reads_labels = objective_class(recipe.objective.name).reads_labels(recipe.objective)
+    known = Seen.of(source.splits["train"] if reads_labels else None, inherited)
+    hosts.check_same({"training images": zlib.crc32(known.marks.data)})
+    return known
+
+
+def to_score(source: data.Source, known: Seen) -> data.Source:
+    """The source without those images of its "eval/" split that trained the weights before this run.
+
+    A validation split beside a test split only chooses, so it stays whole.
+    """
+    role = list(source.splits)[-1]
+    found = known.among(split := source.splits[role]) if role != "train" else np.empty(0, int)
+    hosts.check_same({"training images among those to score": len(found)})
+    if not len(found):
+        return source
+    # A stored run keeps its splits, also if they share copies.
+    found = np.setdiff1d(found, Seen.of(source.splits["train"]).among(split))
+    if len(found) == split.count:
+        raise hosts.SharedUserError(
+            f"All {split.count:,} {role} images of {source.name} have trained the weights that this run"
+            " starts or learns from, so none can test it. Start from other weights, or give a test split"
+            " of new images."
+            + " To score nothing, set data.holdout=0."
+            * (role == "validation" and source.held_out)
+        )
+    if len(found):
+        log.info(f"{len(found):,} {role} images have trained these weights before, and are not scored.")
+    return dataclasses.replace(source, splits=source.splits | {role: seen.without(split, found)})
