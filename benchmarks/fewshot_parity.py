@@ -3,6 +3,13 @@
     python benchmarks/fewshot_parity.py FOLDER [--weights=hf:OWNER/NAME] [--features=FILE.npz]
 
 FOLDER has train/CLASS/ and test/CLASS/. Each class's first files by name are used.
+
+With the ImageNet-21k ViT-B/16 on CIFAR-10 as JPEG files, squashed to 224 px, with 10 training and 50 test
+files of each class:
+
+    Features, 10-shot   vit-jax   NumPy   Largest feature difference   Difference from scikit-learn's weights
+    Class token         82.8%     82.8%   1.7e-5                       5e-16
+    Pre-logits          82.0%     82.0%   3.7e-5                       4e-16
 """
 
 import argparse
