@@ -124,15 +124,9 @@ def readings(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     tables. Before that, it read no table in a folder.
     """
     trusting = {"layout": "accept"} if keys.get("layout") == "auto" else {}
-    first = trusting | {"copies": "keep", "ignore": "*.,*.json,*.xml,*.xlsx"}
-    plain = {"layout": "plain", "unlabelled": "keep"}
-    every = [
-        {},
-        trusting,
-        first,
-        first | {"ignore": "*.,*.json*,*.xml,*.xlsx,*.?sv,*.txt,*.lst"},
-        first | plain,
-    ]
+    unseen = ["*.,*.json,*.xml,*.xlsx", "*.jsonl,*.ndjson,*.csv,*.tsv", "*.txt,*.lst"]
+    first = [trusting | {"copies": "keep", "ignore": ",".join(unseen[:count])} for count in (1, 2, 3)]
+    every = [{}, trusting, *first, first[0] | {"layout": "plain", "unlabelled": "keep"}]
     usable = [{key: value for key, value in changes.items() if key in keys} for changes in every]
     return [changes for at, changes in enumerate(usable) if changes not in usable[:at]]
 

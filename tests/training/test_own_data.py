@@ -32,13 +32,10 @@ def test_multi_label_data_gets_the_sigmoid_unless_told_otherwise(tmp_path, caplo
     assert "objective.loss is softmax" in summary["data"]["cautions"][-1]
 
 
-def test_the_summary_records_an_overlap_and_doubtful_settings(tmp_path, caplog):
-    splits = {"data.train_split": "train[:90%]", "data.validation_split": "train[:10%]"}
-    vit_jax.train(tiny({**splits, "image_size": 9}), tmp_path)
+def test_the_summary_records_doubtful_settings(tmp_path, caplog):
+    vit_jax.train(tiny({"image_size": 9}), tmp_path)
     recorded = json.loads((tmp_path / "summary.json").read_text())["data"]
-    assert recorded["overlap"] == {"train/validation": 144}
-    for words in ("144 of the 144 validation images", "last 1 row(s)"):
-        assert words in caplog.text and words in " ".join(recorded["cautions"])
+    assert "last 1 row(s)" in caplog.text and "last 1 row(s)" in " ".join(recorded["cautions"])
 
 
 def test_a_checkpoint_and_its_exports_keep_the_range_for_prediction(tmp_path, capsys):

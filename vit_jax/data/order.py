@@ -24,8 +24,8 @@ def hash_numbers(*parts: ArrayLike) -> np.ndarray:
 
 def hash_names(names: Iterable[str]) -> np.ndarray:
     """A uint64 for each name, the same in every process."""
-    digests = (hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8) for name in names)
-    return np.fromiter((int.from_bytes(digest.digest(), "little") for digest in digests), np.uint64)
+    digests = [hashlib.blake2b(x.encode("utf-8", "surrogatepass"), digest_size=8).digest() for x in names]
+    return np.frombuffer(b"".join(digests), "<u8").astype(np.uint64)
 
 
 def permute(positions: ArrayLike, count: int | np.ndarray, keys: ArrayLike) -> np.ndarray:

@@ -2,12 +2,10 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Collection
 
 from vit_jax.components import Section
-from vit_jax.data.splits import ROLE_NAMES, NoLabels
+from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError
 
 EXACT = {alias: role for role, aliases in ROLE_NAMES.items() for alias in aliases}
@@ -107,51 +105,3 @@ def split_names(spec: Section, found: Collection[str]) -> dict[str, str]:
 
 def _same(name: str) -> str:
     return EXACT.get(name.casefold(), name.casefold())
-
-
-def renaming_note(names: dict[str, str]) -> list[str]:
-    renamed = [f"{name} is {new}" for name, new in names.items() if new != name]
-    return [f"Splits: {', '.join(renamed)}."] if renamed else []
-
-
-# Labels that stand for none, in tables and arrays alike.
-
-
-NO_LABEL = frozenset(
-    {"nan", "NaN", "NAN", "inf", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None", "?", "-", "-1"}
-    | {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}  # A spreadsheet's errors.
-)
-
-
-def words_for_none(spec: Section, trained: set[str]) -> frozenset[str]:
-    """`trained` is the training labels. With only 1 beside it, -1 is a binary problem's other class."""
-    if spec.unlabelled == "keep":
-        return frozenset()
-    return NO_LABEL - {"-1"} if trained - {""} == {"-1", "1"} else NO_LABEL
-
-
-def labelled_rows(
-    spec: Section,
-    unlabelled: Mapping[str, Sequence[bool] | np.ndarray],
-    problem: Callable[[str, int], str],
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Which rows of each split to use, and notes on the rest. `problem` describes one unlabelled row."""
-    masks = {split: np.asarray(rows, bool) for split, rows in unlabelled.items()}
-    if all(mask.all() for mask in masks.values()):
-        raise NoLabels(f"{problem(next(iter(masks)), 0)} Nor has any other image.")
-    kept, notes = {}, []
-    for split, mask in masks.items():
-        if mask.all() and role_of(split) != "train":
-            notes.append(f"The {split} split has no labels, so it is not used.")
-            continue
-        if mask.any() and spec.unlabelled != "skip":
-            raise UserError(
-                f"{problem(split, int(mask.argmax()))} That is so for {mask.sum():,} of the {len(mask):,} "
-                f"{split} images. Label them, or leave them out with data.unlabelled=skip. If a word such "
-                "as nan or -1 is a class, set data.unlabelled=keep. If an image may rightly have no "
-                "labels, set data.multi_label=True."
-            )
-        if mask.any():
-            notes.append(f"{mask.sum():,} {split} images have no label, and are left out.")
-        kept[split] = np.flatnonzero(~mask)
-    return kept, notes

@@ -96,7 +96,7 @@ def examine(source: str | bytes) -> Finding | str:
                 values = depth.stored_values(image)
                 return Finding(Encoding.OTHER, checksum_of(values), False, depth.extremes(values))
             seen = images.as_seen(image)
-            is_flat = seen.getcolors(_MASK_COLOURS) is not None
+            is_flat = seen.getcolors(min(_MASK_COLOURS, max(seen.width * seen.height // 16, 1))) is not None
             return Finding(encoding(image, file), checksum_of(np.asarray(seen)), is_flat, None)
     except images.UnreadableImage as error:
         return str(error)

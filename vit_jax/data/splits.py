@@ -250,7 +250,6 @@ class Source:
     ignored: tuple[str, ...] = ()  # Files that are not examples.
     skipped: tuple[str, ...] = ()  # Why each image that `data.skip_unreadable` dropped is unreadable.
     notes: tuple[str, ...] = ()  # How its columns and folders were understood.
-    cautions: tuple[str, ...] = ()  # What suggests that it was misread, or will give a misleading score.
     doubts: tuple[str, ...] = ()  # Why it may be misread, and how to settle that. They stop a new run.
     repeated_ids: tuple[str, ...] = ()  # Columns that may be meant for `data.group_key`.
     left_out: tuple[tuple[str, Split], ...] = ()  # From each role, since they have kin in a later one.
@@ -263,8 +262,8 @@ class Source:
     def pixel_range(self) -> depth.PixelRange | None:
         return self.scale.pixel_range
 
-    def noting(self, notes: Iterable[str] = (), cautions: Iterable[str] = ()) -> "Source":
-        return dataclasses.replace(self, notes=(*self.notes, *notes), cautions=(*self.cautions, *cautions))
+    def noting(self, notes: Iterable[str]) -> "Source":
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     @property
     def num_classes(self) -> int:

@@ -182,7 +182,7 @@ def summary(run: Run, source: data.Source, record: RunRecord, row: dict[str, Any
         "best": progress.best if record.select_by else None,
         "warnings": progress.warnings,
         "unused_keys": record.unused_keys,
-        "data": audit.record(source.noting(cautions=cautions(run)), run.task.preprocessing.pixel_range),
+        "data": audit.record(source, run.task.preprocessing.pixel_range, cautions(run)),
         "model": model_name(run),
         "params": counting.count_params(run.learner.abstract_variables["params"]),
         "train_examples": run.task.num_examples,

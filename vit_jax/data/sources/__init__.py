@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -95,8 +96,6 @@ def with_roles(
         if checked:
             audit.check_groups(source, spec)
         source.splits["train"] = _thin(source.splits["train"], spec)
-    for caution in source.cautions:
-        logger.warning(caution)
     return dataclasses.replace(source, splits={x: source.splits[x] for x in ROLE_NAMES if x in source.splits})
 
 
@@ -146,29 +145,31 @@ def _with_copies(source: Source, spec: SourceSpec, used: Collection[Split]) -> S
     return source.noting(["data.cache_photos has no effect, since this is not a folder or table of files."])
 
 
-def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
-    """`open_source` for a run that has begun: with the examples that it had, if any reading gives them."""
-    own = {key: getattr(spec, key) for key in spec.used_keys()}
-    for changes in migrations.readings(own):
+def as_begun(spec: SourceSpec, fingerprint: str, open_: Callable[..., Source]) -> Source:
+    """With the examples that a run began with, if any reading gives them. `open_` is like `open_source`."""
+    for changes in migrations.readings({key: getattr(spec, key) for key in spec.used_keys()}):
         with contextlib.suppress(UserError):
-            source = open_source(spec.replace(**changes), checked=False, **options)
-            if source.fingerprint != fingerprint:
+            if (source := open_(spec.replace(**changes), checked=False)).fingerprint != fingerprint:
                 continue
             if changes or audit.overlaps(source):
                 logger.warning(
-                    f"This run goes on with the examples of {spec.source} that it began with, but a new run "
+                    f"This goes on with the examples of {spec.source} that it began with, but a new run "
                     "would not. See what `vit-jax data check` says."
                 )
             return source
-    return open_source(spec, **options)
+    return open_(spec, checked=True)
 
 
-def open_with_any_labels(spec: SourceSpec, learns: bool = True) -> Source:
+def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
+    return as_begun(spec, fingerprint, functools.partial(open_source, **options))
+
+
+def open_with_any_labels(spec: SourceSpec, **options: Any) -> Source:
     """Opens a source as supervised training would, or without labels if it has none."""
     try:
-        return open_source(spec, learns=learns)
+        return open_source(spec, **options)
     except NoLabels:
-        return open_source(spec, need_labels=False, learns=learns)
+        return open_source(spec, need_labels=False, **options)
 
 
 def _assign_roles(source: Source, spec: SourceSpec) -> dict[str, Split]:

@@ -140,11 +140,13 @@ def understood(source: Source, used_range: PixelRange | None = None) -> list[str
     return lines
 
 
-def record(source: Source, used_range: PixelRange | None = None) -> dict[str, Any]:
+def record(
+    source: Source, used_range: PixelRange | None = None, cautions: Sequence[str] = ()
+) -> dict[str, Any]:
     """For summary.json and `data check --json`."""
     return {
         "understood": understood(source, used_range),
-        "cautions": list(source.cautions),
+        "cautions": list(cautions),
         "overlap": overlaps(source),
         "left_out": sum(split.count for _, split in source.left_out),
     }

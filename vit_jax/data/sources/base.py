@@ -111,6 +111,10 @@ class FromPython(Named):
 
     word = "<python>"
 
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        group_key: str | None = None
+
     def open(self, request: Request) -> Source:
         if request.data is None:
             raise UserError(

@@ -1,7 +1,6 @@
 """Signs that a table of examples was misread. A doubt stops a new run until a key settles it."""
 
 import collections
-import posixpath
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -56,16 +55,19 @@ def _are_measurements(names: Sequence[str], rows: Rows) -> bool:
 
 def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Iterator[str]:
     """A mask says so in its path or has only a few colours, and there is a photo of the same name."""
-    text = "\n".join(paths).lower()
-    if not (is_flat.any() or any(word in text for word in ("mask", "seg", "trimap", "truth", "gt"))):
-        return
-    folders = Column.of(map(posixpath.dirname, paths)).codes
-    in_flat_folder = (np.bincount(folders, ~is_flat) == 0)[folders]
-    is_named = np.array([bool(_MASK.search(path)) for path in paths])
-    if not (is_suspect := is_named | in_flat_folder).any():
+    text, is_named = "\n".join(paths).lower(), np.zeros(len(paths), bool)
+    if any(
+        word in text for word in ("mask", "seg", "trimap", "truth", "gt")
+    ):  # Far quicker than the pattern.
+        is_named = np.array([bool(_MASK.search(path)) for path in paths])
+    is_suspect = is_named.copy()
+    if 4 * is_flat.sum() >= len(paths):
+        folders = Column.of(path.rpartition("/")[0] for path in paths).codes
+        is_suspect |= (np.bincount(folders, ~is_flat) == 0)[folders]
+    if 4 * is_suspect.sum() < len(paths):
         return
     photos = {listing.stem(paths[row]) for row in np.flatnonzero(~is_suspect).tolist()}
-    masks = [paths[row] for row in np.flatnonzero(is_suspect).tolist()]
+    masks = [paths[row] for row in np.flatnonzero(is_suspect).tolist()] if photos else []
     masks = [path for path in masks if _MASK.sub("", listing.stem(path)).strip("-_") in photos]
     if 4 * len(masks) >= len(paths):
         word = _MASK.search(listing.stem(masks[0]))

@@ -53,7 +53,7 @@ class TableFile(BuiltIn):
             if leftovers.stem(path).casefold() in asked
             or (roles.role_of(path) in ("validation", "test") and not asked and not spec.split_key)
         ]
-        finder = tables.Finder(root, spec.image_dir, spec.ignore, None)
+        finder = tables.Finder(spec, root, None)
         rows, _ = Annotations(spec, finder, [name, *named, *lists], name).apply(None, request.need_labels)
         return files.open_rows(spec, request, root, finder.files, rows)
 
@@ -73,7 +73,7 @@ class Folder(BuiltIn):
         paths = leftovers.candidates([file.path for file in others], spec.ignore) * (spec.layout != "plain")
         from_tables, images = False, found
         if paths or spec.join or spec.label_key or spec.split_key not in (None, "none"):
-            finder = tables.Finder(root, spec.image_dir, spec.ignore, found)
+            finder = tables.Finder(spec, root, found)
             paths, doubts = leftovers.without_notes(finder, rows, paths)
             rows, from_tables = Annotations(spec, finder, paths).apply(rows, request.need_labels)
             rows, images = rows.noting(doubts=doubts * (not from_tables)), finder.files

@@ -111,7 +111,6 @@ def describe(report: dict[str, Any]) -> str:
     lines += _section("Ignored", report["ignored"], _SHOWN)
     lines += _section("Sets of duplicates", duplicates, _SHOWN)
     lines += ["", f"Sets of duplicates under two labels: {report['under_two_labels']:,}"]
-    lines += _section("Warnings", report.get("cautions", ()), None)
     return "\n".join(lines)
 
 

@@ -26,7 +26,7 @@ from vit_jax.data.sources.spec import is_path
 from vit_jax.data.sources.tfds import checksums, shard_writer
 from vit_jax.data.sources.tfds.shard_writer import Item
 from vit_jax.data.specs import SourceSpec
-from vit_jax.data.splits import Example, NoLabels, Source, Split
+from vit_jax.data.splits import Example, Source, Split
 from vit_jax.errors import RunFailed, UserError, check_range
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def prepare_spec(
     source = None
     if not (packs := _packs_around(spec, target.folder)):
         try:
-            source = target.open(spec, _open)
+            source = target.open(spec, functools.partial(sources.open_with_any_labels, learns=False))
         except inventory.NeedsPreparing as packed:
             packs = list(packed.packs)
     if source:
@@ -88,19 +88,12 @@ def prepare_spec(
         if done:
             return done
 
-        def opened(spec: SourceSpec, checked: bool) -> Source:
+        def opened(spec: SourceSpec, *, checked: bool) -> Source:
             return sources.with_roles(
                 open_packs(spec, packs, target.scratch), spec, learns=False, checked=checked
             )
 
         return target.write(target.open(spec, opened), {"files": files}, request)
-
-
-def _open(spec: SourceSpec, checked: bool) -> Source:
-    try:
-        return sources.open_source(spec, learns=False, checked=checked)
-    except NoLabels:
-        return sources.open_source(spec, learns=False, checked=checked, need_labels=False)
 
 
 def _check_imagenet(spec: SourceSpec, source: Source) -> None:
@@ -199,16 +192,12 @@ class _Target:
             )
         return begun
 
-    def open(self, spec: SourceSpec, open_: Callable[[SourceSpec, bool], Source]) -> Source:
+    def open(self, spec: SourceSpec, open_: Callable[..., Source]) -> Source:
         """An earlier release may have begun this data set, and read the source otherwise."""
         if (begun := self.refuse_others({})) and begun["read_otherwise"] and not spec.ignore:
-            for changes in migrations.readings({key: getattr(spec, key) for key in spec.used_keys()}):
-                with contextlib.suppress(UserError):
-                    if (source := open_(spec.replace(**changes), False)).fingerprint == begun.get(
-                        "fingerprint"
-                    ):
-                        return source
-        source = open_(spec, True)
+            source = sources.as_begun(spec, begun["fingerprint"], open_)
+        else:
+            source = open_(spec, checked=True)
         if self._name == "imagenet2012":
             _check_imagenet(spec, source)
         return source

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vit_jax import storage
+from vit_jax.components import Section
 from vit_jax.data import listing, roles
 from vit_jax.data.listing import File, composed
 from vit_jax.errors import UserError
@@ -26,11 +27,11 @@ def tidy(cell: str) -> str:
 class Finder:
     """Numbers the files of one source. Their paths are relative to `root`, or absolute."""
 
-    def __init__(self, root: str, image_dir: str | None, ignore: str | None, found: Sequence[File] | None):
+    def __init__(self, spec: Section, root: str, found: Sequence[File] | None):
         """`found` is the images under `root`, if they are listed."""
-        self.root, self.files, self._found, self._ignore = root, list(found or ()), found, ignore
+        self.root, self.files, self._found, self._spec = root, list(found or ()), found, spec
         self._numbers = {composed(file.path): number for number, file in enumerate(self.files)}
-        self._image_dir = image_dir and tidy(os.path.expanduser(image_dir)).rstrip("/")
+        self._image_dir = spec.image_dir and tidy(os.path.expanduser(spec.image_dir)).rstrip("/")
         self._folder = self._base = ""
         self._entries = functools.cache(self._list_entries)
         self._pool = functools.cache(self._list_pool)
@@ -142,7 +143,9 @@ class Finder:
         if base is None:
             return self._found or ()
         pool = list(self._under(base))
-        holds_tables = not pool or _HOLDS_TABLES.fullmatch(os.path.basename(self.root))
+        holds_tables = not pool or (
+            self._spec.layout == "auto" and _HOLDS_TABLES.fullmatch(os.path.basename(self.root))
+        )
         if self._image_dir or storage.is_remote(self.root) or not holds_tables:
             return pool
         # A table in annotations/ has its images in a folder beside that. The rest there is not ours to list.
@@ -155,5 +158,5 @@ class Finder:
 
     def _under(self, folder: str) -> Iterator[File]:
         prefix = posixpath.join(folder, "")
-        for file in listing.list_files(listing.join(self.root, folder), self._ignore)[0]:
+        for file in listing.list_files(listing.join(self.root, folder), self._spec.ignore)[0]:
             yield File(prefix + file.path, *file[1:]) if prefix else file

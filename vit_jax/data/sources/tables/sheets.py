@@ -21,7 +21,7 @@ LABEL_TITLE = re.compile(r"(label|class|category|categorie|tag|target)(s|es)?[ _
 
 _IMAGE_WORDS = {"image", "img", "file", "filename", "filepath", "fname", "path", "photo", "picture", "id"}
 _NOT_IMAGE_WORDS = {"mask", "seg", "segmentation", "label", "class", "thumb", "thumbnail", "depth"}
-_CHUNK = 20_000
+_CHUNK = 256  # So few lists never start the garbage collector.
 
 Head = Sequence[Sequence[str]]
 
@@ -83,7 +83,7 @@ def whole(name: str, rows: Iterable[Row]) -> Sheet:
     """Every row that is not blank. Only a part of them is held as Python's lists at a time."""
     lines: list[int] = []
     places: list[dict[str, int]] = []
-    codes: list[list[np.ndarray]] = []
+    codes: list[list[int]] = []
     filled, remaining = 0, iter(rows)
     while chunk := list(itertools.islice(remaining, _CHUNK)):
         numbers, cells = zip(*chunk, strict=True)
@@ -91,14 +91,13 @@ def whole(name: str, rows: Iterable[Row]) -> Sheet:
         formats.check_width(name, width, len(lines) + len(chunk), filled)
         for _ in range(len(places), width):
             places.append({"": 0})
-            codes.append([np.zeros(len(lines), np.int32)])
-        for known, parts, column in zip(
-            places, codes, itertools.zip_longest(*cells, [""] * width, fillvalue=""), strict=True
-        ):
-            parts.append(np.array([known.setdefault(cell, len(known)) for cell in column[:-1]], np.int32))
+            codes.append([0] * len(lines))
+        by_column = itertools.zip_longest(*cells, [""] * width, fillvalue="")  # With one row of full width.
+        for known, parts, column in zip(places, codes, by_column, strict=True):
+            parts += [known.setdefault(cell, len(known)) for cell in column[:-1]]
         lines += numbers
     columns = [
-        Column(list(known), np.concatenate(parts)).map(str.strip)
+        Column(list(known), np.array(parts, np.int32)).map(str.strip)
         for known, parts in zip(places, codes, strict=True)
     ]
     return Sheet(name, np.array(lines), columns).take(np.flatnonzero(_any_filled(columns, len(lines))))
