@@ -126,7 +126,8 @@ def clevr_scene(*depths):
 @pytest.mark.slow
 def test_derived_labels_are_read_from_real_records(tmp_path):
     def opened(task, **splits):
-        return data.open_source(data_spec(task, data_dir=str(tmp_path), **splits)).splits
+        spec = data_spec(task, data_dir=str(tmp_path), **splits)
+        return data.open_source(spec, learns=False, checked=False).splits
 
     write_like("kitti", tmp_path, {"train": [kitti_scene(9)], "test": [kitti_scene(30, 5), kitti_scene()]})
     assert sorted(opened("kitti_distance", train_split="train")["test"].labels()) == [0, 3]
@@ -151,8 +152,11 @@ def test_the_protocol_resumes_task_by_task(exported, tmp_path, capsys):
     counts = {"train": 810, "validation": 205, "test": 9}
     pixels = np.zeros((8, 8, 3), np.uint8)
     examples = {split: [{"image": pixels, "file_name": "", "label": 3}] * n for split, n in counts.items()}
+    scenes = {split: [kitti_scene(9)] * n for split, n in counts.items()}
+    examples["train"][:20] = [examples["train"][0] | {"label": 4}] * 20  # One class alone is refused.
+    scenes["train"][:20] = [kitti_scene(30)] * 20
     write_like("dtd", tmp_path / "tfds", examples)
-    write_like("kitti", tmp_path / "tfds", {split: [kitti_scene(9)] * n for split, n in counts.items()})
+    write_like("kitti", tmp_path / "tfds", scenes)
     settings = {"image_size": 8, "batch_size": 8, "total_steps": 3}
     flags = ["--protocol=vtab", "--workdir=vtab", *(f"--config.{k}={v}" for k, v in settings.items())]
 

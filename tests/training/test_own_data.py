@@ -95,7 +95,12 @@ def test_keep_head_follows_the_names_of_the_classes(tmp_path):
     for name, order in {"first": [0, 1, 2], "second": [1, 2, 0]}.items():
         numbers, names = np.argsort(order)[labels], np.array(["dark", "grey", "light"])[order]
         np.savez(
-            tmp_path / name, x_train=pixels, y_train=numbers, x_test=pixels, y_test=numbers, class_names=names
+            tmp_path / name,
+            x_train=pixels,
+            y_train=numbers,
+            x_test=pixels ^ 1,
+            y_test=numbers,
+            class_names=names,
         )
     first = vit_jax.train(tiny({"data.source": f"{tmp_path}/first.npz"}, total_steps=40), tmp_path / "a")
     settings = {"data.source": f"{tmp_path}/second.npz", "optimizer.learning_rate": 0.0}
