@@ -260,6 +260,7 @@ def test_minus_one_is_a_class_beside_one_alone(tmp_path):
     [
         ("t.csv", "p{i}.png", "p{i}"),
         ("train.csv", "train_images/{i}.jpg", "{i}"),
+        ("t.csv", "img/{i}.jpg", "{i}.0"),
         ("train.csv", "train_images/p{i}.jpg", "p{i}.jpg"),
         ("t.csv", "images/{animal}/p{i}.JPG", "{animal}/p{i}"),
         ("t.csv", "parts/{animal}/1.2.{i}.jpg", "1.2.{i}"),
@@ -345,6 +346,8 @@ def test_json(labels, tmp_path):
     wanted = {"train": expected(labels)}
     assert read(tmp_path, "\ufeff" + "\r\n".join(map(json.dumps, records)) + "\n\n", "t.jsonl") == wanted
     assert read(tmp_path, json.dumps(records, indent=1), "t.json") == wanted
+    assert read(tmp_path, json.dumps(records, indent=1), "t.jsonl") == wanted
+    assert read(tmp_path, "\r".join(map(json.dumps, records)), "t.jsonl") == wanted
     with pytest.raises(UserError, match="line 2, is not JSON"):
         read(tmp_path, json.dumps(records[0]) + "\n{", "t.jsonl")
 

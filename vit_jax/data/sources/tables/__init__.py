@@ -20,7 +20,7 @@ from vit_jax.errors import UserError
 __all__ = ["SUFFIXES", "Finder", "Listed", "NamesNoImages", "Sheet", "interpret", "merged", "read"]
 
 # Other scripts look like this in Windows-1252, where accented letters stand among plain ones.
-_GARBLED = re.compile(r"[^\0-\x7f]{3}|(?<![A-Za-z])[^\0-\x7f]{2}(?![A-Za-z])")
+_GARBLED = re.compile(r"\ufffd|[^\0-\x7f]{3}|(?<![A-Za-z])[^\0-\x7f]{2}(?![A-Za-z])")
 
 
 class Listed(NamedTuple):

@@ -67,8 +67,9 @@ def read_text(name: str, encoding: str | None) -> tuple[str, bool]:
         tried = ["utf-8", codecs.lookup(encoding or "windows-1252").name]
     except LookupError:
         raise UserError(f"data.encoding={encoding} is not an encoding, such as cp1251 or gbk.") from None
-    decoded = UnicodeDammit(read_bytes(name), user_encodings=tried)
+    decoded = UnicodeDammit(read_bytes(name) or b" ", user_encodings=tried)
     text, used = _NOISE.sub("", decoded.unicode_markup or ""), decoded.original_encoding or "utf"
+    used = "unknown" if decoded.contains_replacement_characters else used
     if encoding and not used.startswith(("utf", tried[1])):
         raise UserError(f"{name} is not in data.encoding={encoding}. Correct that, or save it as UTF-8.")
     if not name.lower().endswith((".json", ".xml")):
@@ -119,9 +120,10 @@ def _spaced_rows(text: str) -> Iterator[Row]:
 
 def json_values(name: str, text: str) -> dict[int, Any]:
     """By line in JSON Lines, by place in one list, and otherwise the one value."""
-    whole = name.lower().endswith(".json") and not re.match(r"\s*\{.*\}[^\S\n]*\n\s*\{", text)
+    is_one_value = name.lower().endswith(".json") or re.match(r"\s*\[\s*\{", text)
+    whole = bool(is_one_value) and not re.match(r"\s*\{.*\}[^\S\n]*\n\s*\{", text)
     values = {}
-    for number, line in enumerate([text] if whole else text.split("\n"), 1):
+    for number, line in enumerate([text] if whole else io.StringIO(text, newline=None), 1):
         try:
             if line.strip():
                 values[number] = limits.parse_json(name, line)

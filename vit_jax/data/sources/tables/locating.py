@@ -123,7 +123,7 @@ class Finder:
             wanted = wanted[3:]
         folded, depth = wanted.casefold(), wanted.count("/") + 1
         index = self._by_tail(self._base, depth, listing.is_image(cell))
-        matches = index.get(folded, [])
+        matches = index.get(folded) or index.get(folded.removesuffix(".0"), [])  # As pandas writes an id.
         for start in range(1, depth - 1):  # The table may have the folders above the source too.
             matches = matches + index.get(folded.split("/", start)[-1], [])
         if len(matches) > 1:
