@@ -49,6 +49,9 @@ def test_cocos_broad_classes_and_its_faults(tmp_path):
     assert read(tmp_path, coco(SINGLE), "t.json", label_key="supercategory") == {"train": expected(broad)}
     with pytest.raises(UserError, match=r"p0\.jpg has no label"):
         read(tmp_path, coco([[], *SINGLE[1:]]), "t.json")
+    captions = {"images": [{"id": i, "file_name": f"p{i}.jpg", "license": i % 3} for i in range(12)]}
+    with pytest.raises(UserError, match="has no labels"):
+        read(tmp_path, json.dumps(captions), "t.json")
     with pytest.raises(UserError, match="no image has the id 5"):
         read(tmp_path, coco(SINGLE).replace('"image_id": 0', '"image_id": 5'), "t.json")
 
@@ -89,6 +92,8 @@ def test_label_studios_flat_exports(labels, tmp_path):
         for i, names in enumerate(labels)
     ]
     assert read(tmp_path, json.dumps(rows), "t.json") == {"train": expected(labels)}
+    with pytest.raises(UserError, match="'choice', 'label'"):
+        read(tmp_path, json.dumps([row | {"label": row["id"] % 2} for row in rows]), "t.json")
     writer = csv.DictWriter(text := io.StringIO(), rows[0])
     writer.writeheader()
     writer.writerows({k: json.dumps(x) if isinstance(x, dict) else x for k, x in row.items()} for row in rows)
@@ -134,14 +139,15 @@ def test_a_workbook_with_a_title_and_numbers(tmp_path):
         open_source(path)
 
 
-def test_worksheets_are_splits_or_are_refused(tmp_path):
+def test_worksheets_are_splits_or_parts_of_one_table(tmp_path):
     rows = [[f"p{i}.jpg", *SINGLE[i]] for i in range(12)]
     path = workbook(write(tmp_path, pictures("p{i}.jpg")) / "t.xlsx", Train=rows[:9], Test=rows[9:])
     wanted = {"train": expected(SINGLE, rows=range(9)), "test": expected(SINGLE, rows=range(9, 12))}
     assert contents(open_source(path)) == wanted
-    for count in (6, 9):
-        with pytest.raises(UserError, match=r"several tables of labels: t\.xlsx/May, t\.xlsx/June"):
-            open_source(workbook(path, May=rows[:count], June=rows[count:]))
+    whole = open_source(workbook(path, May=rows[:9], June=rows[9:]), holdout=0)
+    assert contents(whole) == {"train": expected(SINGLE)}
+    with pytest.raises(UserError, match=r"several tables of labels: t\.xlsx \(May\), t\.xlsx \(June\)"):
+        open_source(workbook(path, May=[["file", "kind"], *rows], June=[["file", "colour"], *rows]))
 
 
 def test_json_by_the_images_names(tmp_path):

@@ -46,6 +46,52 @@ DOUBTFUL = {
         "share the subfolders cat, dog, owl",
         [("cat dog owl", 24), ("2019 2020", 24)],
     ),
+    "families of classes": (
+        folders("lung/healthy", "lung/ill", "colon/healthy tissue", "colon/tumour", count=3),
+        "",
+        "hold the subfolders",
+        [("colon/healthy tissue colon/tumour lung/healthy lung/ill", 12), ("colon lung", 12)],
+    ),
+    "a test folder in each class": (
+        PETS | folders("{animal}/test", count=6),
+        "",
+        "paths such as cat/test/0.jpg",
+        [("cat dog owl", 12, 6), ("cat dog owl", 18)],
+    ),
+    "splits in the files' names": (
+        pictures("{animal}/train_{i}.jpg") | pictures("{animal}/test_{i}.jpg", 6),
+        "",
+        "paths such as cat/test_0.jpg",
+        [("cat dog owl", 12, 6), ("cat dog owl", 18)],
+    ),
+    "a list with a split's word in its name": (
+        PETS | {"eval_errors.txt": listed(range(3))},
+        "",
+        "eval_errors.txt may hold",
+        [("cat dog owl", 9, 3), ALL],
+    ),
+    "lists for parts of one split": (
+        PETS | {"day_test.txt": listed([0, 1]), "night_test.txt": listed([2, 3])},
+        "",
+        "several test splits",
+        [("cat dog owl", 8, 4)],
+    ),
+    "splits beside the table": (
+        FLAT
+        | {"t.csv": table("path,label", lambda i: ANIMALS[i % 3])}
+        | {"splits/all_splits.csv": table("path,split", lambda i: ["train", "test"][i > 8])},
+        "t.csv",
+        "all_splits.csv may hold",
+        [("cat dog owl", 9, 3), ALL],
+    ),
+    "a test table with only a fact": (
+        folders("train", "test")
+        | {"train.csv": table("path,scar,target", lambda i: f"{i % 2},{ANIMALS[i % 3]}")}
+        | {"test.csv": table("path,scar", lambda i: i % 2)},
+        "",
+        "would be its column 'scar'",
+        [ALL],
+    ),
     "years": (folders("2019", "2020"), "", "years", [("2019 2020", 24)]),
     "patients": (folders("train/patient1", "train/patient2"), "", "patients", [("patient1 patient2", 24)]),
     "splits with no classes": (folders("train_1", "train_2"), "", "like splits", [("train_1 train_2", 24)]),
@@ -138,7 +184,7 @@ DOUBTFUL = {
         FLAT
         | {"t.csv": table("path,label", lambda i: ANIMALS[i % 3]), "test.txt": listed(range(3), "{i}.jpg")},
         "t.csv",
-        "test.txt lists images of t.csv",
+        "test.txt may hold some",
         [("cat dog owl", 9, 3), ALL],
     ),
     "two tables for one split": (
@@ -233,6 +279,8 @@ HARMLESS = {
             "path,class_id,age,owner_id", lambda i: f"{i % 3},{i % 2},{i // 2}", "{animal}/{i}.jpg"
         )
     },
+    "facts under a split's word": {"evaluation_1.csv": table("f,blur", lambda i: i / 9, "{animal}/{i}.jpg")},
+    "notes in another encoding": {"info.xml": '<?xml version="1.0" encoding="GB2312"?><info/>'},
     "a list of all the images": {"files.txt": listed(range(12))},
     "a table of images that are not here": {"test.csv": table("path,label", lambda i: i % 2, "t{i}.jpg")},
 }
@@ -250,6 +298,28 @@ def test_masks_are_known_by_their_few_colours(tmp_path):
     with pytest.raises(UserError, match=r"like masks.*data\.ignore=outlines\b"):
         open_source(tmp_path, need_labels=False)
     assert open_source(tmp_path, need_labels=False, ignore="outlines").splits["train"].count == 12
+
+
+def test_a_mask_beside_its_photo_and_a_cure_that_keeps_what_is_ignored(tmp_path):
+    for path in write(tmp_path, PETS | {"setid.mat": "MATLAB"}).glob("*/*.jpg"):
+        Image.fromarray(np.uint8(np.eye(8) * 255)).save(path.with_suffix(".png"))
+    with pytest.raises(UserError, match="like masks") as refusal:
+        outcome(tmp_path, ignore="setid.mat")
+    assert outcome(tmp_path, **cures(refusal.value)[0]) == ALL
+
+
+def test_lists_in_the_class_folders_and_numbers_without_their_zeros(tmp_path):
+    lists = {f"{name}/test.txt": f"{number}.jpg" for number, name in enumerate(ANIMALS)}
+    assert outcome(write(tmp_path / "a", PETS | lists)) == ("cat dog owl", 9, 3)
+    labels = {"GT-final_test.csv": table("Filename,ClassId", lambda i: i % 2, "x{i}.jpg")}
+    files = folders("train/000", "train/001") | pictures("test/x{i}.jpg") | labels
+    assert outcome(write(tmp_path / "b", files)) == ("000 001", 24, 12)
+
+
+def test_the_only_table_is_no_test_split_and_an_unclear_one_gives_fields(tmp_path):
+    facts = table("path,age,sex,lesion_id", lambda i: f"{i % 4},{i % 2},{i // 2}")
+    write(tmp_path, FLAT | {"rapid_test.csv": table("path,label", lambda i: i // 6), "facts.csv": facts})
+    assert list(open_source(tmp_path, group_key="lesion_id").splits) == ["train", "validation"]
 
 
 def test_one_class_can_be_scored_but_not_learned(tmp_path):

@@ -1,4 +1,4 @@
-"""Which of training, validation and testing the name of a folder, file, array or cell stands for."""
+"""What the name of a folder, file, array or column says: a split, a class, an id, or nothing."""
 
 import re
 import shlex
@@ -18,8 +18,17 @@ _WORDS = EXACT | {
 _FILLERS = re.compile(
     r"(?:image|img|photo|picture|pic|file|jpe?g|png|tiff?|mask|annotation|label|sample|set|dataset)s?|"
     r"data|part|batch|fold|shard|all|raw|resized|original|input|pred|predict|prediction|inference|"
-    r"unknown|unlabell?ed|is|in|for|flag|split"
+    r"unknown|unlabell?ed|is|in|for|flag|splits?|list|ids?|name|names|paths?"
 )
+_IDS = {
+    *("id", "uid", "uuid", "patient", "subject", "participant", "lesion", "study", "slide", "video"),
+    *("patientid", "subjectid", "lesionid", "studyid", "caseid", "pid"),
+}
+_DATE = re.compile(r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?")
+_OCCASIONS = {
+    *("patient", "study", "series", "case", "scan", "video", "clip", "seq", "sequence", "session", "site"),
+    *("camera", "cam", "day", "run", "batch", "year", "date", "hospital", "source", "folder", "directory"),
+}
 
 
 def words(name: str) -> list[str]:
@@ -49,6 +58,25 @@ def is_container(name: str) -> bool:
     return bool(found) and all(map(_FILLERS.fullmatch, found))
 
 
+def says_class(title: str) -> bool:
+    return bool({*words(title)} & {"label", "labels", "class", "classes", "category", "classid"})
+
+
+def is_id(title: str) -> bool:
+    """As lesion_id and patient are. patient_age is not."""
+    found = words(title) or [""]
+    return found[-1] in _IDS or (found[0] in _IDS and found[-1] in ("no", "number", "name", "code", "num"))
+
+
+def is_occasion(name: str) -> bool:
+    """Whether a name says when or where images were taken, and not what they show."""
+    return bool(_DATE.fullmatch(name)) or " ".join(words(name)) in _OCCASIONS
+
+
+def without_roles(name: str) -> list[str]:
+    return [word for word in words(name) if word not in _WORDS]
+
+
 def role_of_path(path: str) -> str | None:
     """The innermost part that has a role decides."""
     return next(filter(None, map(role_of, reversed(path.split("/")))), None)
@@ -63,6 +91,11 @@ def requested(spec: Section) -> dict[str, str]:
 def setting(key: str, value: str) -> str:
     """A cure as a shell takes it."""
     return f"data.{key}={shlex.quote(value)}"
+
+
+def ignoring(spec: Section, pattern: str) -> str:
+    """The cure that adds to `data.ignore`."""
+    return setting("ignore", f"{spec.ignore},{pattern}" if spec.ignore else pattern)
 
 
 def some(names: Collection[str], most: int = 5) -> str:

@@ -135,12 +135,15 @@ def open_rows(
         rows = rows.take(np.flatnonzero([not is_ignored(found[number].path) for number in rows.image]))
         if not len(rows):
             raise UserError(f"data.ignore={spec.ignore} leaves no image of {spec.source}.")
-    rows = rows.noting(doubts=doubts.about_classes(spec, rows))
+    files = [found[number] for number in rows.image.tolist()]
+    paths = [file.path for file in files]
+    if spec.split_key == "path":
+        rows = dataclasses.replace(rows, split=doubts.splits_in_paths(rows, paths))
+    rows = rows.noting(doubts=[*doubts.about_classes(spec, rows), *doubts.about_paths(spec, rows, paths)])
     if rows.doubts and spec.layout == "auto" and not request.need_labels:
         rows = dataclasses.replace(rows.without_labels(), doubts=())
         rows = rows.noting(["No labels are used, since they are in doubt. `vit-jax data check` says why."])
     doubts.settle(spec, rows.doubts)
-    files = [found[number] for number in rows.image.tolist()]
     names, groups = _hash_paths(files), _groups(spec, rows, files)
     # Which files are skipped decides the order of the rest.
     findings, problems, scale = scan.survey(root, files, names, verify=request.verify or spec.skip_unreadable)
@@ -151,7 +154,7 @@ def open_rows(
         store.scale = scale
         return Split.whole(store)
 
-    rows = rows.noting(doubts=doubts.about_masks(spec, [file.path for file in files], findings["is_flat"]))
+    rows = rows.noting(doubts=doubts.about_masks(spec, paths, findings["is_flat"]))
     source = table.to_source(spec, rows, split_of, problems=problems)
     return dataclasses.replace(source, repeated_ids=tuple(doubts.repeated_ids(rows)))
 

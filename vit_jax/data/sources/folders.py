@@ -15,11 +15,6 @@ from vit_jax.errors import UserError
 
 _ILLUSTRATIONS = 5  # Pictures that may lie beside the folder that holds a data set.
 _NEVER_A_CLASS = re.compile(r"images|imgs|masks|annotations|labels|thumbnails|unlabell?ed", re.IGNORECASE)
-_DATE = re.compile(r"(19|20)\d\d([-_.]?[01]\d([-_.]?[0-3]\d)?)?")
-_OCCASIONS = {
-    *("patient", "study", "series", "case", "scan", "video", "clip", "seq", "sequence", "session", "site"),
-    *("camera", "cam", "day", "run", "batch", "year", "date", "hospital", "source", "folder", "directory"),
-}
 
 
 class _Folder(NamedTuple):
@@ -60,20 +55,28 @@ def read(spec: Section, paths: Sequence[str], *, need_labels: bool) -> Rows:
         splits = {"train": tree}
     trees = [classes for name, classes in splits.items() if roles.role_of(name) == "train"]
     trees = trees or list(splits.values())
-    doubts = list(_doubts(spec, trees[0], level, is_top=level == depth)) if guess else []
+    doubts = list(_doubts(spec, trees[0], level)) if guess and spec.class_folder in (None, "first") else []
     for name, members in stray.items():
         notes.append(f"{_count(members):,} image(s) in {name or '.'}/ are in no split, and are not used.")
-        if name and (trees[0].keys() - {""}) & {
-            part for folder in members for part in folder.parts[depth + 1 :]
-        }:
+        below = {part for folder in members for part in folder.parts[depth:]}
+        if name and (trees[0].keys() - {""}) & below:
+            joined, path = (
+                "+".join(filter(None, [spec.train_split, name])),
+                "/".join(members[0].parts[: depth + 1]),
+            )
+            cure = f"Give it a role, as in {roles.setting('train_split', joined)}, or"
+            cure = "Move it into a split, or" if name in trees[0] else cure
             doubts.append(
-                f"{name}/ has the classes of the splits ({', '.join(names)}), but is not used. Give it a "
-                f"role, as in {roles.setting('train_split', name)} (+ joins several), or set "
-                f"{roles.setting('ignore', name)}."
+                f"{name}/ has the classes of the splits ({', '.join(names)}), but is not used. "
+                f"{cure} set {roles.ignoring(spec, path)}."
             )
     # Without the need, labels are a bonus, and never a reason to leave images out.
     labelled = need_labels or (all("" not in t for t in trees) and any(len(t) > 1 for t in trees))
     parts = [(split, name, members) for split, classes in splits.items() for name, members in classes.items()]
+    if spec.class_folder in ("last", "all"):
+        parts = [
+            (split, name and _deeper(spec, name, x), [x]) for split, name, members in parts for x in members
+        ]
     part = np.repeat(np.arange(len(parts)), [_count(members) for *_, members in parts])
     labels: Column[Label] = Column.of((listing.composed(x),) if x and labelled else None for _, x, _ in parts)
     return Rows(
@@ -85,9 +88,10 @@ def read(spec: Section, paths: Sequence[str], *, need_labels: bool) -> Rows:
     )
 
 
-def is_occasion(name: str) -> bool:
-    """Whether a name says when or where images were taken, and not what they show."""
-    return bool(_DATE.fullmatch(name)) or " ".join(roles.words(name)) in _OCCASIONS
+def _deeper(spec: Section, name: str, folder: _Folder) -> str:
+    """The class by `data.class_folder`, of a folder in or under the one called `name`."""
+    below = folder.parts[folder.parts.index(name) : -1]
+    return below[-1] if spec.class_folder == "last" else "/".join(below)
 
 
 def class_names(rows: Rows) -> set[str]:
@@ -96,15 +100,18 @@ def class_names(rows: Rows) -> set[str]:
     return names if len(names) > 1 and not all(map(roles.is_container, names)) else set()
 
 
-def labelled_only(spec: Section, rows: Rows, paths: Sequence[str], need_labels: bool) -> Rows:
-    """Leaves out the images in no class folder, unless the data set has no labels at all."""
+def labelled_only(
+    spec: Section, rows: Rows, paths: Sequence[str], need_labels: bool, unread: Sequence[str] = ()
+) -> Rows:
+    """Leaves out the images in no class folder, unless none has a label. `unread` files gave none."""
     has_class = rows.labels.where(bool)
     labelled = set(rows.split.take(has_class).values)
     unlabelled = set(rows.split.values) - labelled
     if not labelled or (need_labels and "train" in map(roles.role_of, unlabelled)):
         if need_labels:
+            hints = [f"None could be read from {path}." for path in unread]
             raise (UserError if rows.doubts and spec.layout == "auto" else NoLabels)(
-                " ".join([f"The images in {spec.source} have no labels.", *rows.doubts])
+                " ".join([f"The images in {spec.source} have no labels.", *(rows.doubts or hints)])
                 + " Put each class's images in a folder named after it, or give a table of paths and labels "
                 "as the source." * (not rows.doubts)
             )
@@ -199,10 +206,22 @@ def _splits_inside_classes(tree: Tree, depth: int) -> dict[str, Tree]:
     return dict(splits) if len(_roles(splits)) > 1 else {}
 
 
-def _doubts(spec: Section, tree: Tree, depth: int, is_top: bool) -> Iterator[str]:
+def _first_fork(found: Sequence[_Folder], depth: int) -> set[str]:
+    """The subfolders, past any that are alone."""
+    while len(tree := _by_folder(found, depth)) == 1 and "" not in tree:
+        depth += 1
+    return tree.keys() - {""}
+
+
+def _doubts(spec: Section, tree: Tree, depth: int) -> Iterator[str]:
     """Signs that the folders which were taken as classes are something else."""
     inner = {name: _by_folder(tree[name], depth + 1).keys() - {""} for name in tree if name}
-    uses = collections.Counter(folder for folders in inner.values() for folder in folders)
+    forks = {name: _first_fork(tree[name], depth + 1) for name in inner}
+    uses = collections.Counter(folder for folders in forks.values() for folder in folders)
+    kinds = [x for name in inner for x in inner[name] if not re.search(r"\d", x)]
+    are_families = all(
+        len(inner[x]) > 1 and {"", x}.isdisjoint(_by_folder(tree[x], depth + 1)) for x in inner
+    )
     shared = [folder for folder, count in uses.items() if count > max(1, len(inner) / 2)]
     holders = [name for name in inner if len(_roles([*filter(roles.is_only_a_role, inner[name])])) > 1]
     splits = [name for name in inner if roles.is_only_a_role(name) and name.casefold() != "train"]
@@ -210,15 +229,18 @@ def _doubts(spec: Section, tree: Tree, depth: int, is_top: bool) -> Iterator[str
     if holders:
         path = listing.join(spec.source, "/".join(tree[holders[0]][0].parts[: depth + 1]))
         sign = f"{holders[0]!r} holds the splits {roles.some(inner[holders[0]])}. Give {path} as the source"
-    elif len(shared) > 1:
-        cure = f"set {roles.setting('train_split', '+'.join(inner))}" if is_top else "list them in a table"
-        sign = f"they share the subfolders {roles.some(shared)}. To take those as the classes, {cure}"
+    elif masks := [name for name in shared if _NEVER_A_CLASS.fullmatch(name) and name.lower()[0] != "i"]:
+        sign = f"each has a folder {masks[0]}. To do without those, set {roles.ignoring(spec, masks[0])}"
+    elif len(shared) > 1 and not all(map(roles.is_only_a_role, shared)):
+        sign = f"they share the subfolders {roles.some(shared)}. For those, set data.class_folder=last"
+    elif len(inner) > 1 and are_families and 2 * len(kinds) > sum(map(len, inner.values())):
+        sign = f"they hold the subfolders {roles.some({*kinds})}. For those, set data.class_folder=all"
     elif len(inner) > 1 and len(splits) == len(inner):
         sign = "those look like splits. Sort each one's images into class folders, or give a table of labels"
-    elif splits or 0 < len(odd) < len(inner):
-        cure = roles.setting("ignore", ",".join(splits or odd))
+    elif 0 < len(splits or odd) < len(inner):
+        cure = roles.ignoring(spec, ",".join(splits or odd))
         sign = f"{roles.some(splits or odd)} may be no class. To do without it, set {cure}"
-    elif len(inner) > 1 and all(roles.is_container(name) or is_occasion(name) for name in inner):
+    elif len(inner) > 1 and all(roles.is_container(name) or roles.is_occasion(name) for name in inner):
         sign = "those look like kinds of files, years, patients or batches. Give a table of the labels"
     else:
         return

@@ -10,16 +10,18 @@ from vit_jax.data import images, listing, roles
 from vit_jax.data.sources import folders, tables
 from vit_jax.data.sources.table import Rows
 from vit_jax.data.sources.tables import Finder, Listed, formats
+from vit_jax.data.sources.tables.locating import HOLDS_TABLES
 from vit_jax.errors import UserError
 
 # Labels come in these too, but they are not read.
 OTHER_FORMATS = (
     *(".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".mat", ".npy", ".npz", ".pkl", ".pickle"),
-    *(".parquet", ".feather", ".arrow", ".h5", ".hdf5", ".db", ".sqlite", ".csv.gz", ".json.gz", ".csv.zip"),
+    *(".parquet", ".feather", ".arrow", ".db", ".sqlite", ".csv.gz", ".json.gz", ".csv.zip"),
 )
 # A competition's sample submission has a made-up label for each test image.
-_NO_LABELS = re.compile(r"submission|readme|licen[cs]e|citation|requirements|^~\$", re.IGNORECASE)
+_NO_LABELS = re.compile(r"submission|readme|(licen[cs]e|citation|requirements).*\.txt|^~\$", re.IGNORECASE)
 _IMAGE_NAME = re.compile(rf"[^\s,;|\"'/\\<>]+(?=(?:{'|'.join(map(re.escape, images.EXTENSIONS))})\b)", re.I)
+_SPLITS = re.compile(r"split|partition", re.IGNORECASE)
 _FEW = 10  # Entries that any note may have.
 
 
@@ -35,7 +37,29 @@ def candidates(paths: Sequence[str], ignore: str | None) -> list[str]:
     return sorted(paths, key=lambda path: path.count("/"))
 
 
-def without_notes(finder: Finder, by_folders: Rows, paths: Sequence[str]) -> tuple[list[str], list[str]]:
+def beside(spec: Section, root: str, table: str) -> list[str]:
+    """The files near a table whose names speak of splits, or that the split keys name."""
+    names = sorted(listing.names_in(root))
+    inner = [
+        f"{x}/{y}" for x in filter(HOLDS_TABLES.fullmatch, names) for y in listing.names_in(f"{root}/{x}")
+    ]
+    parts = [part.strip() for text in roles.requested(spec).values() for part in text.split("+")]
+    named = [x for x in parts if x.lower().endswith(tables.SUFFIXES) and listing.describe(root, x).size >= 0]
+    near, asked = candidates([*names, *sorted(inner)], spec.ignore), roles.named(spec) - {*roles.EXACT}
+    named += [path for path in near if stem(path).casefold() in asked]
+    if named or spec.split_key or spec.layout == "plain":
+        return named
+    return [
+        path
+        for path in near
+        if path != table
+        and (roles.role_of(stem(path)) in ("validation", "test") or _SPLITS.search(stem(path)))
+    ]
+
+
+def without_notes(
+    spec: Section, finder: Finder, by_folders: Rows, paths: Sequence[str]
+) -> tuple[list[str], list[str]]:
     """Sets aside the files about one image or one class, with a doubt if they may name other classes."""
     classes = folders.class_names(by_folders)
     stems = {listing.stem(file.path) for file in finder.files} if paths else set()
@@ -43,7 +67,7 @@ def without_notes(finder: Finder, by_folders: Rows, paths: Sequence[str]) -> tup
     first_of_kind: dict[tuple[str, bool], str] = {}
     for path in paths:
         is_twin = stem(path) in stems or listing.stem(stem(path)) in stems  # 1.txt, or 1.jpg.json.
-        if is_twin or classes & {*path.split("/")[:-1]}:
+        if is_twin or (classes & {*path.split("/")[:-1]} and not roles.is_only_a_role(stem(path))):
             first_of_kind.setdefault((posixpath.splitext(path)[1], is_twin), path)
         else:
             tables_of_all.append(path)
@@ -51,8 +75,8 @@ def without_notes(finder: Finder, by_folders: Rows, paths: Sequence[str]) -> tup
     for (suffix, is_twin), path in first_of_kind.items() if classes else ():
         text, own = _text(finder, path), classes & {*path.split("/")} or classes
         names_its_class = any(name.casefold() in f"{stem(path)} {text}".casefold() for name in own)
-        if not names_its_class and (is_twin or _may_matter(path, text, stems, classes)):
-            cure = roles.setting("ignore", f"*{suffix}" if is_twin else posixpath.basename(path))
+        if not names_its_class and (is_twin or (text and _may_matter(path, text, stems, classes))):
+            cure = roles.ignoring(spec, f"*{suffix}" if is_twin else posixpath.basename(path))
             doubts.append(
                 f"Files such as {path} are not read, but may give the images other labels than their folders "
                 f"do. If so, make a table of them. If not, set {cure}."
@@ -67,11 +91,16 @@ def is_numbered(listed: Listed) -> bool:
 def lists_classes(listed: Listed, rows: Rows) -> bool:
     """A list of the classes may pass for a table of the images 0, 1 and 2."""
     is_short = len(listed.rows) == len(rows.class_names) < len(rows) / 2
-    return is_short and is_numbered(listed) and not roles.has_role_word(stem(listed.path))
+    return is_short and is_numbered(listed) and not roles.has_role_word(stem(listed.origin.path))
 
 
 def doubts(
-    spec: Section, finder: Finder, rows: Rows, unread: Mapping[str, UserError | None], used: Collection[str]
+    spec: Section,
+    finder: Finder,
+    rows: Rows,
+    unread: Mapping[str, UserError | None],
+    used: Collection[str],
+    is_beside: bool,
 ) -> Iterator[str]:
     """`unread` has the reason for each file that was tried in vain."""
     twins = {posixpath.splitext(path)[0] for path in used}  # The same table in another format.
@@ -79,11 +108,16 @@ def doubts(
     stems = {listing.stem(finder.files[number].path) for number in rows.image.tolist()} if paths else set()
     classes = {str(name) for name in rows.class_names}
     unused = [x for x in paths if not unread[x] or _may_matter(x, _text(finder, x), stems, classes)]
+    if is_beside:
+        for path in unused[:1]:
+            cures = roles.setting("join", path), roles.ignoring(spec, path)
+            yield f"{path} may hold the splits. If so, set {cures[0]}. If not, set {cures[1]}."
+        return
     unclear = [x for x in unused if unread[x] and not isinstance(unread[x], tables.NamesNoImages)]
     for path in unclear[:1]:
-        yield f"{unread[path]} To do without {path}, set {roles.setting('ignore', path)}."
+        yield f"{unread[path]} To do without {path}, set {roles.ignoring(spec, path)}."
     if unused := [path for path in unused if path not in unclear]:
-        cure = roles.setting("ignore", ",".join(unused)) if len(unused) <= 6 else "data.layout=accept"
+        cure = roles.ignoring(spec, ",".join(unused)) if len(unused) <= 6 else "data.layout=accept"
         yield (
             f"{spec.source} has files that are not used, but may hold labels or splits: "
             f"{roles.some(unused, 6)}. Save such a file as a CSV table of images, or join it by id to a "
@@ -105,7 +139,7 @@ def _may_matter(path: str, text: str | None, stems: set[str], classes: Collectio
     if named := {listing.composed(name) for name in _IMAGE_NAME.findall(text)}:
         return len(named & {name.rpartition(" ")[2] for name in stems}) > 1
     if roles.has_role_word(stem(path)):
-        return bool(text.strip())
+        return text.count("\n") + text.count(",") > 1
     entries = text.count("," if path.lower().endswith(".json") else "</" if "</" in text else "\n")
     some = [name for name in sorted(classes)[:20] if not name.isdigit()]
     return entries > max(len(stems) / 2, _FEW) and not (some and all(0 < text.count(x) < 3 for x in some))

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 import posixpath
+from typing import Literal
 
-from vit_jax import storage
-from vit_jax.data import listing, roles
+from vit_jax.data import roles
 from vit_jax.data.sources import files, folders, leftovers, tables
 from vit_jax.data.sources.annotations import Annotations
 from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
@@ -20,7 +20,7 @@ class TableFile(BuiltIn):
         image_key: str | None = None  # The table's column that names the images.
         image_dir: str | None = None  # The folder that the images are in, relative to the table.
         label_key: str | None = None  # The column with the label, or several with commas between.
-        split_key: str | None = None  # The column with each row's split, or `none`.
+        split_key: str | None = None  # The column with each row's split, `path` or `none`.
         # The column, such as a patient's id, whose images stay on one side. Or `folder`, or `none`.
         group_key: str | None = None
         join: str | None = None  # More tables, with commas between, whose columns are added by image or id.
@@ -38,23 +38,8 @@ class TableFile(BuiltIn):
 
     def open(self, request: Request) -> Source:
         spec, (root, name) = self.spec, os.path.split(request.path)
-        named = [
-            part.strip()
-            for text in roles.requested(spec).values()
-            for part in text.split("+")
-            if self.is_named_by(part) and storage.as_path(listing.join(root, part.strip())).exists()
-        ]
-        # A list beside the table may hold some of its images out.
-        beside = leftovers.candidates(sorted(listing.names_in(root)), spec.ignore) * (spec.layout != "plain")
-        asked = roles.named(spec) - {*roles.EXACT}
-        lists = [
-            path
-            for path in beside
-            if leftovers.stem(path).casefold() in asked
-            or (roles.role_of(path) in ("validation", "test") and not asked and not spec.split_key)
-        ]
-        finder = tables.Finder(spec, root, None)
-        rows, _ = Annotations(spec, finder, [name, *named, *lists], name).apply(None, request.need_labels)
+        finder, paths = tables.Finder(spec, root, None), [name, *leftovers.beside(spec, root, name)]
+        rows, _ = Annotations(spec, finder, paths, name).apply(None, request.need_labels)
         return files.open_rows(spec, request, root, finder.files, rows)
 
 
@@ -62,6 +47,9 @@ class Folder(BuiltIn):
     @dataclasses.dataclass(frozen=True)
     class Config(TableFile.Config):
         """A folder may hold tables."""
+
+        # Which folder names an image's class: the `first`, the `last`, or `all` of them joined by `/`.
+        class_folder: Literal["first", "last", "all"] = "first"
 
     @classmethod
     def recognises(cls, request: Request) -> bool:
@@ -71,14 +59,16 @@ class Folder(BuiltIn):
         spec, root, (found, others) = self.spec, str(request.path), request.listed
         rows = folders.read(spec, [file.path for file in found], need_labels=request.need_labels)
         paths = leftovers.candidates([file.path for file in others], spec.ignore) * (spec.layout != "plain")
-        from_tables, images = False, found
-        if paths or spec.join or spec.label_key or spec.split_key not in (None, "none"):
+        from_tables, images, unread = False, found, paths[:1]
+        if paths or spec.join or spec.label_key or tables.columns.split_key(spec):
             finder = tables.Finder(spec, root, found)
-            paths, doubts = leftovers.without_notes(finder, rows, paths)
+            paths, doubts = leftovers.without_notes(spec, finder, rows, paths)
             rows, from_tables = Annotations(spec, finder, paths).apply(rows, request.need_labels)
             rows, images = rows.noting(doubts=doubts * (not from_tables)), finder.files
         if not from_tables:
-            rows = folders.labelled_only(spec, rows, [file.path for file in found], request.need_labels)
+            rows = folders.labelled_only(
+                spec, rows, [file.path for file in found], request.need_labels, unread
+            )
         rows = rows.noting(doubts=inventory.beside_images(request))
         used = set(rows.image.tolist())
         unused = [file.path for number, file in enumerate(found) if number not in used]

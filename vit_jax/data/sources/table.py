@@ -94,6 +94,10 @@ class Column(Generic[T]):
         chosen[rows] = len(self) + np.arange(len(new))
         return Column.chain([self, new]).take(chosen)
 
+    def matches(self, other: "Column[Any]") -> bool:
+        """Whether they say the same in other words, as a class's name and its number do."""
+        return len(self.values) == len(other.values) == len(Column.beside([self, other]).values)
+
     def groups(self) -> dict[T, np.ndarray]:
         """The rows of each value, in the order in which the values first occur."""
         ordered = np.argsort(self.codes, kind="stable")
@@ -121,6 +125,18 @@ class Rows:
     @property
     def class_names(self) -> set[str | int]:
         return {name for label in self.labels.values for name in label or ()}
+
+    @property
+    def trains(self) -> np.ndarray:
+        return self.split.where(lambda name: roles.role_of(name) == "train")
+
+    def shared_with(self, others: "Rows") -> tuple[np.ndarray, np.ndarray]:
+        """The rows of each that have the same images."""
+        _, here, there = np.intersect1d(self.image, others.image, return_indices=True)
+        return here, there
+
+    def with_split(self, rows: np.ndarray, split: str) -> "Rows":
+        return dataclasses.replace(self, split=self.split.put(rows, Column.filled(split, len(rows))))
 
     def take(self, rows: np.ndarray) -> "Rows":
         fields = {name: column.take(rows) for name, column in self.fields.items()}

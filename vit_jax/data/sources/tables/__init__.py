@@ -4,7 +4,7 @@ import dataclasses
 import posixpath
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,25 @@ from vit_jax.data.sources.tables.locating import Finder
 from vit_jax.data.sources.tables.sheets import SUFFIXES, Sheet
 from vit_jax.errors import UserError
 
-__all__ = ["SUFFIXES", "Finder", "Listed", "NamesNoImages", "Sheet", "interpret", "merged", "read"]
+__all__ = ["SUFFIXES", "Finder", "Listed", "NamesNoImages", "Origin", "Sheet", "interpret", "merged", "read"]
 
 # Other scripts look like this in Windows-1252, where accented letters stand among plain ones.
 _GARBLED = re.compile(r"\ufffd|[^\0-\x7f]{3}|(?<![A-Za-z])[^\0-\x7f]{2}(?![A-Za-z])")
 
 
+class Origin(NamedTuple):
+    """Why a table is read: it is the source or lies beside it, a key names it, or it is in the folder."""
+
+    path: str
+    kind: Literal["main", "beside", "named", "joined", "found"]
+    role: str | None
+    split: str  # Of its rows, unless it gives them their own.
+
+
 class Listed(NamedTuple):
     """What one table says."""
 
-    path: str
+    origin: Origin
     sheet: Sheet
     columns: columns.Columns
     rows: Rows
@@ -34,6 +43,14 @@ class Listed(NamedTuple):
     @property
     def labelled(self) -> bool:
         return any(self.rows.labels.values)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it says which columns are its labels."""
+        labels = self.columns.labels
+        return self.labelled and bool(
+            self.columns.one_per_class or self.sheet.lists or columns.titled(self.sheet, labels)
+        )
 
     def where(self, row: int | np.integer) -> str:
         return f"{self.sheet.name}, line {self.sheet.lines[row]}"
@@ -59,10 +76,12 @@ def read(spec: Section, name: str, finder: Finder) -> dict[str, Sheet]:
 
 
 def interpret(
-    spec: Section, path: str, sheet: Sheet, finder: Finder, split: str, classes: Collection[object] = ()
+    spec: Section, origin: Origin, sheet: Sheet, finder: Finder, classes: Collection[str] | None
 ) -> Listed:
-    """`split` is that of its rows, unless it gives them their own. See `columns.choose` for `classes`."""
-    chosen = columns.choose(spec, sheet, classes)
+    """See `columns.choose` for `classes`."""
+    path, split = origin.path, origin.split
+    unpadded = {name.lstrip("0") or "0": name for name in classes or () if name.isdigit()}  # 7 is in 007/.
+    chosen = columns.choose(spec, sheet, classes and {*classes, *unpadded})
     splits = columns.read_splits(spec, sheet, chosen) if chosen.splits else Column.filled(split, len(sheet))
     image, folders = np.empty(len(sheet), np.int64), set()
     for name, members in splits.groups().items():
@@ -90,6 +109,7 @@ def interpret(
     found: Column[Label] = Column.filled(None, len(sheet))
     if chosen.labels:
         found, how = labels.read(spec, sheet, chosen.labels, chosen.one_per_class, splits)
+        found = found.map(lambda label: label and tuple(unpadded.get(str(name), name) for name in label))
         said += [f"labels are {how}"] * bool(how)
     said += [f"images found in {roles.some(folders, 3)}"] * bool(folders)
     said += ["read as Windows-1252"] * sheet.is_guessed
@@ -102,7 +122,7 @@ def interpret(
             f"{sheet.name} is not UTF-8, and as Windows-1252 it has the class {min(odd)!r}. Save it as UTF-8,"
             " or name its encoding, as in data.encoding=cp1251."
         )
-    return Listed(path, sheet, chosen, rows.noting(doubts=doubts))
+    return Listed(origin, sheet, chosen, rows.noting(doubts=doubts))
 
 
 def _splits_in_paths(spec: Section, finder: Finder, image: np.ndarray) -> Column[str] | None:

@@ -3,7 +3,9 @@
 import re
 import string
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from vit_jax.components import Section
 from vit_jax.data import roles
@@ -16,14 +18,14 @@ from vit_jax.errors import UserError, unknown
 _NUMBER_TITLE = re.compile(r"(label|class|category)[ _-]?(id|idx|index|number)")
 _SPLIT_TITLES = ("split", "set", "subset", "partition")
 _SPLIT_WORDS = {"split", "splits", "usage", "partition", "subset", "fold", "kfold"}
-_IDS = {
-    *("id", "uid", "uuid", "patient", "subject", "participant", "lesion", "study", "slide", "video"),
-    *("patientid", "subjectid", "lesionid", "studyid", "caseid", "pid"),
-}
 _MEASUREMENTS = {"width", "height", "size", "xmin", "xmax", "ymin", "ymax"}
 _NESTED = re.compile(r"""[\[(]?\s*\{\s*("[^"]*"|'[^']*'|\d+)\s*:|\[\s*[\[{]""")
 
 Values = dict[int, list[str]]  # The distinct cells of some columns.
+
+
+class Unclear(UserError):
+    """Several columns could hold the labels."""
 
 
 class Columns(NamedTuple):
@@ -39,11 +41,16 @@ def declared_labels(spec: Section, sheet: Sheet) -> list[str]:
     return [] if not key else [key] if sheet.find(key) is not None else key.split(",")
 
 
+def split_key(spec: Section) -> str | None:
+    """If it names a column."""
+    return None if spec.split_key in ("none", "path") else spec.split_key
+
+
 def has_labels(spec: Section, sheet: Sheet) -> bool:
     return any(sheet.find(key) is not None for key in declared_labels(spec, sheet))
 
 
-def choose(spec: Section, sheet: Sheet, classes: Collection[object] = ()) -> Columns:
+def choose(spec: Section, sheet: Sheet, classes: Collection[str] | None) -> Columns:
     """`classes` are those that the labels must be among, if they are known from elsewhere.
 
     A key that names none of this table's columns is meant for another table.
@@ -57,15 +64,19 @@ def choose(spec: Section, sheet: Sheet, classes: Collection[object] = ()) -> Col
     if keys:
         labels = declared
     elif stated := [column for column in others if sheet.title(column) in sheet.lists]:
-        labels = [_only_one(sheet, titled(sheet, stated) or stated)]
-    elif classes:
+        labels = [_only_one(sheet, [c for c in stated if sheet.title(c) == sheet.usual] or stated)]
+    elif classes is not None:
         fitting = [column for column, cells in candidates.items() if {*cells} <= {*classes}]
+        # A held-out split may have a class that training lacks.
+        fitting += [
+            c for c in titled(sheet, candidates) if 2 * len({*others[c]} & {*classes}) > len(others[c])
+        ]
         labels = (titled(sheet, fitting) or fitting)[:1]
     else:
         flat = {c: x for c, x in candidates.items() if not _nested(x) or titled(sheet, [c])}
         labels = _likely_labels(sheet, flat)
     one_per_class = len(labels) > 1 and all(_is_indicator(sheet.columns[c].values) for c in labels)
-    if labels and not one_per_class and not classes:
+    if labels and not one_per_class and classes is None:
         last = max((column for column, title in enumerate(sheet.header) if title), default=-1)
         # Further labels may run on past the last title.
         labels = labels + [column for column in others if column > last == labels[-1]]
@@ -95,21 +106,6 @@ def titled(sheet: Sheet, columns: Collection[int]) -> list[int]:
     return []
 
 
-def says_class(title: str) -> bool:
-    return bool({*roles.words(title)} & {"label", "labels", "class", "classes", "category", "classid"})
-
-
-def is_id(title: str) -> bool:
-    """As lesion_id and patient are. patient_age is not."""
-    words = roles.words(title) or [""]
-    return words[-1] in _IDS or (words[0] in _IDS and words[-1] in ("no", "number", "name", "code", "num"))
-
-
-def same(first: Column[Any], second: Column[Any]) -> bool:
-    """Whether two columns say the same in other words, as a class's name and its number do."""
-    return len(first.values) == len(second.values) == len(Column.beside([first, second]).values)
-
-
 def _split_columns(spec: Section, sheet: Sheet, values: Values) -> tuple[list[int], bool]:
     def is_flag(column: int) -> bool:
         title = sheet.title(column)
@@ -117,7 +113,7 @@ def _split_columns(spec: Section, sheet: Sheet, values: Values) -> tuple[list[in
         return bool(is_named) and _is_indicator(sheet.columns[column].values)
 
     if spec.split_key:
-        column = None if spec.split_key == "none" else sheet.find(spec.split_key)
+        column = sheet.find(key) if (key := split_key(spec)) else None
         return ([], False) if column is None else ([column], is_flag(column))
     candidates = [column for column in values if not LABEL_TITLE.fullmatch(sheet.title(column).casefold())]
     if named := [column for column in candidates if sheet.title(column).casefold() in _SPLIT_TITLES]:
@@ -169,7 +165,7 @@ def _likely_labels(sheet: Sheet, others: Values) -> list[int]:
     if len(indicators) > 1 and not rivals:
         return indicators
     if len(indicators) > 1:
-        raise UserError(
+        raise Unclear(
             f"{sheet.name} could have its labels in {listed(sheet, rivals)} (such as "
             f"{next(cell for cell in others[rivals[0]] if not answer(cell))!r}), or in a column for each "
             "class. Choose one with data.label_key, or list the classes: "
@@ -193,15 +189,14 @@ def _is_one_list(sheet: Sheet, columns: Sequence[int]) -> bool:
 def _only_one(sheet: Sheet, columns: Sequence[int]) -> int:
     """Of columns that say the same, as a class's name and its number do, the one with names."""
     cells = [sheet.columns[column] for column in columns]
-    agree = all(same(cells[0], each) for each in cells) and 1 < len(cells[0].values) <= len(sheet) / 2
+    agree = all(cells[0].matches(each) for each in cells) and 1 < len(cells[0].values) <= len(sheet) / 2
     if len(columns) == 1 or (agree and sheet.header):
         return min(columns, key=lambda column: sheet.columns[column][0].isdigit())
-    raise UserError(
+    raise Unclear(
         f"{sheet.name} has several columns that could hold the label: {listed(sheet, columns)} (such as "
         f"{', '.join(filter(None, (max(each.values)[:40] for each in cells[:6])))}). Choose one with "
-        "data.label_key, or list those that are all labels of the image, as in "
-        f"{roles.setting('label_key', ','.join(map(sheet.title, columns[:2])))}. A name with a comma must "
-        "be quoted."
+        "data.label_key, or list those that are all labels of the image there, with commas between. A name "
+        "with a comma must be quoted."
     )
 
 
@@ -236,11 +231,12 @@ def read_splits(spec: Section, sheet: Sheet, columns: Columns) -> Column[str]:
 def unused_splits(spec: Section, sheet: Sheet, columns: Columns) -> list[str]:
     """A doubt, if a column that is not used may hold the splits."""
     for column in () if columns.splits or spec.split_key else columns.unused:
-        title, cells = sheet.title(column), sheet.columns[column].values
-        if len(cells) > 1 and (_SPLIT_WORDS & {*roles.words(title)} or roles.has_role_word(title)):
+        title, cells = sheet.title(column), sheet.columns[column]
+        if len(cells.values) > 1 and (_SPLIT_WORDS & {*roles.words(title)} or roles.has_role_word(title)):
+            rarest = cells.values[np.bincount(cells.codes).argmin()]
             return [
                 f"The column {title!r} of {sheet.name} is not used, but may hold the splits. If it does, say "
                 f"which value to hold out, as in {roles.setting('split_key', title)} "
-                f"{roles.setting('test_split', max(cells))}. If not, set data.split_key=none."
+                f"{roles.setting('test_split', rarest)}. If not, set data.split_key=none."
             ]
     return []

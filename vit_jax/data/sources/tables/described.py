@@ -22,7 +22,7 @@ _STUDIO_TITLES = {"annotation_id", "annotator"}  # Of its flat exports: CSV, TSV
 _STUDIO_NOTES = {*_STUDIO_TITLES, "id", "created_at", "updated_at", "lead_time", "agreement"}
 
 
-def _table(name: str, entries: Iterable[Entry]) -> Parsing:
+def _table(name: str, entries: Iterable[Entry], usual: str = "") -> Parsing:
     try:
         found = list(entries)
     except UserError:
@@ -33,7 +33,10 @@ def _table(name: str, entries: Iterable[Entry]) -> Parsing:
         (number, {**fields, **{title: list(dict.fromkeys(map(str, x))) for title, x in labels.items()}})
         for number, fields, labels in found
     ]
-    return formats.records(name, rows, list(dict.fromkeys(title for *_, labels in found for title in labels)))
+    lists = list(dict.fromkeys(title for *_, labels in found for title in labels))
+    # An empty column of labels keeps the other fields from passing for them.
+    rows = [(number, row if lists else row | {"label": None}) for number, row in rows]
+    return formats.records(name, rows)._replace(lists=lists, usual=usual)
 
 
 def from_json(name: str, values: Mapping[int, Any], finder: Finder, label_key: str | None) -> Parsing:
@@ -41,7 +44,7 @@ def from_json(name: str, values: Mapping[int, Any], finder: Finder, label_key: s
     if not (first and all(isinstance(value, dict) for value in values.values())):
         raise NamesNoImages(f'{name} should hold one object per image: {{"file": "1.jpg", "label": "cat"}}.')
     if len(values) == 1 and isinstance(first.get("images"), list):
-        return _table(name, _coco(first))
+        return _table(name, _coco(first), "label")
     if isinstance(first.get("data"), dict) and "annotations" in first:
         return _table(name, _with_local_paths(_label_studio(values, label_key == "annotations"), finder))
     if len(values) == 1 and any(map(listing.is_image, first)):  # By the images' names.
@@ -102,12 +105,18 @@ def unflattened(name: str, parsing: Parsing, finder: Finder) -> Parsing:
             for line, cells in body
             if any(cells)
         ]
-        nested = {key for _, row in rows for key, x in row.items() if re.match(r'\[?\s*\{\s*"', x)}
+        # Nothing tells the controls from the task's own data, so any column that repeats may be one.
+        cells = {key: {row.get(key, "") for _, row in rows} for key in parsing.head[0]}
+        controls = [key for key, x in cells.items() if len(x) < max(len(rows), 10) and not roles.is_id(key)]
+        controls = [key for key in controls if not any(map(listing.is_image, cells[key])) and key != "split"]
         for line, row in rows:
-            given = {key: x for key, x in row.items() if key in nested and x}
-            yield line, row, {k: _chosen(json.loads(x)) if x[0] in "[{" else [x] for k, x in given.items()}
+            yield line, row, {key: _flat_choices(row[key]) for key in controls if row.get(key)}
 
     return _table(name, _with_local_paths(entries(), finder))
+
+
+def _flat_choices(cell: str) -> list[str]:
+    return _chosen(json.loads(cell)) if re.match(r'\[?\s*\{\s*"', cell) else [cell]
 
 
 def _with_local_paths(entries: Iterable[Entry], finder: Finder) -> Iterator[Entry]:
@@ -126,13 +135,14 @@ def _with_local_paths(entries: Iterable[Entry], finder: Finder) -> Iterator[Entr
 
 
 def from_xml(name: str) -> Parsing:
+    content = formats.read_bytes(name)
     try:
-        root = ElementTree.fromstring(formats.read_bytes(name))
-    except (ElementTree.ParseError, LookupError) as error:
-        raise UserError(f"{name} is not XML: {error}.") from None
+        root = ElementTree.fromstring(content)
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise NamesNoImages(f"{name} is not XML in UTF-8: {error}.") from None
     if root.tag != "annotations" or root.find("image") is None:
         raise NamesNoImages(f"{name} is not an export of CVAT for images. Save its labels as CSV.")
-    return _table(name, _cvat(root))
+    return _table(name, _cvat(root), "label")
 
 
 def _cvat(root: ElementTree.Element) -> Iterator[Entry]:

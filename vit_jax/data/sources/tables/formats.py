@@ -35,10 +35,11 @@ class Parsing(NamedTuple):
     head: list[Sequence[str]]  # Its first rows.
     rows: Callable[[], Iterable[Row]]
     lists: Sequence[str] = ()  # The titles of the columns whose cells are JSON lists of labels.
+    usual: str = ""  # The one of them that gives the labels by default.
 
     @classmethod
-    def of(cls, rows: list[Row], lists: Sequence[str] = ()) -> "Parsing":
-        return cls(_head(rows), lambda: rows, lists)
+    def of(cls, rows: list[Row]) -> "Parsing":
+        return cls(_head(rows), lambda: rows)
 
 
 def _head(rows: Iterable[Row]) -> list[Sequence[str]]:
@@ -134,15 +135,13 @@ def json_values(name: str, text: str) -> dict[int, Any]:
     return dict(enumerate(values[1], 1)) if whole and isinstance(values.get(1), list) else values
 
 
-def records(
-    name: str, by_line: Iterable[tuple[int, Mapping[str, Any]]], lists: Sequence[str] = ()
-) -> Parsing:
+def records(name: str, by_line: Iterable[tuple[int, Mapping[str, Any]]]) -> Parsing:
     """Objects as rows. Their keys make the header."""
     by_line = list(by_line)
     titles = list(dict.fromkeys(key for _, record in by_line for key in record))
     check_width(name, len(titles), len(by_line), sum(len(record) for _, record in by_line))
     rows = [(number, [_cell(record.get(title)) for title in titles]) for number, record in by_line]
-    return Parsing.of([(0, [*map(_cell, titles)]), *rows], lists)
+    return Parsing.of([(0, [*map(_cell, titles)]), *rows])
 
 
 def _cell(value: Any) -> str:

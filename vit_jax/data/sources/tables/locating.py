@@ -17,7 +17,8 @@ from vit_jax.data.listing import File, composed
 from vit_jax.errors import UserError
 
 _PROBES = 20  # Paths that are tried as they stand before any folder is searched.
-_HOLDS_TABLES = re.compile(r"(annotation|label|list|split|imageset)s?|meta(data)?", re.IGNORECASE)
+_NOT_PHOTOS = re.compile(r"mask|label|annot|segment|trimap|truth|\bgt\b|depth|thumb", re.IGNORECASE)
+HOLDS_TABLES = re.compile(r"(annotation|label|list|split|imageset)s?|meta(data)?", re.IGNORECASE)
 
 
 def tidy(cell: str) -> str:
@@ -70,10 +71,11 @@ class Finder:
             matches = [[match for match in each if ranks[match[0]] == best] for each in matches]
         for cell, each in zip(cells, matches, strict=True):
             if len(each) > 1:
-                folder = posixpath.relpath(f"/{self.root}/{each[-1][0]}", f"/{self.root}/{self._folder}")
+                likely = min((at for at, _ in each), key=lambda at: bool(_NOT_PHOTOS.search(at)))
+                folder = posixpath.relpath(f"/{self.root}/{likely}", f"/{self.root}/{self._folder}")
                 raise UserError(
                     f"{name}: {cell} could be {each[0][1].path} or {each[-1][1].path}. Name the images' "
-                    f"folder, as in data.image_dir={folder}, or give whole paths in the table."
+                    f"folder, as in {roles.setting('image_dir', folder)}, or give whole paths in the table."
                 )
         rest = iter(self._at_paths([cell for cell, each in zip(cells, matches, strict=True) if not each]))
         folders = {each[0][0] for each in matches if each} - {"", f"{self._folder}/"}
@@ -89,8 +91,10 @@ class Finder:
     def _rank(self, folder: str, role: str) -> int:
         if folder.rstrip("/") == self._base:
             return 0
+        # train_labels/ is no likelier to hold the photos than images/ is.
+        is_doubtful = self._spec.layout == "auto" and _NOT_PHOTOS.search(folder) and role == "train"
         its_role = roles.role_of_path(folder)
-        return 1 if its_role == role else 2 if its_role in (None, "train") else 3
+        return 1 if its_role == role and not is_doubtful else 2 if its_role in (None, "train") else 3
 
     def _at_paths(self, cells: Sequence[str]) -> list[File]:
         paths = [os.path.expanduser(path) if path[:1] == "~" else path for path in map(tidy, cells)]
@@ -143,8 +147,10 @@ class Finder:
         if base is None:
             return self._found or ()
         pool = list(self._under(base))
+        if base and not (pool or self._image_dir):  # A list that the source's own table comes with.
+            return self._pool("")
         holds_tables = not pool or (
-            self._spec.layout == "auto" and _HOLDS_TABLES.fullmatch(os.path.basename(self.root))
+            self._spec.layout == "auto" and HOLDS_TABLES.fullmatch(os.path.basename(self.root))
         )
         if self._image_dir or storage.is_remote(self.root) or not holds_tables:
             return pool

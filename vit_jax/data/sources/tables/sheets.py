@@ -34,6 +34,7 @@ class Sheet:
     header: Sequence[str] = ()
     path: int = 0  # The column that names the images.
     lists: Sequence[str] = ()  # The titles of the columns whose cells are JSON lists of labels.
+    usual: str = ""  # The one of them that gives the labels by default.
     notes: tuple[str, ...] = ()
     is_guessed: bool = False  # Whether its encoding is.
 
@@ -131,7 +132,11 @@ def of_images(name: str, ways: Sequence[Parsing], finder: Finder, image_key: str
 
     header, start = _header(way.head, path, is_named)
     sheet = whole(name, way.rows()).take(slice(start, None))
-    sheet = _body(dataclasses.replace(sheet, header=header, path=path, lists=way.lists), is_named, has_ids)
+    sheet = _body(
+        dataclasses.replace(sheet, header=header, path=path, lists=way.lists, usual=way.usual),
+        is_named,
+        has_ids,
+    )
     if not len(sheet):
         raise NamesNoImages(f"{name} names no images.")
     return sheet
