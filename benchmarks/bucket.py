@@ -63,7 +63,7 @@ def read(
 ) -> dict[str, float]:
     """The last host's share. `mode` is "evaluation", or a value of `data.shuffle`."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
-    split = data.open_source(data.SourceSpec("gs://bucket/set", holdout=0)).splits["train"]
+    split = data.open_source(data.SourceSpec("gs://bucket/set", holdout=0), checked=False).splits["train"]
     share = {"batch_size": batch_size, "host": hosts - 1, "num_hosts": hosts}
     preprocessing = data.Preprocessing((size, size))
     with watching() as peaks:
@@ -119,7 +119,7 @@ def main() -> None:
         "`data.shuffle=full`, one of 16 hosts": dict(mode="full", hosts=16, steps=40),
     }
     with tempfile.TemporaryDirectory() as home, bucket.serve(home) as server:
-        source = data.open_source(data.SourceSpec(args.photos, holdout=0))
+        source = data.open_source(data.SourceSpec(args.photos, holdout=0), learns=False)
         publish(server, source, args.per_shard, args.shards)
         print("| | Images | Images per request | Most open files | Memory added, GiB | First batch, s |")
         for name, work in rows.items():
