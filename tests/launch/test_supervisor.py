@@ -1,6 +1,5 @@
 """The supervisor, with the real worker.sh and setup.sh, a light gcloud and a scripted trainer."""
 
-import dataclasses
 import io
 import json
 import signal
@@ -311,27 +310,6 @@ def test_the_same_command_picks_up_a_live_launch_and_a_different_one_is_refused(
     lab.launch(project="").result()
     assert (attempts(lab), creations(cloud)) == ([1], 1)
     assert record.Record.load("demo").request.machines.project == PROJECT
-
-
-@pytest.mark.parametrize("ships", [False, True])
-def test_changed_code_does_not_pick_up_a_live_launch(lab, cloud, ships):
-    lab.trainer("((attempt > 1)) || linger" if ships else UNTIL_TOLD)
-    lab.go_home(lab.launch(), workers=2)
-    request = lab.request()
-    old = lab.bundle(request)
-    new = dataclasses.replace(old, files=old.files | {"code/empty": b"edited"})
-
-    def launch():
-        lab.in_thread(lambda gcloud: lifecycle.start(request, new, gcloud)).result()
-
-    with pytest.raises(UserError, match=r"code has changed.*launch resume demo.*launch stop demo"):
-        launch()
-    (cloud.root / "go").touch()
-    assert cli.main(["launch", "stop" if ships else "resume", "demo"]) == 0
-    if ships:
-        lab.trainer("true")
-        launch()
-    assert record.Record.load("demo").digest == (new if ships else old).digest
 
 
 @pytest.mark.parametrize("supervised", [True, False])

@@ -123,10 +123,8 @@ def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud, buckets: Sequence[s
         _check_same(earlier.request, request, under_way)
     if earlier and under_way:
         if bundle.digest != earlier.digest:
-            raise UserError(
-                f"Your code has changed, but {name} still runs the old, unsupervised and billed. To go on"
-                f" with the old, run `vit-jax launch resume {name}`. To ship the new, run"
-                f" `vit-jax launch stop {name}` and repeat this command."
+            log.warning(
+                "Your code has changed. %s goes on with the old: stop it first to ship the new.", name
             )
         log.info("Picking up %s.", name)
         record = dataclasses.replace(earlier, request=request, started=earlier.started or records.now())
