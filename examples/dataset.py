@@ -18,7 +18,10 @@ class Shapes:
     classes = ("square", "ring", "cross")
 
     def __init__(self, count: int, seed: int) -> None:
-        self.corners = np.random.default_rng(seed).integers(0, 3, (count, 2)).tolist()
+        # A corner, and the greys of the paper and the ink. Copies of test images would not be trained on.
+        self.looks = (
+            np.random.default_rng(seed).integers([0, 0, 0, 160], [3, 3, 60, 256], (count, 4)).tolist()
+        )
         self.targets = [index % 3 for index in range(count)]  # Optional. It spares reading every image.
 
     def __len__(self) -> int:
@@ -26,16 +29,16 @@ class Shapes:
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         """The same index must always give the same image. Leave randomness to the augment.* keys."""
-        (x, y), label = self.corners[index], self.targets[index]
-        image = Image.new("L", (8, 8))
+        (x, y, paper, ink), label = self.looks[index], self.targets[index]
+        image = Image.new("L", (8, 8), paper)
         draw = ImageDraw.Draw(image)
         if label == 0:
-            draw.rectangle((x, y, x + 5, y + 5), fill=255)
+            draw.rectangle((x, y, x + 5, y + 5), fill=ink)
         elif label == 1:
-            draw.ellipse((x, y, x + 5, y + 5), outline=255)
+            draw.ellipse((x, y, x + 5, y + 5), outline=ink)
         else:
-            draw.line((x, y, x + 5, y + 5), fill=255)
-            draw.line((x, y + 5, x + 5, y), fill=255)
+            draw.line((x, y, x + 5, y + 5), fill=ink)
+            draw.line((x, y + 5, x + 5, y), fill=ink)
         return image, label
 
 

@@ -203,8 +203,8 @@ def test_the_sample_never_replaces_files(tmp_path):
 
 
 def test_a_slash_in_a_class_name_makes_no_further_folder(tmp_path):
-    for name in "ab":
-        Image.new("RGB", (8, 8), "red").save(tmp_path / f"{name}.png")
+    for name, colour in (("a", "red"), ("b", "blue")):
+        Image.new("RGB", (8, 8), colour).save(tmp_path / f"{name}.png")
     (tmp_path / "labels.csv").write_text("path,label,split\na.png,T-shirt/top,train\nb.png,Bag,test\n")
     notebooks.write_sample(str(tmp_path / "labels.csv"), tmp_path / "sample")
     assert (tmp_path / "sample/train/T-shirt or top/0.png").is_file()

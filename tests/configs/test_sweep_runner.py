@@ -217,7 +217,7 @@ def test_trials_on_changed_data_are_not_ranked_together(tmp_path):
     def write_data(seed):
         rng = np.random.default_rng(seed)
         x, y = rng.integers(256, size=(60, 8, 8), dtype=np.uint8), np.arange(60) % 10
-        np.savez(tmp_path / "data.npz", x_train=x, y_train=rng.permutation(y), x_test=x, y_test=y)
+        np.savez(tmp_path / "data.npz", x_train=x, y_train=rng.permutation(y), x_test=~x, y_test=y)
 
     shared = runs.TINY | {"data.source": str(tmp_path / "data.npz")}
     config = sweep("quickstart", grid({RATE: (0.1, 0.2)}), shared=shared)

@@ -51,8 +51,9 @@ def test_a_split_that_is_a_copy_of_the_test_split(tmp_path):
     source = open_source(tmp_path, need_validation=True)
     assert source.held_out and all(key.startswith("train/") for key in keys(source)["validation"])
     shutil.copytree(tmp_path / "train", tmp_path / "test", dirs_exist_ok=True)
-    with pytest.raises(UserError, match=r"Every training image .* is a copy"):
+    with pytest.raises(UserError, match=r"Every training image .* is a copy") as refusal:
         open_source(tmp_path, learns=True)
+    assert open_source(tmp_path, learns=True, **cures(refusal.value)[0]).splits["train"].count == 12
 
 
 def lesions(root, title, split=lambda i: ""):

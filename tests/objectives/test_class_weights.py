@@ -81,7 +81,7 @@ def test_a_run_counts_its_training_split(tmp_path, one_device, caplog):
     def split(counts):
         return [(np.zeros((8, 8, 1), np.uint8), label) for label in np.repeat([0, 1, 2], counts).tolist()]
 
-    keys = {"objective.class_weights": "balanced", "objective.label_smoothing": 0.0}
+    keys = {"objective.class_weights": "balanced", "objective.label_smoothing": 0.0, "data.copies": "keep"}
     config = tiny(keys, total_steps=1, batch_size=32)
     with caplog.at_level(logging.INFO):
         vit_jax.train(config, tmp_path, data={"train": split([20, 8, 4]), "test": split([1, 1, 5])})

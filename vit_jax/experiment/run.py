@@ -131,6 +131,7 @@ def train(
         model = description.weights_of(run)
         if latest and not is_changed:
             inputs.allow(inputs.changed_parts(recipe, model, frozen, latest), recipe, holder)
+        stack.enter_context(memory.out_of_memory_explained(learner.step))
         before = initial.seen if initial else checkpoints.latest_seen(folder)
         is_same = earlier and not is_changed
         seen = before if before and is_same else remembering.of_run(recipe, source, before)
@@ -155,7 +156,6 @@ def train(
 
         # Restore the state or make it, while the steps compile.
         hosts.on_lead(lambda: outputs.remove(map(storage.as_path, in_the_way)))
-        stack.enter_context(memory.out_of_memory_explained(learner.step))
         compiler = stack.enter_context(contextlib.closing(Compiler()))
         compiler.begin_early([phase for phase in run.phases if not latest or phase.stop > latest.step])
         if restored := checkpoints.restore(folder, learner.abstract_state):

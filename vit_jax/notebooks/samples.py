@@ -36,7 +36,7 @@ def write_sample(source: str, folder: str | os.PathLike[str], per_class: int = 1
     if target.is_file():
         raise UserError(f"{target} is a file. Choose another folder for the sample.")
     download(source)
-    opened = data.open_source(data.SourceSpec(source=source))
+    opened = data.open_source(data.SourceSpec(source=source), learns=False)
     if opened.multi_label:
         raise UserError(f"{source} has several labels per image, so it cannot be sorted into class folders.")
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -90,9 +90,10 @@ def with_roles(
     if checked:
         audit.check_splits(source, spec, idle)
     if "train" in splits:
+        source = _apart(source, spec, learns)
         if checked and learns and need_labels:
             source = audit.check_labels(source, spec)
-        source = _with_held_out(_apart(source, spec, learns), spec, need_validation)
+        source = _with_held_out(source, spec, need_validation)
         if checked:
             audit.check_groups(source, spec)
         source.splits["train"] = _thin(source.splits["train"], spec)
@@ -106,7 +107,8 @@ def _apart(source: Source, spec: SourceSpec, learns: bool = True) -> Source:
             return source
         raise UserError(
             f"Every training image of {source.name}, such as {source.splits['train'].name_of(0)}, is a copy"
-            " of a held-out image or in its group. Remove the held-out split, or give it other images."
+            " of a held-out image or in its group. Remove the held-out split, or give it other images. "
+            "To score the training images anyway, set data.copies=keep."
         )
     splits = {role: split for role, split in splits.items() if split.count}
     return dataclasses.replace(source, splits=splits, left_out=(*source.left_out, *lost))

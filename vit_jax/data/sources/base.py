@@ -113,7 +113,7 @@ class FromPython(Named):
 
     @dataclasses.dataclass(frozen=True)
     class Config:
-        group_key: str | None = None
+        group_key: str | None = None  # The key of the items whose images stay on one side of a split.
 
     def open(self, request: Request) -> Source:
         if request.data is None:
