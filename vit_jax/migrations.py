@@ -126,8 +126,10 @@ def readings(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     trusting = {"layout": "accept"} if keys.get("layout") == "auto" else {}
     unseen = ["*.,*.json,*.xml,*.xlsx", "*.jsonl,*.ndjson,*.csv,*.tsv", "*.txt,*.lst"]
     first = [trusting | {"copies": "keep", "ignore": ",".join(unseen[:count])} for count in (1, 2, 3)]
-    every = [{}, trusting, *first, first[0] | {"layout": "plain", "unlabelled": "keep"}]
-    usable = [{key: value for key, value in changes.items() if key in keys} for changes in every]
+    no_tables = {"label_key": None, "split_key": None}  # They were idle in a folder that had none.
+    plain = first[0] | {"layout": "plain", "unlabelled": "keep"}
+    every = [{}, trusting, *first, plain, first[2] | no_tables, plain | no_tables]
+    usable = [{key: x for key, x in changes.items() if keys.get(key, x) != x} for changes in every]
     return [changes for at, changes in enumerate(usable) if changes not in usable[:at]]
 
 

@@ -108,6 +108,8 @@ def test_a_run_that_has_begun_keeps_its_examples(tmp_path, caplog):
         open_source(tmp_path)
     assert keys(sources.reopen_source(SourceSpec(str(tmp_path)), begun.fingerprint)) == keys(begun)
     assert "a new run would not" in caplog.text
+    idle = SourceSpec(str(tmp_path), label_key="kind")
+    assert keys(sources.reopen_source(idle, begun.fingerprint)) == keys(begun)
 
 
 def test_a_rewritten_image_of_the_same_size_and_date_stops_a_resume(tmp_path, one_device):

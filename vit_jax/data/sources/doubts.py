@@ -55,12 +55,16 @@ def _are_measurements(names: Sequence[str], rows: Rows) -> bool:
     return not is_counted or bool(_QUANTITIES & {*roles.words(title)})
 
 
+def _mention(paths: Sequence[str], *words: str) -> bool:
+    """Far quicker than looking at each path."""
+    text = "\n".join(paths).lower()
+    return any(word in text for word in words)
+
+
 def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Iterator[str]:
     """A mask says so in its path or has only a few colours, and there is a photo of the same name."""
-    text, is_named = "\n".join(paths).lower(), np.zeros(len(paths), bool)
-    if any(
-        word in text for word in ("mask", "seg", "trimap", "truth", "gt")
-    ):  # Far quicker than the pattern.
+    is_named = np.zeros(len(paths), bool)
+    if _mention(paths, "mask", "seg", "trimap", "truth", "gt"):
         is_named = np.array([bool(_MASK.search(path)) for path in paths])
     if not (is_named.any() or is_flat.any()):
         return
@@ -98,12 +102,9 @@ def splits_in_paths(rows: Rows, paths: Sequence[str]) -> Column[str]:
 
     A name with other words too has a role only beside a twin, as test_1.jpg has beside train_1.jpg.
     """
-    folders = Column.of(path[: path.rfind("/") + 1] for path in paths)
-    text = "\n".join(paths).lower()
-    if not any(
-        word in text for word in ("test", "val", "dev", "tst", "holdout")
-    ):  # Far quicker than the rest.
+    if not _mention(paths, "test", "val", "dev", "tst", "holdout"):
         return Column.filled("train", len(paths))
+    folders = Column.of(path[: path.rfind("/") + 1] for path in paths)
     starts = Column.of(re.sub(r"\d.*", "", path.rpartition("/")[2]) for path in paths)
     names = {name for folder in folders.values for name in folder.split("/")} | {*starts.values}
     trained = [roles.without_roles(name) for name in names if roles.role_of(name) == "train"]

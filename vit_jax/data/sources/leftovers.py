@@ -20,7 +20,9 @@ OTHER_FORMATS = (
 )
 # A competition's sample submission has a made-up label for each test image.
 _NO_LABELS = re.compile(r"submission|readme|(licen[cs]e|citation|requirements).*\.txt|^~\$", re.IGNORECASE)
-_IMAGE_NAME = re.compile(rf"[^\s,;|\"'/\\<>]+(?=(?:{'|'.join(map(re.escape, images.EXTENSIONS))})\b)", re.I)
+_IN_NAME = r"[^\s,;|\"'/\\<>]"
+_ENDING = "|".join(map(re.escape, images.EXTENSIONS))
+_IMAGE_NAME = re.compile(rf"(?<!{_IN_NAME}){_IN_NAME}+(?=(?:{_ENDING})\b)", re.IGNORECASE)
 _SPLITS = re.compile(r"split|partition", re.IGNORECASE)
 _FEW = 10  # Entries that any note may have.
 
