@@ -43,6 +43,8 @@ def config(stored: Mapping[str, Any], changed: list[str]) -> dict[str, Any]:
 def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     """Version 1 kept everything at one level, and left out the fields that were newer than its run."""
     if stored["format_version"] > 1:
+        if isinstance(run := stored.get("run"), dict) and isinstance(run.get("inputs"), dict):
+            return stored | {"run": run | {"inputs": {"pixels": None} | run["inputs"]}}
         return stored
     arrays, config = (
         {name: x | {"copy_of": None} for name, x in stored["arrays"].items()},
@@ -126,9 +128,9 @@ def readings(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     trusting = {"layout": "accept"} if keys.get("layout") == "auto" else {}
     unseen = ["*.,*.json,*.xml,*.xlsx", "*.jsonl,*.ndjson,*.csv,*.tsv", "*.txt,*.lst"]
     first = [trusting | {"copies": "keep", "ignore": ",".join(unseen[:count])} for count in (1, 2, 3)]
-    no_tables = {"label_key": None, "split_key": None}  # They were idle in a folder that had none.
+    no_tables: dict[str, Any] = {"label_key": None, "split_key": None}  # Idle in a folder with no table.
     plain = first[0] | {"layout": "plain", "unlabelled": "keep"}
-    every = [{}, trusting, *first, plain, first[2] | no_tables, plain | no_tables]
+    every: list[dict[str, Any]] = [{}, trusting, *first, plain, first[2] | no_tables, plain | no_tables]
     usable = [{key: x for key, x in changes.items() if keys.get(key, x) != x} for changes in every]
     return [changes for at, changes in enumerate(usable) if changes not in usable[:at]]
 

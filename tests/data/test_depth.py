@@ -252,3 +252,29 @@ def test_settings_that_are_seldom_meant():
     (edge,) = Preprocessing((224, 250)).cautions(model_spec("B/16").unseen_edge((224, 250)))
     assert model_spec("R50+B/16").unseen_edge((224, 250)) == (0, 0)  # Convolutions pad.
     assert "0 row(s) and 10 column(s)" in edge
+
+
+def speckle(white, seed, side=64):
+    return np.random.RandomState(seed).randint(0, white + 1, (side, side)).astype(np.uint16)
+
+
+@pytest.mark.parametrize("spot", [np.s_[3, 3], np.s_[:, 7]])
+def test_saturated_pixels_in_every_image_neither_move_white_nor_hide_a_wrong_range(spot):
+    pictures = [speckle(4095, seed) for seed in range(8)]
+    for picture in pictures:
+        picture[spot] = 65535
+    scale = depth.Scale.of(map(depth.extremes, pictures))
+    assert scale.settle().pixel_range == (0, 4095)
+    with pytest.raises(UserError, match=r"nearly blank.*=0,4095"):
+        scale.settle((0, 65535))
+
+
+@pytest.mark.parametrize("whites", [(4095, 65535), (65535, 4095)])
+def test_a_split_on_another_scale_is_refused(whites, tmp_path):
+    for split, white, count in zip(("train", "test"), whites, (20, 2), strict=True):
+        for seed in range(count):
+            (folder := tmp_path / split / "ab"[seed % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(speckle(white, seed, 16)).save(folder / f"{seed}.png")
+    with pytest.raises(UserError, match=rf"one split, whose images fit 0,{whites[1]} .*=0,{whites[0]}$"):
+        open_source(tmp_path).scale.settle()
+    assert open_source(tmp_path, pixel_range=(0, whites[0])).scale.settle().pixel_range == (0, whites[0])

@@ -12,7 +12,7 @@ import vit_jax
 from tests.data.samples import cures, encoded, open_source, photo, write_photos
 from tests.data.test_tables import ANIMALS, lines, pictures, write
 from vit_jax import cli
-from vit_jax.data import SourceSpec, sources
+from vit_jax.data import SourceSpec, scan, sources
 from vit_jax.errors import UserError
 
 
@@ -124,3 +124,31 @@ def test_a_rewritten_image_of_the_same_size_and_date_stops_a_resume(tmp_path, on
     vit_jax.train(
         vit_jax.load_config("quickstart", small | {"allow_changes": True, "total_steps": 2}), tmp_path / "run"
     )
+
+
+def test_one_picture_has_one_checksum_in_any_form(tmp_path):
+    photo(0).convert("L").save(tmp_path / "a.jpg")
+    grey = np.asarray(Image.open(tmp_path / "a.jpg"))
+    forms = [grey, np.dstack([grey] * 3), grey.astype(np.int64), grey / 255, grey.astype(np.float32)]
+    assert set(map(scan.checksum_of, forms)) == {scan.examine(str(tmp_path / "a.jpg")).checksum}
+    assert len({scan.checksum_of(each) for each in (grey, grey.T, grey / 256, grey * 16.0)}) == 4
+
+
+def test_a_large_jpeg_keeps_its_checksum_when_its_notes_change():
+    first, second = (encoded(photo(seed, 40, 30).resize((2000, 1500))) for seed in (0, 1))
+    noted = first[:2] + b"\xff\xfe\x00\x06note" + first[2:]
+    assert scan.examine(first).checksum == scan.examine(noted).checksum != scan.examine(second).checksum
+
+
+def test_copies_are_found_among_many_items_whose_labels_are_not_read():
+    class Repeating:
+        classes = ("a", "b")
+
+        def __len__(self):
+            return 1500
+
+        def __getitem__(self, index):
+            return np.random.RandomState(index // 2).randint(0, 256, (4, 4), np.uint8), index // 2 % 2
+
+    train, held = vit_jax.data.open_source(SourceSpec(), data={"train": Repeating()}).splits.values()
+    assert held.count == 150 and not np.isin(held.checksums(), train.checksums()).any()

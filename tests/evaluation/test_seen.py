@@ -180,3 +180,17 @@ def test_a_run_with_no_list_is_scored_on_what_it_held_out_unless_its_data_has_ch
     Path("photos/cat/0.png").rename("photos/cat/renamed.png")
     assert "All 40 images" in refusal(capsys, "eval", "--weights=run", "--data=photos")
     assert run_eval(capsys, "run", Path("photos").rename("unknown"))["left_out"] is None
+
+
+def test_a_run_that_starts_from_one_with_no_list_inherits_its_images(fitted):
+    record = json.loads((path := Path("run/checkpoints/1/_CHECKPOINT_METADATA")).read_text())
+    del record["custom_metadata"]["arrays"]["seen"], record["custom_metadata"]["run"]["inputs"]["pixels"]
+    path.write_text(json.dumps(record))
+    again = vit_jax.fit("run", "photos", "again", {"data.holdout": 0.6})
+    assert again["eval/count"] == fitted["eval/count"]
+    assert remembered("again", "photos") == fitted["train_examples"]
+
+
+def test_keeping_copies_scores_every_image_and_says_so(fitted, capsys):
+    result = run_eval(capsys, "run", "photos", "--config.data.copies=keep")
+    assert (result["count"], result["trained_on"]) == (40, True)

@@ -37,8 +37,12 @@ def extremes(values: np.ndarray) -> Extremes:
     finite = values[np.isfinite(values)] if is_float else values
     ordered = np.sort(finite, axis=None) if finite.size else np.zeros(1)
     few = min(channels * ((height * width + 900) // 1000), (len(ordered) - 1) // 2)
-    few *= bool(ordered[few] < ordered[-1 - few])  # On a flat ground, the few are the picture.
-    return Extremes._make([*map(float, ordered[[0, few, len(ordered) // 10, -1 - few, -1]]), is_float])
+    sound = int(np.searchsorted(ordered, 65535))  # A column or a corner may be saturated, or hold no data.
+    hot = max(len(ordered) - sound, few) if sound > 0.9 * len(ordered) and ordered[-1] == 65535 else few
+    few, hot = (
+        (few, hot) if ordered[few] < ordered[-1 - hot] else (0, 0)
+    )  # On a flat ground, they are the picture.
+    return Extremes._make([*map(float, ordered[[0, few, len(ordered) // 10, -1 - hot, -1]]), is_float])
 
 
 def refuse_normalised(array: np.ndarray, name: str, key: str = "data.pixel_range") -> None:
@@ -60,14 +64,20 @@ class Scale:
     stated: PixelRange | None = None
     applied: PixelRange | None = None  # For good, by `data prepare`.
     settled: tuple[PixelRange | None] | None = None  # The choice, once it has been made.
+    parts: tuple[Extremes, ...] = ()  # `seen`, by split.
 
     @classmethod
-    def of(cls, found: Iterable[Iterable[float] | None] | np.ndarray, *, are_arrays: bool = False) -> "Scale":
-        """From each image's `extremes`. An image of 8 bits has None, or NaNs."""
-        rows = found if isinstance(found, np.ndarray) else [each for each in found if each]
-        table = np.asarray(rows, np.float32).reshape(-1, len(Extremes._fields))
-        table = table[~np.isnan(table[:, 0])].astype(float)
-        return cls(Extremes(*table.T) if len(table) else None, are_arrays)
+    def of(cls, *splits: Iterable[Iterable[float] | None] | np.ndarray, are_arrays: bool = False) -> "Scale":
+        """From the `extremes` of each image of each split. An image of 8 bits has None, or NaNs."""
+        tables = []
+        for found in splits:
+            rows = found if isinstance(found, np.ndarray) else [each for each in found if each]
+            table = np.asarray(rows, np.float32).reshape(-1, len(Extremes._fields))
+            tables.append(table[~np.isnan(table[:, 0])].astype(float))
+        if not (tables := [table for table in tables if len(table)]):
+            return cls(None, are_arrays)
+        parts = tuple(Extremes(*table.T) for table in tables)
+        return cls(Extremes(*np.concatenate(tables).T), are_arrays, parts=parts)
 
     @property
     def pixel_range(self) -> PixelRange | None:
@@ -113,6 +123,7 @@ class Scale:
         is_confirmed = self.stated and _text(self.stated) in [_text(each) for each in trusted if each]
         if self.seen and not is_confirmed and (chosen or self.measured):
             self._check(self.seen, chosen or self.usual, own is not None, key)
+            self._check_splits(chosen or self.usual, key)
         return self.keeping(chosen)
 
     def _check(self, seen: Extremes, chosen: PixelRange, is_inherited: bool, key: str) -> None:
@@ -138,6 +149,17 @@ class Scale:
             f"With the {whose} range, in which {black:g} is black and {white:g} white, {harm}. Give the range"
             f" of their instrument, or the one that fits them: {key}={_text(better)}\n{as_it_is}".strip()
         )
+
+    def _check_splits(self, chosen: PixelRange, key: str) -> None:
+        """One split may be spoilt whole, though most of the images are not."""
+        shares = [np.logical_or(*_spoilt(part, chosen)).mean() for part in self.parts]
+        if not self.stated and min(shares) < 0.25 and max(shares) > 0.75:
+            own = self.parts[int(np.argmax(shares))]
+            raise UserError(
+                f"The range {_text(chosen)} blanks or clips one split, whose images fit "
+                f"{_text(_covering(own.low, own.high))} instead. Save all the splits on one scale. If that is"
+                f" how they should look, say so with {key}={_text(chosen)}"
+            )
 
     def settle_alone(self, own: PixelRange | None, key: str) -> "Scale":
         """For images that are no data set. Measuring them would make each result depend on the others."""
@@ -169,7 +191,8 @@ def _spoilt(seen: Extremes, pixel_range: PixelRange) -> tuple[np.ndarray, np.nda
     kept = np.clip(seen.most, black, white) - np.clip(seen.least, black, white)
     clipped = (seen.tenth > white + _SLACK * (white - black)) | (seen.most < black)
     clipped |= 128 * kept < seen.high - seen.low
-    return clipped, (seen.most > seen.least) & (255 * kept < _BLANK_LEVELS * (white - black))
+    spread = np.clip(seen.high, black, white) - np.clip(seen.low, black, white)
+    return clipped, (seen.most > seen.least) & (255 * spread < _BLANK_LEVELS * (white - black))
 
 
 def _text(pixel_range: PixelRange) -> str:

@@ -23,7 +23,8 @@ from vit_jax.data.splits import Encoding
 logger = logging.getLogger(__name__)
 
 UNKNOWN = -1  # The encoding of a file that has not been opened.
-_VERSION = 4  # Of the findings: raise it when the rules change.
+VERSION = 5  # Of the findings: raise it when the rules change.
+_LARGE = 2**21  # Pixels. A JPEG with more is known by its bytes, which takes a quarter of the time.
 _MASK_COLOURS = 32
 _FINDING = np.dtype(
     [("encoding", np.int8), ("checksum", np.uint64), ("is_flat", bool), ("extremes", np.float32, 6)]
@@ -58,10 +59,16 @@ def encoding(image: Image.Image, file: IO[bytes]) -> Encoding:
 
 
 def checksum_of(pixels: np.ndarray) -> int:
-    """Of [H, W] or [H, W, C] values. A lossless file has the checksum of its pixels, in any format."""
+    """Of [H, W] or [H, W, C] values. The same picture has the same one in any format or type of array."""
     pixels = np.atleast_3d(pixels)
-    native = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder("<"))
-    return _checksum(struct.pack("<3I", *pixels.shape), native.data)
+    if pixels.shape[2] == 3 and len({*pixels[0, 0].tolist()}) == 1 and (pixels[..., :1] == pixels).all():
+        pixels = pixels[..., :1]
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype("<f4")
+        levels = pixels * 255 if pixels.max() <= 1 else pixels
+        if np.abs(levels - (whole := np.rint(levels).clip(0, 255))).max() < 0.01:
+            pixels = whole.astype(np.uint8)
+    return _checksum(struct.pack("<3I", *pixels.shape), np.ascontiguousarray(pixels).data)
 
 
 def _checksum(*parts: bytes | memoryview) -> int:
@@ -86,7 +93,7 @@ def examine(source: str | bytes) -> Finding | str:
     """Decodes a file to its end. Returns what it is, or why it is unreadable."""
     try:
         with images.opened(source) as (image, file):
-            if image.format in images.JPEG_FORMATS:
+            if image.format in images.JPEG_FORMATS and image.width * image.height > _LARGE:
                 image.draft(None, (1, 1))  # An eighth of the size still reads every byte.
                 images.as_seen(image, upright=False)
                 file.seek(0)
@@ -105,7 +112,6 @@ def examine(source: str | bytes) -> Finding | str:
 class Survey(NamedTuple):
     findings: np.ndarray  # With the fields of a `Finding`.
     problems: dict[int, str]  # What is wrong with each unreadable file.
-    scale: depth.Scale
 
 
 def unopened(count: int) -> np.ndarray:
@@ -114,7 +120,7 @@ def unopened(count: int) -> np.ndarray:
 
 def survey(root: str, files: Sequence[listing.File], names: np.ndarray, *, verify: bool) -> Survey:
     """`names` are hashes of the paths. Without `verify` no file is opened, and new ones stay UNKNOWN."""
-    cache = environment.cache_dir("scans") / f"{order.hash_names([root])[0]:016x}-{_VERSION}.npz"
+    cache = environment.cache_dir("scans") / f"{order.hash_names([root])[0]:016x}-{VERSION}.npz"
     stamps = np.fromiter(itertools.chain.from_iterable(file[1:] for file in files), np.int64)
     keys, saved = order.hash_numbers(names, *stamps.reshape(len(files), -1).T), _recall(cache)
     findings = unopened(len(files))
@@ -140,7 +146,7 @@ def survey(root: str, files: Sequence[listing.File], names: np.ndarray, *, verif
             others = ~np.isin(saved["names"], names)  # Another table may name other files of this folder.
             now = {"names": names, "keys": keys, "findings": findings}
             _remember(cache, {name: np.concatenate([saved[name][others], now[name]]) for name in now})
-    return Survey(findings, problems, depth.Scale.of(findings["extremes"]))
+    return Survey(findings, problems)
 
 
 def _recall(cache: storage.PathLike) -> dict[str, np.ndarray]:

@@ -84,7 +84,7 @@ def fit(
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
         extractor = Extractor(module.spec, variables, preprocessing, dtype, batch_size)
-        seen = Seen.of(source.splits["train"], [loaded.seen])
+        seen = Seen.of(source.splits["train"], [remembering.inherited(loaded, recipe, source)])
         fitted = head.fit(extractor, remembering.to_score(source, seen), source.multi_label, recipe.seed)
 
         directions = scorecards.metric_directions(source.multi_label)

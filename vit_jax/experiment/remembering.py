@@ -9,26 +9,32 @@ import numpy as np
 
 from vit_jax import data
 from vit_jax.errors import UserError
-from vit_jax.experiment import inputs
+from vit_jax.experiment import inputs, recollection
 from vit_jax.experiment.recipe import Recipe
 from vit_jax.objectives import objective_class
 from vit_jax.runtime import hosts, stored_weights
 from vit_jax.settings import schema
-from vit_jax.weights import seen
+from vit_jax.weights import Weights, seen
 from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 
 
+def inherited(weights: Weights, recipe: Recipe, source: data.Source) -> Seen | None:
+    """Of the initial weights. Only data with some of their classes is worth splitting again."""
+    is_related = not set(weights.labels or ()).isdisjoint(source.class_names)
+    return recollection.seen_by(weights, recipe.data) if is_related else weights.seen
+
+
 def of_run(recipe: Recipe, source: data.Source, before: Seen | None) -> Seen:
     """`before` is from its initial weights or its checkpoint. Every host calls this."""
-    values, inherited = inputs.flat(recipe.values), [before]
+    values, known_before = inputs.flat(recipe.values), [before]
     for key in schema.objective_weights_keys(values):
         with contextlib.suppress(UserError):  # A user's objective may read its key in a way of its own.
-            inherited.append(stored_weights.read_weights(values[key]).seen)
+            known_before.append(stored_weights.read_weights(values[key]).seen)
     # An image that was seen without its label still tests a classifier.
     reads_labels = objective_class(recipe.objective.name).reads_labels(recipe.objective)
-    known = Seen.of(source.splits["train"] if reads_labels else None, inherited)
+    known = Seen.of(source.splits["train"] if reads_labels else None, known_before)
     hosts.check_same({"training images": zlib.crc32(known.marks.data)})
     return known
 

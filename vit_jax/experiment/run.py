@@ -132,7 +132,9 @@ def train(
         if latest and not is_changed:
             inputs.allow(inputs.changed_parts(recipe, model, frozen, latest), recipe, holder)
         stack.enter_context(memory.out_of_memory_explained(learner.step))
-        before = initial.seen if initial else checkpoints.latest_seen(folder)
+        before = (
+            remembering.inherited(initial, recipe, source) if initial else checkpoints.latest_seen(folder)
+        )
         is_same = earlier and not is_changed
         seen = before if before and is_same else remembering.of_run(recipe, source, before)
         scored = remembering.to_score(source, seen)

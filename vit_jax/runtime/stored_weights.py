@@ -27,6 +27,14 @@ def run_of(location: storage.PathLike) -> Workdir | None:
     return Workdir.around(workdir.path) or (workdir if workdir.has_begun else None)
 
 
+def checkpoint_of(weights: Weights) -> storage.Path | None:
+    """The checkpoint that the weights came from, if they are a run's. The run may have deleted it."""
+    if weights.origin.startswith("hf:"):
+        return None
+    origin = storage.as_path(weights.origin)
+    return origin if run_of(str(origin)) or (origin.is_dir() and is_checkpoint(origin)) else None
+
+
 def read_weights(
     location: storage.PathLike, num_heads: int | None = None, image_size: tuple[int, int] | None = None
 ) -> Weights:

@@ -13,9 +13,10 @@ from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError, check_choice
 from vit_jax.evaluation import fewshot, imagenet, knn
 from vit_jax.evaluation.frozen import Frozen
+from vit_jax.experiment import recollection
 from vit_jax.runtime import compilation, hosts
 from vit_jax.settings import provenance, schema
-from vit_jax.studies import claims, finetune, initial_weights, linear, recollection, vtab
+from vit_jax.studies import claims, finetune, initial_weights, linear, vtab
 from vit_jax.studies.request import Request
 from vit_jax.weights import Weights, exporting
 
@@ -67,9 +68,8 @@ def evaluate(
     )
     hosts.check_same({"preprocessing": dataclasses.asdict(loaded.preprocessing)})
     request = Request(str(weights), loaded, str(source or ""), converted, num_heads, command)
-    has_source = protocol not in ("vtab", "objectnet")
-    if not loaded.seen and loaded.num_classes and request.checkpoint and has_source:
-        seen = recollection.of_run(request.checkpoint, _source_spec(request), loaded.preprocessing.size)
+    if protocol not in ("vtab", "objectnet") and not loaded.seen:
+        seen = recollection.seen_by(loaded, _source_spec(request))
         request = dataclasses.replace(request, weights=dataclasses.replace(loaded, seen=seen))
     return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}
 
@@ -160,7 +160,7 @@ def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     whole = split is None or split.casefold() not in (*ROLE_NAMES["validation"], HOLDOUT)
     source, role = _open(spec.replace(holdout=0) if whole else spec, frozen, split, learns=False)
     about, seen = _about(source, role, split), frozen.weights.seen
-    if split and split.casefold().partition("[")[0] in ROLE_NAMES["train"]:
+    if spec.copies == "keep" or (split and split.casefold().partition("[")[0] in ROLE_NAMES["train"]):
         trained = len(seen.among(source.splits[role])) if seen else 0
         about |= {"left_out": 0 if seen else None} | ({"trained_on": True} if trained else {})
         return frozen.classify(source, role) | about
@@ -178,6 +178,8 @@ def _for_features(request: Request, split: str | None) -> tuple[Frozen, data.Sou
     source, role = _open(_source_spec(request), frozen, split)
     if split and role == "train":
         raise UserError("This protocol learns from the training split, so cannot score it; drop --split.")
+    if request.overrides.get("data.copies") == "keep":
+        return frozen, source, role, {"left_out": 0} | _about(source, role, split)
     source, left_out = _unseen(frozen, source, role)
     return frozen, source, role, left_out | _about(source, role, split)
 

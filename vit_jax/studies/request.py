@@ -13,8 +13,8 @@ from vit_jax import configs, outputs, storage
 from vit_jax.configs import _datasets, transfer
 from vit_jax.errors import UserError
 from vit_jax.runtime import hosts
-from vit_jax.runtime.stored_weights import run_of
-from vit_jax.runtime.workdir import Workdir, is_checkpoint, is_config
+from vit_jax.runtime.stored_weights import checkpoint_of
+from vit_jax.runtime.workdir import Workdir, is_config
 from vit_jax.settings import provenance
 from vit_jax.studies import claims
 from vit_jax.studies.initial_weights import InitialWeights
@@ -34,11 +34,7 @@ class Request:
 
     @property
     def checkpoint(self) -> storage.Path | None:
-        """The checkpoint that the weights came from, if they are a run's. The run may have deleted it."""
-        if self.location.startswith("hf:"):
-            return None
-        origin = storage.as_path(self.weights.origin)
-        return origin if run_of(str(origin)) or (origin.is_dir() and is_checkpoint(origin)) else None
+        return None if self.location.startswith("hf:") else checkpoint_of(self.weights)
 
     @property
     def dataset(self) -> str:

@@ -152,7 +152,7 @@ def test_what_cannot_be_understood_is_named(given, message):
         ({"classes": "abc"}, {}),
         ({}, {"num_classes": 3}),
         ({"count": 100_001, "targets": np.arange(100_001) % 3}, {}),
-        ({"count": 5000, "classes": "abc"}, {}),
+        ({"count": 100_001, "classes": "abc"}, {}),
     ],
 )
 def test_a_large_data_set_is_read_lazily_and_by_one_thread(attributes, keys):

@@ -57,7 +57,7 @@ class ArrayStore(Store):
         if not isinstance(mapped := self._pixels, np.memmap):
             return np.array(compute(), np.uint64)
         # An array on disk may be too large to read at each start.
-        place = listing.describe("", str(mapped.filename)), mapped.offset, self._crc
+        place = listing.describe("", str(mapped.filename)), mapped.offset, self._crc, scan.VERSION
         return np.array(cache.remember("scans", place, compute), np.uint64)
 
     def groups(self, ids: Ids) -> np.ndarray | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import images, listing, order, parallel, scan
+from vit_jax.data import depth, images, listing, order, parallel, scan
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.photos import Copies
 from vit_jax.data.sources import doubts, table
@@ -146,7 +146,8 @@ def open_rows(
     doubts.settle(spec, rows.doubts)
     names, groups = _hash_paths(files), _groups(spec, rows, files)
     # Which files are skipped decides the order of the rest.
-    findings, problems, scale = scan.survey(root, files, names, verify=request.verify or spec.skip_unreadable)
+    findings, problems = scan.survey(root, files, names, verify=request.verify or spec.skip_unreadable)
+    scale = depth.Scale.of(*(findings["extremes"][members] for members in rows.split.groups().values()))
 
     def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
         own, grouped = [files[row] for row in members.tolist()], None if groups is None else groups[members]

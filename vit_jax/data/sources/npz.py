@@ -194,9 +194,7 @@ def _scale(spec: Section, arrays: dict[str, np.ndarray]) -> depth.Scale:
     deep = {key: array[:: len(array) // 2048 + 1] for key, array in arrays.items() if array.dtype != np.uint8}
     for key in () if spec.pixel_range else deep:
         depth.refuse_normalised(deep[key], f"{spec.source}: {key}")
-    return depth.Scale.of(
-        (depth.extremes(each) for array in deep.values() for each in array), are_arrays=True
-    )
+    return depth.Scale.of(*(map(depth.extremes, array) for array in deep.values()), are_arrays=True)
 
 
 def _with_labels(

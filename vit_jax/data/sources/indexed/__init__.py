@@ -51,7 +51,7 @@ def open_splits(spec: Section, given: Mapping[str, Any], need_labels: bool) -> S
         multi_label=found.multi_label,
         channels=channels.pop() if len(channels) == 1 else 3,
     )
-    scale = depth.Scale.of((x for sample in samples.values() for x in sample.extremes), are_arrays=True)
+    scale = depth.Scale.of(*(sample.extremes for sample in samples.values()), are_arrays=True)
     for name, split in source.splits.items():
         store = cast(IndexedStore, split.store)
         store.items.split, store.scale = name, scale
@@ -211,11 +211,7 @@ class IndexedStore(Store):
                 "gives a different image at each reading, so copies and changes go unnoticed, and the run"
                 " cannot be repeated exactly. Leave out its random transforms, and use the augment.* keys."
             )
-        if (
-            self.count > MOST_ITEMS
-            or self.count * self._sample.mean_bytes > MOST_BYTES
-            or not self.labels_at_hand
-        ):
+        if self.count > MOST_ITEMS or self.count * self._sample.mean_bytes > MOST_BYTES:
             return (
                 "is too large to read at each start, so copies are not looked for, and a resumed run compares"
                 f" only {len(self._sample.labels)} of its images."

@@ -383,8 +383,8 @@ def open_tfds(spec: Section, folder: str | None, need_labels: bool) -> Source:
             notes.append(f"The {name} split has no labels, so it is not used.")
             del stores[name]
     if schema.is_deep:
-        first = (each for store in stores.values() for each in store.examples(range(min(store.count, 256))))
-        scale = depth.Scale.of(images.extremes_of(example.content) for example in first)
+        first = (store.examples(range(min(store.count, 256))) for store in stores.values())
+        scale = depth.Scale.of(*((images.extremes_of(each.content) for each in some) for some in first))
         for store in stores.values():
             store.scale = scale
     sliced = {name: name.partition("[")[0] for name in stores if "[" in name and "+" not in name}

@@ -6,14 +6,23 @@ import logging
 from vit_jax import data, storage
 from vit_jax.data.sources import HOLDOUT, reopen_source
 from vit_jax.errors import UserError
+from vit_jax.runtime.stored_weights import checkpoint_of
 from vit_jax.runtime.workdir import Workdir, read_checkpoint
+from vit_jax.weights import Weights
 from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 _SPLITTING = ("train_split", "validation_split", "test_split", "holdout", "fraction", "exclude")
 
 
-def of_run(origin: storage.Path, spec: data.SourceSpec, image_size: tuple[int, int]) -> Seen | None:
+def seen_by(weights: Weights, spec: data.SourceSpec) -> Seen | None:
+    """The weights' own list, or else one that is made from `spec`, if that has their run's data."""
+    if weights.seen or not weights.num_classes or not (origin := checkpoint_of(weights)):
+        return weights.seen
+    return _of_run(origin, spec, weights.preprocessing.size)
+
+
+def _of_run(origin: storage.Path, spec: data.SourceSpec, image_size: tuple[int, int]) -> Seen | None:
     """None unless `spec` names the run's data, a part of it, or an unchanged copy."""
     checkpoint = read_checkpoint(origin) if origin.exists() else Workdir(origin.parent.parent).latest()
     if not checkpoint or not (record := checkpoint.run):  # A study's copy has only the weights.
