@@ -2,8 +2,8 @@
 
     python benchmarks/folder_scale.py [--counts 200000 1000000] [--keep FOLDER]
 
-Each figure comes from a new process, forked once the libraries are imported. The plain scripts make a sorted
-list of each file's path, size and class number: one from `os.walk`, the other from `csv.DictReader`.
+Each figure comes from a new process, forked once the libraries are imported. The plain scripts number
+the classes and check that each file exists: one reads `os.walk`, and the other `csv.reader`.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def peak_megabytes():
 
 def plainly(labelled):
     numbers = {name: number for number, name in enumerate(sorted({name for _, name in labelled}))}
-    return sorted((path, os.stat(path).st_size, numbers[name]) for path, name in labelled)
+    return [(path, numbers[name]) for path, name in labelled if os.path.exists(path)]
 
 
 def one_case(case, folder):
@@ -58,10 +58,10 @@ def one_case(case, folder):
     start, cpu, before = time.perf_counter(), time.process_time(), peak_megabytes()
     if case == "walk":
         walk = os.walk(os.path.join(folder, "set"))
-        plainly([(os.path.join(parent, name), parent) for parent, _, names in walk for name in names])
+        plainly([(f"{parent}/{name}", parent) for parent, _, names in walk for name in names])
     elif case == "reader":
         with open(os.path.join(folder, "labels.csv"), newline="") as file:
-            plainly([(os.path.join(folder, row["path"]), row["label"]) for row in csv.DictReader(file)])
+            plainly([(f"{folder}/{row[0]}", row[1]) for row in csv.reader(file)][1:])
     else:
         name = "labels.csv" if "table" in case else "set"
         source = data.open_source(data.SourceSpec(source=os.path.join(folder, name)))
@@ -80,6 +80,7 @@ def main(argv=None):
     parser.add_argument(
         "--keep", metavar="FOLDER", help="keep the files and their scans here for another run"
     )
+    parser.add_argument("--rounds", type=int, default=5, help="interleaved; the median is shown")
     args = parser.parse_args(argv)
 
     print(f"{'files':>10}  {'':<24}{'seconds':>8}{'of CPU':>8}{'MB added':>10}{'images read':>13}")
@@ -89,8 +90,11 @@ def main(argv=None):
             if not os.path.exists(folder := os.path.join(args.keep or temporary, str(count))):
                 in_process(make_folder, folder, count)
             in_process(one_case, "first table", folder)
+            runs = {"first": [in_process(one_case, "first", folder)]}
+            for case in [*CASES][1:] * args.rounds:
+                runs.setdefault(case, []).append(in_process(one_case, case, folder))
             for case, title in CASES.items():
-                seconds, cpu, added, read = results[count, case] = in_process(one_case, case, folder)
+                seconds, cpu, added, read = results[count, case] = sorted(runs[case])[len(runs[case]) // 2]
                 print(f"{count:>10,}  {title:<24}{seconds:>8.2f}{cpu:>8.2f}{added:>10.0f}{read:>13,}")
     return results
 

@@ -116,7 +116,9 @@ def test_the_walk_from_imagenets_files_to_a_launch(tmp_path):
     small = [f"--config.{key}={value}" for key, value in small.items()]
     with bucket.serve(tmp_path) as server:
         env = {**server.env, "VIT_JAX_LAUNCHES": str(tmp_path / "launches")}
-        assert "Wrote 2,000 train, 10 validation images in 1,000 classes" in run(*prepare, env=env)
+        assert "Wrote 2,000 train, 10 validation images in 1,000 classes" in run(
+            *prepare, "--layout=accept", env=env
+        )
         assert "2,000 train, 10 test; 1000 classes" in run(*doctor, *small, env=env)
         assert "chip-hours" in run(*plan, *small, env=env)
         assert "v5litepod-64" in run(*dry_run, *small, env=env)

@@ -78,10 +78,11 @@ def describe_all(root: str, paths: Sequence[str]) -> list[File]:
     if storage.is_remote(root) or (paths and storage.is_remote(paths[0])):
         return list(parallel.map_ahead(functools.partial(describe, root), paths, remote=True, chunk=64))
     found, prefix = [], os.path.join(root, "")
+    new = functools.partial(tuple.__new__, File)  # File's own constructor takes a fifth of the time here.
     for path in paths:
         try:
             status = os.stat(path if path[:1] == "/" else prefix + path)
-            found.append(File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            found.append(new((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
         except (OSError, ValueError):
             found.append(describe(root, path))
     return found

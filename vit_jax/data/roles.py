@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from vit_jax.components import Section
 from vit_jax.data.splits import ROLE_NAMES
@@ -80,6 +80,12 @@ def without_roles(name: str) -> list[str]:
 def role_of_path(path: str) -> str | None:
     """The innermost part that has a role decides."""
     return next(filter(None, map(role_of, reversed(path.split("/")))), None)
+
+
+def mention(paths: Iterable[str], *parts: str) -> bool:
+    """Whether any path has one of these parts of words. It is far quicker than looking at each path."""
+    text = "\n".join(paths).lower()
+    return any(part in text for part in parts)
 
 
 def requested(spec: Section) -> dict[str, str]:

@@ -3,13 +3,13 @@
 import contextlib
 import hashlib
 import io
-import itertools
 import logging
 import os
 import struct
 import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ _MASK_COLOURS = 32
 _FINDING = np.dtype(
     [("encoding", np.int8), ("checksum", np.uint64), ("is_flat", bool), ("extremes", np.float32, 6)]
 )
+_UNOPENED = np.array((UNKNOWN, 0, False, np.nan), _FINDING)
 
 
 class Finding(NamedTuple):
@@ -110,29 +111,38 @@ def examine(source: str | bytes) -> Finding | str:
 
 
 class Survey(NamedTuple):
+    """An entry for each file."""
+
+    paths: np.ndarray
+    sizes: np.ndarray
+    names: np.ndarray  # Hashes of the paths.
     findings: np.ndarray  # With the fields of a `Finding`.
-    problems: dict[int, str]  # What is wrong with each unreadable file.
+    problems: np.ndarray  # What is wrong with the file, or None.
+
+    def take(self, files: np.ndarray) -> "Survey":
+        return Survey(*(column[files] for column in self))
 
 
-def unopened(count: int) -> np.ndarray:
-    return np.full(count, np.array((UNKNOWN, 0, False, np.nan), _FINDING))
-
-
-def survey(root: str, files: Sequence[listing.File], names: np.ndarray, *, verify: bool) -> Survey:
-    """`names` are hashes of the paths. Without `verify` no file is opened, and new ones stay UNKNOWN."""
+def survey(root: str, files: Sequence[listing.File], *, verify: bool) -> Survey:
+    """Without `verify` no file is opened, and new ones stay UNKNOWN."""
     cache = environment.cache_dir("scans") / f"{order.hash_names([root])[0]:016x}-{VERSION}.npz"
-    stamps = np.fromiter(itertools.chain.from_iterable(file[1:] for file in files), np.int64)
-    keys, saved = order.hash_numbers(names, *stamps.reshape(len(files), -1).T), _recall(cache)
-    findings = unopened(len(files))
-    _, here, there = np.intersect1d(keys, saved["keys"], return_indices=True)
-    findings[here] = saved["findings"][there]
-    problems: dict[int, str] = {}
+    paths = [file.path for file in files]
+    names = order.hash_names(map(listing.composed, paths))
+    stamps = [np.fromiter(map(attrgetter(name), files), np.int64) for name in ("size", "modified", "changed")]
+    keys, saved = order.hash_numbers(names, *stamps), _recall(cache)
+    if np.array_equal(keys, saved["keys"]):
+        findings = saved["findings"]
+    else:
+        findings = np.full(len(files), _UNOPENED)
+        _, here, there = np.intersect1d(keys, saved["keys"], return_indices=True)
+        findings[here] = saved["findings"][there]
+    problems = np.full(len(files), None)
     unknown = np.flatnonzero(findings["encoding"] == UNKNOWN).tolist()
     if verify and unknown:
         if len(unknown) >= 1000:
             logger.info("Checking %s images in %s, once.", f"{len(unknown):,}", root)
-        paths = (listing.join(root, files[index].path) for index in unknown)
-        results = parallel.map_ahead(examine, paths, remote=storage.is_remote(root), chunk=32)
+        places = (listing.join(root, paths[index]) for index in unknown)
+        results = parallel.map_ahead(examine, places, remote=storage.is_remote(root), chunk=32)
         progress = tqdm(results, total=len(unknown), unit=" images", disable=None, leave=False, delay=1)
         try:
             with warnings.catch_warnings():
@@ -146,7 +156,7 @@ def survey(root: str, files: Sequence[listing.File], names: np.ndarray, *, verif
             others = ~np.isin(saved["names"], names)  # Another table may name other files of this folder.
             now = {"names": names, "keys": keys, "findings": findings}
             _remember(cache, {name: np.concatenate([saved[name][others], now[name]]) for name in now})
-    return Survey(findings, problems)
+    return Survey(np.array(paths, object), stamps[0], names, findings, problems)
 
 
 def _recall(cache: storage.PathLike) -> dict[str, np.ndarray]:

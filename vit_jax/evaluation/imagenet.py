@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from vit_jax import data, storage, weights
-from vit_jax.data import images, listing, order, scan
+from vit_jax.data import images, listing, scan
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
@@ -118,9 +118,8 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
             f"{folder / 'images'} has no folder of a class that ImageNet has, such as {names[0]}."
         )
     labels = np.array([names.index(file.path.partition("/")[0]) for file in files], np.int32)
-    hashes = order.hash_names(file.path for file in files)
-    survey = scan.survey(str(folder / "images"), files, hashes, verify=bool(frozen.weights.seen))
-    store = _Unframed(str(folder / "images"), files, labels, survey.findings)
+    survey = scan.survey(str(folder / "images"), files, verify=bool(frozen.weights.seen))
+    store = _Unframed(str(folder / "images"), survey, labels)
     split, left_out = frozen.unseen(data.Split.whole(store), str(folder))
     labels = split.labels()
 

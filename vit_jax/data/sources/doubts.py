@@ -55,16 +55,10 @@ def _are_measurements(names: Sequence[str], rows: Rows) -> bool:
     return not is_counted or bool(_QUANTITIES & {*roles.words(title)})
 
 
-def _mention(paths: Sequence[str], *words: str) -> bool:
-    """Far quicker than looking at each path."""
-    text = "\n".join(paths).lower()
-    return any(word in text for word in words)
-
-
 def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Iterator[str]:
     """A mask says so in its path or has only a few colours, and there is a photo of the same name."""
     is_named = np.zeros(len(paths), bool)
-    if _mention(paths, "mask", "seg", "trimap", "truth", "gt"):
+    if roles.mention(paths, "mask", "seg", "trimap", "truth", "gt"):
         is_named = np.array([bool(_MASK.search(path)) for path in paths])
     if not (is_named.any() or is_flat.any()):
         return
@@ -102,7 +96,7 @@ def splits_in_paths(rows: Rows, paths: Sequence[str]) -> Column[str]:
 
     A name with other words too has a role only beside a twin, as test_1.jpg has beside train_1.jpg.
     """
-    if not _mention(paths, "test", "val", "dev", "tst", "holdout"):
+    if not roles.mention(paths, "test", "val", "dev", "tst", "holdout"):
         return Column.filled("train", len(paths))
     folders = Column.of(path[: path.rfind("/") + 1] for path in paths)
     starts = Column.of(re.sub(r"\d.*", "", path.rpartition("/")[2]) for path in paths)

@@ -10,7 +10,7 @@ import numpy as np
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import depth, images, listing, order, parallel, scan
+from vit_jax.data import depth, images, listing, parallel, scan
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.photos import Copies
 from vit_jax.data.sources import doubts, table
@@ -24,23 +24,11 @@ class FileStore(Store):
     opens_as_seen = True
     copies: Copies | None = None  # Set by `data.cache_photos`.
 
-    def __init__(
-        self,
-        root: str,
-        files: Sequence[listing.File],
-        labels: np.ndarray,
-        findings: np.ndarray | None = None,
-        names: np.ndarray | None = None,
-        groups: np.ndarray | None = None,
-    ):
-        """`findings` are the scan's. `names` and `groups` are hashes of each file's path and group."""
-        self.count = len(files)
+    def __init__(self, root: str, files: scan.Survey, labels: np.ndarray, groups: np.ndarray | None = None):
+        self.count = len(labels)
         self._root, self._labels, self._groups = root, labels, groups
-        self._paths = [file.path for file in files]
-        self._sizes = np.array([file.size for file in files], np.int64)
-        self._names = _hash_paths(files) if names is None else names
-        findings = scan.unopened(self.count) if findings is None else findings
-        self._encodings, self._checksums = findings["encoding"], findings["checksum"]
+        self._paths, self._sizes, self._names = files.paths, files.sizes, files.names
+        self._encodings, self._checksums = files.findings["encoding"], files.findings["checksum"]
         self.remote = storage.is_remote(root) or "\ngs://" in "\n".join(["", *self._paths])
 
     def labels(self, ids: Ids) -> np.ndarray:
@@ -122,10 +110,6 @@ def _download(path: str) -> bytes:
     return storage.as_path(path).read_bytes()
 
 
-def _hash_paths(files: Sequence[listing.File]) -> np.ndarray:
-    return order.hash_names(listing.composed(file.path) for file in files)
-
-
 def open_rows(
     spec: Section, request: Request, root: str, found: Sequence[listing.File], rows: Rows
 ) -> Source:
@@ -135,37 +119,45 @@ def open_rows(
         rows = rows.take(np.flatnonzero([not is_ignored(found[number].path) for number in rows.image]))
         if not len(rows):
             raise UserError(f"data.ignore={spec.ignore} leaves no image of {spec.source}.")
-    files = [found[number] for number in rows.image.tolist()]
+    # Passes over the files are twice as quick in the order that they were found in.
+    numbers, file_of = np.unique(rows.image, return_inverse=True)
+    files = [found[number] for number in numbers.tolist()]
     paths = [file.path for file in files]
     if spec.split_key == "path":
-        rows = dataclasses.replace(rows, split=doubts.splits_in_paths(rows, paths))
+        rows = dataclasses.replace(rows, split=doubts.splits_in_paths(rows, paths).take(file_of))
     rows = rows.noting(doubts=[*doubts.about_classes(spec, rows), *doubts.about_paths(spec, rows, paths)])
     if rows.doubts and spec.layout == "auto" and not request.need_labels:
         rows = dataclasses.replace(rows.without_labels(), doubts=())
         rows = rows.noting(["No labels are used, since they are in doubt. `vit-jax data check` says why."])
     doubts.settle(spec, rows.doubts)
-    names, groups = _hash_paths(files), _groups(spec, rows, files)
+    groups = _groups(spec, rows, paths, file_of)
     # Which files are skipped decides the order of the rest.
-    findings, problems = scan.survey(root, files, names, verify=request.verify or spec.skip_unreadable)
-    scale = depth.Scale.of(*(findings["extremes"][members] for members in rows.split.groups().values()))
+    survey = scan.survey(root, files, verify=request.verify or spec.skip_unreadable)
+    rows = rows.noting(doubts=doubts.about_masks(spec, paths, survey.findings["is_flat"]))
+    extremes = survey.findings["extremes"]
+    scale = depth.Scale.of(*(extremes[file_of[members]] for members in rows.split.groups().values()))
 
     def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
-        own, grouped = [files[row] for row in members.tolist()], None if groups is None else groups[members]
-        store = FileStore(root, own, labels, findings[members], names[members], grouped)
+        store = FileStore(
+            root, survey.take(file_of[members]), labels, None if groups is None else groups[members]
+        )
         store.scale = scale
         return Split.whole(store)
 
-    rows = rows.noting(doubts=doubts.about_masks(spec, paths, findings["is_flat"]))
+    problems = {
+        row: survey.problems[file_of[row]]
+        for row in np.flatnonzero(survey.problems.astype(bool)[file_of]).tolist()
+    }
     source = table.to_source(spec, rows, split_of, problems=problems)
     return dataclasses.replace(source, repeated_ids=tuple(doubts.repeated_ids(rows)))
 
 
-def _groups(spec: Section, rows: Rows, files: Sequence[listing.File]) -> np.ndarray | None:
+def _groups(spec: Section, rows: Rows, paths: Sequence[str], file_of: np.ndarray) -> np.ndarray | None:
     if spec.group_key in (None, "none"):
         return None
     key, fields = spec.group_key.strip().casefold(), {name.casefold(): x for name, x in rows.fields.items()}
     if key not in (*fields, "folder"):
         raise unknown(f"data.group_key for {spec.source}", spec.group_key, [*rows.fields, "folder", "none"])
-    column = fields.get(key) or Column.of(file.path[: file.path.rfind("/") + 1] for file in files)
+    column = fields.get(key) or Column.of(path[: path.rfind("/") + 1] for path in paths).take(file_of)
     names = (None if name in table.NO_LABEL else name.removesuffix(".0") for name in column.values)
     return table.group_hashes(names)[column.codes]

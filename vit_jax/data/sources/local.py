@@ -1,8 +1,11 @@
 """The sources that are image files: a folder, and a table."""
 
+import contextlib
 import dataclasses
+import gc
 import os
 import posixpath
+from collections.abc import Iterator
 from typing import Literal
 
 from vit_jax.data import roles
@@ -11,6 +14,18 @@ from vit_jax.data.sources.annotations import Annotations
 from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
 from vit_jax.data.sources.packed import inventory
 from vit_jax.data.splits import Source
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python would search millions of new rows for cycles again and again, though they have none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class TableFile(BuiltIn):
@@ -36,6 +51,7 @@ class TableFile(BuiltIn):
     def is_named_by(cls, text: str) -> bool:
         return text.lower().endswith(tables.SUFFIXES)
 
+    @_collector_paused()
     def open(self, request: Request) -> Source:
         spec, (root, name) = self.spec, os.path.split(request.path)
         finder, paths = tables.Finder(spec, root, None), [name, *leftovers.beside(spec, root, name)]
@@ -55,6 +71,7 @@ class Folder(BuiltIn):
     def recognises(cls, request: Request) -> bool:
         return bool(request.listed[0])
 
+    @_collector_paused()
     def open(self, request: Request) -> Source:
         spec, root, (found, others) = self.spec, str(request.path), request.listed
         rows = folders.read(spec, [file.path for file in found], need_labels=request.need_labels)

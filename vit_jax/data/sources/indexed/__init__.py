@@ -152,7 +152,7 @@ def _checksums(items: Items) -> np.ndarray:
     if paths := [each for each in found.values if isinstance(each, str)]:
         root = os.path.dirname(paths[0])  # It only names what is remembered.
         files = listing.describe_all(root, paths)
-        findings = scan.survey(root, files, order.hash_names(paths), verify=True).findings
+        findings = scan.survey(root, files, verify=True).findings
         known: dict[int | str, int] = dict(zip(paths, findings["checksum"].tolist(), strict=True))
         found = found.map(lambda each: known.get(each, each))
     return np.array(found.values, np.uint64)[found.codes]

@@ -127,7 +127,11 @@ def interpret(
 
 def _splits_in_paths(spec: Section, finder: Finder, image: np.ndarray) -> Column[str] | None:
     """A table with no column of splits may list train/1.jpg and test/2.jpg."""
-    if spec.split_key or spec.layout == "plain":
+    if (
+        spec.split_key
+        or spec.layout == "plain"
+        or not roles.mention((x.path for x in finder.files), "train", "trn")
+    ):
         return None
     folders = Column.of(finder.files[number].path.rpartition("/")[0] for number in image.tolist())
     level = len(posixpath.commonprefix([folder.split("/") for folder in folders.values]))

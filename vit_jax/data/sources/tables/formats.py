@@ -69,7 +69,7 @@ def read_text(name: str, encoding: str | None) -> tuple[str, bool]:
     except LookupError:
         raise UserError(f"data.encoding={encoding} is not an encoding, such as cp1251 or gbk.") from None
     decoded = UnicodeDammit(read_bytes(name) or b" ", user_encodings=tried)
-    text, used = _NOISE.sub("", decoded.unicode_markup or ""), decoded.original_encoding or "utf"
+    text, used = _without_noise(decoded.unicode_markup or ""), decoded.original_encoding or "utf"
     used = "unknown" if decoded.contains_replacement_characters else used
     if encoding and not used.startswith(("utf", tried[1])):
         raise UserError(f"{name} is not in data.encoding={encoding}. Correct that, or save it as UTF-8.")
@@ -77,6 +77,10 @@ def read_text(name: str, encoding: str | None) -> tuple[str, bool]:
         lines = text.count("\n")
         limits.check_memory(f"Reading the {lines:,} lines of {name}", _ROW_BYTES * lines, "Split it.")
     return text, not (encoding or used.startswith("utf"))
+
+
+def _without_noise(text: str) -> str:
+    return _NOISE.sub("", text) if any(mark in text for mark in "\x1b\0\x1a\u200b\ufeff") else text
 
 
 def delimited(name: str, text: str) -> list[Parsing]:

@@ -97,7 +97,9 @@ class Finder:
         return 1 if its_role == role and not is_doubtful else 2 if its_role in (None, "train") else 3
 
     def _at_paths(self, cells: Sequence[str]) -> list[File]:
-        paths = [os.path.expanduser(path) if path[:1] == "~" else path for path in map(tidy, cells)]
+        paths = cells
+        if roles.mention(cells, "\\", "./", "~"):
+            paths = [os.path.expanduser(tidy(cell)) for cell in cells]
         paths = [listing.join(self._base, path) for path in paths] if self._base else paths
         found = listing.describe_all(self.root, paths)
         return [file if file.size >= 0 else self._respelt(file) for file in found]

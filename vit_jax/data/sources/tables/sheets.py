@@ -21,7 +21,7 @@ LABEL_TITLE = re.compile(r"(label|class|category|categorie|tag|target)(s|es)?[ _
 
 _IMAGE_WORDS = {"image", "img", "file", "filename", "filepath", "fname", "path", "photo", "picture", "id"}
 _NOT_IMAGE_WORDS = {"mask", "seg", "segmentation", "label", "class", "thumb", "thumbnail", "depth"}
-_CHUNK = 256  # So few lists never start the garbage collector.
+_CHUNK = 256
 
 Head = Sequence[Sequence[str]]
 
