@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from vit_jax import data, limits
 from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Preprocessing
-from vit_jax.models import Classifier, Execution
+from vit_jax.models import Classifier, Execution, hoisting
 from vit_jax.training import capacity, feeding, sharding
 
 Rows = dict[str, np.ndarray]
@@ -21,6 +21,32 @@ Function = Callable[[Any, jax.Array, jax.Array], dict[str, Any]]
 
 def no_tick() -> None:
     pass
+
+
+class Program:
+    """A jitted `function(variables, batch)`. It rounds the weights once, for as long as it gets the same."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], cure: str, **options: Any) -> None:
+        self._whole, self._cure, self._options = jax.jit(function, **options), cure, options
+        self._parts: dict[Any, tuple[Any, Any]] = {}
+        self._weights: list[Any] = []
+        self._prepared: dict[Any, Any] = {}
+
+    def __call__(self, variables: Any, batch: Any) -> Any:
+        weights, shapes = jax.tree.leaves(variables), tuple(x.shape for x in jax.tree.leaves(batch))
+        if shapes not in self._parts:
+            parts = hoisting.split(self._whole.trace(variables, batch))
+            finish = jax.jit(parts.finish, **self._options) if parts else self._whole
+            self._parts[shapes] = parts and jax.jit(parts.prepare), capacity.checked(finish, self._cure)
+        prepare, finish = self._parts[shapes]
+        if not prepare:
+            return finish(variables, batch)
+        if list(map(id, weights)) != list(map(id, self._weights)) or shapes not in self._prepared:
+            self._weights, self._prepared = weights, {shapes: prepare(variables)}
+        return finish((variables, self._prepared[shapes]), batch)
+
+    def forget_weights(self) -> None:
+        self._weights, self._prepared = [], {}
 
 
 class Forward:
@@ -41,7 +67,7 @@ class Forward:
             outputs = function(variables, on_device.normalise(batch["image"], preprocessing), batch["label"])
             return {**outputs, **{name: batch[name] for name in ("label", "index", "mask")}}
 
-        self._run = capacity.checked(jax.jit(run, out_shardings=sharding.replicated(mesh)), cure)
+        self._run = Program(run, cure, out_shardings=sharding.replicated(mesh))
         self._preprocessing, self._mesh = preprocessing, mesh
         shards = sharding.batch_shards(mesh)
         self.batch_size = -(-batch_size // shards) * shards
@@ -74,6 +100,7 @@ class Forward:
             if previous is not None:  # One behind, so the devices work while the host reads.
                 yield _unpad(previous)
             previous = current
+        self._run.forget_weights()  # Training needs the memory back.
         if previous is not None:
             yield _unpad(previous)
 

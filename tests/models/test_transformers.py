@@ -163,12 +163,12 @@ def test_dropout_and_stochastic_depth_keep_the_mean():
     keys, ones = jax.random.split(jax.random.key(0), 4000), np.ones((4000, 4), np.float32)
     dropped, skipped = (
         np.array(layers.dropout(ones, 0.25, keys)),
-        np.array(layers.drop_path(ones, 0.25, keys)),
+        ones * np.array(layers.path_scales(keys, 0.25))[:, None],
     )
     for result in (dropped, skipped):
         assert (result == 0).mean() == pytest.approx(0.25, abs=0.02)
         assert result.mean() == pytest.approx(1, abs=0.03)
-    assert np.ptp(skipped, axis=1).max() == 0 < np.ptp(dropped, axis=1).max()
+    assert np.ptp(dropped, axis=1).max() > 0
 
 
 def test_attention_maps_cover_every_token_of_every_layer():

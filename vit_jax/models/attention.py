@@ -58,6 +58,7 @@ def attend_from_one(
     num_heads: int,
     on_weights: Callable[[jax.Array], jax.Array],
     rotations: jax.Array | None = None,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
     """The attention of one [batch, width] token, which is no patch, over `x`. Gives [batch, 1, width].
 
@@ -74,6 +75,8 @@ def attend_from_one(
     else:
         k = positions.rotate(x @ w_key + b_key, rotations).reshape(*x.shape[:2], *by_head)
         logits = jnp.einsum("bhd,bkhd->bhk", q, k, preferred_element_type=jnp.float32)
+    if bias is not None:
+        logits += bias[:, :, 0]
     weights = on_weights(jax.nn.softmax(logits * by_head[1] ** -0.5)[:, :, None])[:, :, 0]
     mixed = jnp.einsum("bhk,bkw->bhw", weights.astype(x.dtype), x)
     y = jnp.einsum("bhw,whd->bhd", mixed, w_value.reshape(-1, *by_head))
@@ -90,7 +93,14 @@ class SelfAttention(nn.Module):
     class_token_only: bool = False  # Compute the first token's output alone.
 
     @nn.compact
-    def __call__(self, x: jax.Array, keys: layers.Keys, rotations: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        keys: layers.Keys,
+        rotations: jax.Array | None = None,
+        sizes: jax.Array | None = None,
+    ) -> jax.Array:
+        """A token whose entry in `sizes` is n draws the attention of n copies of itself."""
         spec, execution = self.spec, self.execution
         if spec.position == "rotary" and rotations is None:
             raise UserError("With model.position=rotary, a block must pass its `positions` to SelfAttention.")
@@ -108,8 +118,11 @@ class SelfAttention(nn.Module):
             return layers.dropout(weights, spec.attention_dropout, keys)
 
         needs_weights = wants_maps(self) or (keys is not None and spec.attention_dropout > 0)
+        crowds = (
+            None if sizes is None else jnp.log(sizes)[:, None, None] * (spec.width / spec.num_heads) ** 0.5
+        )
         if self.class_token_only:
-            y = attend_from_one(x[:, 0], x, projections, spec.num_heads, on_weights, rotations)
+            y = attend_from_one(x[:, 0], x, projections, spec.num_heads, on_weights, rotations, crowds)
         else:
             inputs = [
                 execution.shard_batch(execution.matmul(x, kernel), "tensor") for kernel, _ in projections
@@ -119,14 +132,14 @@ class SelfAttention(nn.Module):
                 for index in (0, 1):
                     inputs[index] = positions.rotate(inputs[index] + biases[index], rotations)
                     biases[index] = jnp.zeros_like(biases[index])
-            if relative is None and not needs_weights and self._has_kernel(x.shape[1]):
+            if relative is None and crowds is None and not needs_weights and self._has_kernel(x.shape[1]):
                 y = kernels.fused_attention(inputs, biases, spec.num_heads, execution)
             else:
                 q, k, v = (projected + bias for projected, bias in zip(inputs, biases, strict=True))
                 if execution.rounds_operands and relative is None and not needs_weights:
-                    y = rounded_attention(q, k, v, spec.num_heads)
+                    y = rounded_attention(q, k, v, spec.num_heads, crowds)
                 else:
-                    offsets = None if relative is None else self._relative_bias(q, relative)
+                    offsets = crowds if relative is None else self._relative_bias(q, relative)
                     y = attend(q, k, v, spec.num_heads, offsets, on_weights, execution.product)
         y = layers.dense(spec.width, execution, "out")(y)
         return y.reshape(*leading, *y.shape[1:])

@@ -39,12 +39,15 @@ def measure(
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
     short, copies = _abridged(spec)
-    model = Classifier(short, num_classes, Execution())
+    model, has_grid = (
+        Classifier(short, num_classes, Execution()),
+        not (spec.is_transformer and spec.merge_tokens),
+    )
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
     variables = _variables(short, image_size, channels, num_classes)
 
     def encode(variables: Any, images: jax.Array) -> Any:
-        return model.apply(variables, method=lambda bound: bound.backbone(images, grid=True))
+        return model.apply(variables, method=lambda bound: bound.backbone(images, grid=has_grid))
 
     params = traverse_util.flatten_dict(variables["params"], sep="/")
     return Size(
@@ -62,8 +65,6 @@ def training_macs(
     Patches that are dropped cost only their embedding.
     """
     short, copies = _abridged(spec)
-    if short.is_transformer and short.pool == "token" and not short.backbone.is_users:
-        short = short.replace(pool="patch_mean")  # The same parameters, and the last block has every token.
     model = Classifier(short, 0, Execution())
 
     def encode(variables: Any, images: jax.Array) -> Any:
@@ -92,6 +93,8 @@ def _as_made(spec: ModelSpec, image_size: tuple[int, int]) -> ModelSpec:
 def _abridged(spec: ModelSpec) -> tuple[ModelSpec, dict[str, int]]:
     """Tracing 200 layers takes seconds, so one of each kind is traced and counted as often as it occurs."""
     changes, copies = ({}, {}) if spec.backbone.is_users else spec.backbone.abridged()
+    if spec.is_transformer and spec.pool == "token" and not spec.backbone.is_users:
+        changes["pool"] = "patch_mean"  # The same parameters, and the last block has every token.
     return spec.replace(**changes), copies
 
 

@@ -11,6 +11,9 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vit_jax.errors import check_choice
+from vit_jax.models import int8
+from vit_jax.models.hoisting import once
+from vit_jax.precision import choose_dtype
 
 MESH_AXES = ("data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")
@@ -22,14 +25,17 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 ATTENTION_PATHS = ("plain", "pallas", "cudnn")
-PRECISIONS = ("float32", "bfloat16", "bfloat16_matmul")
+PRECISIONS = ("float32", "bfloat16", "bfloat16_matmul", "int8")
 # Whether XLA on a CPU multiplies a.T @ b in bfloat16. In jax 0.10 it widens both to float32.
 _READS_LEFT_TRANSPOSED = jax.__version_info__ >= (0, 12, 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """`dtype` may be given as "bfloat16_matmul". It then reads "float32", and `rounds_operands` is set."""
+    """`dtype` may be given as "bfloat16_matmul". It then reads "float32", and `rounds_operands` is set.
+
+    Given as "int8", it sets `quantises`, and all but `matmul` has the device's fastest other precision.
+    """
 
     dtype: str = (
         "float32"  # Of activations, and so fit to give to a Flax layer. Parameters are always float32.
@@ -40,9 +46,16 @@ class Execution:
     mesh: Mesh | None = None
     traced_for: str | None = None  # The platform, when a step is only traced and the mesh stands in for it.
     rounds_operands: bool = False  # Whether `matmul` multiplies float32 arrays in bfloat16.
+    quantises: bool = False  # Whether it multiplies in int8.
 
     def __post_init__(self) -> None:
         check_choice("execution.dtype", self.dtype, PRECISIONS)
+        if self.dtype == "int8":
+            device = self.mesh and self.mesh.devices.flat[0]
+            object.__setattr__(self, "quantises", True)
+            object.__setattr__(
+                self, "dtype", "bfloat16" if self.traced_for else choose_dtype("fastest", device)
+            )
         rounds = self.dtype == "bfloat16_matmul" or (self.rounds_operands and self.dtype == "float32")
         object.__setattr__(self, "rounds_operands", rounds)
         object.__setattr__(self, "dtype", "float32" if rounds else self.dtype)
@@ -52,7 +65,7 @@ class Execution:
     @property
     def precision(self) -> str:
         """The value of the key `execution.dtype` that gives this."""
-        return "bfloat16_matmul" if self.rounds_operands else self.dtype
+        return "int8" if self.quantises else "bfloat16_matmul" if self.rounds_operands else self.dtype
 
     def as_precise_as_named(self) -> AbstractContextManager[Any]:
         """Accelerators round the operands of float32 matmuls, except in this context."""
@@ -88,39 +101,54 @@ class Execution:
 
     def matmul(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """x @ kernel, where the kernel is one matrix."""
-        if self.rounds_operands:
-            return self.product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
-        if self.platform != "cpu":
+        if self.platform != "cpu" and not (self.quantises or self.rounds_operands):
             return x @ kernel
-        # Given a plain matrix, the CPU's matmul reads it transposed for the kernel's gradient. If XLA can see
-        # the reshape, it makes a transposed copy, and recomputes whatever feeds it with strided reads.
-        rows = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]) @ kernel)
+        rows = x.reshape(-1, x.shape[-1])
+        if self.quantises:
+            rows = int8.matmul(rows.astype(self.dtype), kernel.astype(self.dtype), self._weight_gradient)
+        elif self.rounds_operands:
+            rows = _rounded_product(
+                rows.astype(jnp.float32), kernel.astype(jnp.float32), once(operand(kernel))
+            )
+        else:
+            # Given a plain matrix, the CPU's matmul reads it transposed for the kernel's gradient. If XLA
+            # sees the reshape, it makes a transposed copy, and recomputes what feeds it with strided reads.
+            rows = jax.lax.optimization_barrier(rows @ kernel)
         return rows.reshape(*x.shape[:-1], -1)
+
+    def _weight_gradient(self, x: jax.Array, slope: jax.Array) -> jax.Array:
+        if self.rounds_operands:
+            return contract(operand(x), operand(slope), -2, -2)
+        if self.platform == "cpu":  # As in `matmul`, XLA must not see how the rows were made.
+            x, slope = jax.lax.optimization_barrier((x, slope))
+        return jnp.einsum("ri,ro->io", x, slope)
 
     def product(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """a @ b, for two matrices or two stacks of as many."""
         if not self.rounds_operands:
             return a @ b
-        return _rounded_product(a.astype(jnp.float32), b.astype(jnp.float32))
+        return _rounded_product(a.astype(jnp.float32), b.astype(jnp.float32), operand(b))
 
 
 @jax.custom_vjp
-def _rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
+def _rounded_product(a: jax.Array, b: jax.Array, rounded_b: jax.Array) -> jax.Array:
     """a @ b from operands rounded to bfloat16, summed in float32. Both gradients are computed likewise.
 
     JAX's own rule would multiply in float32 on the way back, and then round the gradients.
     """
-    return _round_and_multiply(a, b)[0]
+    return _round_and_multiply(a, b, rounded_b)[0]
 
 
-def _round_and_multiply(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    a, b = operand(a), operand(b)
-    return contract(a, b, -1, -2), (a, b)
+def _round_and_multiply(
+    a: jax.Array, b: jax.Array, rounded_b: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    a = operand(a)
+    return contract(a, rounded_b, -1, -2), (a, rounded_b)
 
 
-def _gradients(operands: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _gradients(operands: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     (a, b), slope = operands, operand(slope)
-    return contract(slope, b, -1, -1), contract(a, slope, -2, -2)
+    return contract(slope, b, -1, -1), contract(a, slope, -2, -2), None
 
 
 _rounded_product.defvjp(_round_and_multiply, _gradients)

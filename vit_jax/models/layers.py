@@ -1,10 +1,12 @@
 """The small layers of a Transformer. Random ones take a key an example."""
 
+import dataclasses
 import math
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vit_jax.errors import UserError
 from vit_jax.models.execution import Execution
@@ -50,13 +52,9 @@ def _cheap_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return (bits ^ (bits >> 15)) * jnp.uint32(0x846CA68B)
 
 
-def drop_path(branch: jax.Array, rate: float | jax.Array, keys: Keys) -> jax.Array:
-    """Stochastic depth: drops a residual branch for whole examples."""
-    if keys is None:
-        return branch
-    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate))(keys)
-    scale = (keep / (1 - rate)).astype(branch.dtype)
-    return branch * scale.reshape(-1, *[1] * (branch.ndim - 1))
+def path_scales(keys: jax.Array, rate: float | jax.Array) -> jax.Array:
+    """Stochastic depth: what each example's residual branch is multiplied by."""
+    return jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate))(keys) / (1 - rate)
 
 
 def draw_patches(keys: Keys, patches: int, count: int) -> jax.Array:
@@ -68,9 +66,18 @@ def select_patches(tokens: jax.Array, kept: jax.Array, patches: int) -> jax.Arra
     """Of [batch or 1, tokens, width], which end with `patches` patches: the other tokens, then those kept."""
     others = tokens.shape[1] - patches
     rows = jnp.concatenate([jnp.tile(jnp.arange(others), (len(kept), 1)), others + kept], axis=1)
-    # A matmul, since a gather's gradient is a scatter, which is slow on a TPU.
-    choice = jax.nn.one_hot(rows, tokens.shape[1], dtype=tokens.dtype)
+    return pick(jax.nn.one_hot(rows, tokens.shape[1], dtype=tokens.dtype), tokens)
+
+
+def pick(choice: jax.Array, tokens: jax.Array) -> jax.Array:
+    """choice @ tokens, unrounded. A gather's gradient would be a scatter, which is slow on a TPU."""
     return jnp.matmul(choice, tokens, precision="highest" if tokens.dtype == jnp.float32 else None)
+
+
+def ranks(values: jax.Array) -> jax.Array:
+    """Each value's place in a stable sort of the last axis, which must be short."""
+    own, others = values[..., :, None], values[..., None, :]
+    return jnp.where(np.tri(values.shape[-1], k=-1, dtype=bool), others <= own, others < own).sum(axis=-1)
 
 
 def layer_norm(spec: ViTConfig, dtype: str, name: str) -> nn.Module:
@@ -139,7 +146,7 @@ class Mlp(nn.Module):
         if spec.swiglu:
             x = nn.silu(widen("gate")) * widen("hidden")
         else:
-            x = gelu(widen("hidden"), spec.gelu, self.execution.rounds_operands)
+            x = gelu(widen("hidden"), spec.gelu, self.execution.precision in ("bfloat16_matmul", "int8"))
         return dense(spec.width, self.execution, "out", bias_std)(dropout(x, spec.dropout, keys))
 
 
@@ -161,7 +168,8 @@ class PatchEmbedding(nn.Module):
             kernel *= self.param("gain", lambda _: lengths) / lengths
         bias = _bias(self, width, self.spec.patch_bias)
         patches = cut_patches(images.astype(dtype), size)
-        multiply = self.execution.matmul if self.execution.rounds_operands else jnp.matmul
+        unquantised = dataclasses.replace(self.execution, quantises=False)  # There is little to gain here.
+        multiply = unquantised.matmul if unquantised.rounds_operands else jnp.matmul
         return multiply(patches, kernel.reshape(-1, width).astype(dtype)) + bias.astype(dtype)
 
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from vit_jax import limits
 from vit_jax.components import keys_of
 from vit_jax.errors import UserError
-from vit_jax.models import layers, positions, resnet
+from vit_jax.models import layers, merging, positions, resnet, skipping
 from vit_jax.models.attention import AttentionPool, SelfAttention, Sequences, wants_maps
 from vit_jax.models.backbone import Backbone, Features, Grid, ImageShape
 from vit_jax.models.execution import REMAT_POLICIES, Execution
+from vit_jax.models.merging import Sized
 from vit_jax.models.positions import PositionTable, resize_positions
 from vit_jax.models.resnet import ResNetStem
 from vit_jax.models.vit_config import ViTConfig
@@ -29,17 +30,51 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, keys: layers.Keys, path_rate: float | jax.Array, positions: jax.Array | None
-    ) -> jax.Array:
-        """`positions` is a table that all blocks share, or the rotations of rotary positions."""
+        self, x: Any, keys: layers.Keys, path_rate: float | jax.Array, positions: jax.Array | None
+    ) -> Any:
+        """`positions` is a table that all blocks share, or the rotations of rotary positions.
+
+        Once `after_attention` has given the tokens sizes, they go from block to block as a `Sized`.
+        """
+        x, sizes = x if isinstance(x, Sized) else (x, None)
         x = self.add_positions(x, positions)
         normed = layers.layer_norm(self.spec, self.execution.dtype, "attention_norm")(x)
         attention = SelfAttention(self.spec, self.execution, self.class_token_only, name="attention")
-        rotations = positions if self.spec.position == "rotary" else None
-        branch = self._scaled(attention(normed, layers.fold(keys, 0), rotations), "attention_scale")
-        x = self._residual(x[:, :1] if self.class_token_only else x, branch, layers.fold(keys, 1), path_rate)
-        branch = layers.Mlp(self.spec, self.execution, name="mlp")(self._mlp_norm(x), layers.fold(keys, 2))
-        return self._residual(x, self._scaled(branch, "mlp_scale"), layers.fold(keys, 3), path_rate)
+
+        def attend(x: jax.Array, keys: layers.Keys, turns: Any, sizes: jax.Array | None) -> jax.Array:
+            return attention(x, keys, None if turns is None else jnp.stack(turns), sizes)
+
+        turns = tuple(positions) if positions is not None and self.spec.position == "rotary" else None
+        inputs = normed, layers.fold(keys, 0), turns, sizes
+        branch = self._branch(attend, inputs, "attention_scale", layers.fold(keys, 1), path_rate)
+        x = self.execution.pin_tokens((x[:, :1] if self.class_token_only else x) + branch)
+        if not self.class_token_only:
+            x, sizes = self.after_attention(x, normed, sizes)
+        mlp = layers.Mlp(self.spec, self.execution, name="mlp")
+        branch = self._branch(
+            mlp, (self._mlp_norm(x), layers.fold(keys, 2)), "mlp_scale", layers.fold(keys, 3), path_rate
+        )
+        x = self.execution.pin_tokens(x + branch)
+        return x if sizes is None or self.class_token_only else Sized(x, sizes)
+
+    @nn.nowrap
+    def after_attention(
+        self, x: jax.Array, attended: jax.Array, sizes: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The tokens that the MLP and the later blocks get, and their sizes. Here they are merged.
+
+        `attended` is what the attention read. `sizes` is as in `Sized`, or None while all are 1.
+        """
+        spec = self.spec
+        if not spec.merge_tokens or self.is_initializing():
+            return x, sizes
+        # The keys' mean over the heads, at a fraction of the keys' cost.
+        key = jax.tree.map(
+            lambda each: each.reshape(*each.shape[:-1], spec.num_heads, -1).mean(axis=-2).astype(x.dtype),
+            self.get_variable("params", "attention")["key"],
+        )
+        likeness = attended @ key["kernel"] + key.get("bias", 0)
+        return merging.merge(x, likeness, sizes, spec.merge_tokens, spec.prefix_tokens)
 
     @nn.nowrap
     def add_positions(self, x: jax.Array, shared: jax.Array | None) -> jax.Array:
@@ -50,24 +85,35 @@ class Block(nn.Module):
         )
         return x if table is None else x + table.reshape(x.shape[1:]).astype(x.dtype)
 
-    @nn.nowrap
-    def _scaled(self, branch: jax.Array, name: str) -> jax.Array:
-        if not self.spec.layer_scale:
-            return branch
-        return layers.LayerScale(self.spec.layer_scale_init, name=name)(branch)
-
     def _mlp_norm(self, x: jax.Array) -> jax.Array:
         if self.spec.mlp_norm == "layer":
             return layers.layer_norm(self.spec, self.execution.dtype, "mlp_norm")(x)
         return nn.BatchNorm(not self.train, momentum=0.9, dtype=self.execution.dtype, name="mlp_norm")(x)
 
-    def _residual(
-        self, x: jax.Array, branch: jax.Array, keys: layers.Keys, path_rate: float | jax.Array
+    @nn.nowrap
+    def _branch(
+        self,
+        layer: Callable[..., jax.Array],
+        inputs: tuple[Any, ...],
+        gain: str,
+        keys: layers.Keys,
+        path_rate: float | jax.Array,
     ) -> jax.Array:
-        branch = layers.dropout(branch, self.spec.dropout, layers.fold(keys, 0))
-        if self.spec.drop_path:
-            branch = layers.drop_path(branch, path_rate, layers.fold(keys, 1))
-        return self.execution.pin_tokens(x + branch)
+        """`layer(*inputs)`, with LayerScale, dropout and stochastic depth."""
+        spec = self.spec
+        draws = layers.fold(keys, 1) if spec.drop_path else None
+        # In a scan the rate is an array, so the same examples are dropped but all are computed.
+        if draws is not None and spec.skip_dropped and isinstance(path_rate, float) and not is_watched(self):
+            branch = skipping.on_kept(layer, draws, path_rate, *inputs)
+        else:
+            branch = layer(*inputs)
+        if spec.layer_scale:
+            branch = layers.LayerScale(spec.layer_scale_init, name=gain)(branch)
+        branch = layers.dropout(branch, spec.dropout, layers.fold(keys, 0))
+        if draws is None:
+            return branch
+        scales = (skipping.scales if spec.skip_dropped else layers.path_scales)(draws, path_rate)
+        return branch * scales.astype(branch.dtype).reshape(-1, *[1] * (branch.ndim - 1))
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -79,19 +125,20 @@ def run_blocks(
     owner: nn.Module,
     block: Block,
     indices: Sequence[int],
-    x: jax.Array,
+    x: Any,
     keys: layers.Keys,
     positions: jax.Array | None,
-) -> jax.Array:
+) -> Any:
     """Applies copies of the unbound `block`, which become `owner`'s children `block_{index}`."""
     spec, execution = block.spec, block.execution
     rates = [spec.drop_path * index / max(spec.depth - 1, 1) for index in indices]
     plain = owner.is_initializing() or wants_maps(owner)
-    if execution.scan and len(indices) > 1 and not plain and not is_watched(owner):
+    are_alike = len(indices) > 1 and not spec.merge_tokens  # A loop needs one shape for all of them.
+    if execution.scan and are_alike and not plain and not is_watched(owner):
         return _scan(owner, block, indices, rates, x, keys, positions)
     kind: Any = type(block)
     if execution.remat != "none" and not plain:
-        kind = nn.remat(kind, policy=REMAT_POLICIES[execution.remat])
+        kind = nn.remat(kind, policy=REMAT_POLICIES[execution.remat], static_argnums=3)  # The rate.
     for index, rate in zip(indices, rates, strict=True):
         child = kind(
             spec, execution, block.train, block.own_positions, block.class_token_only, name=f"block_{index}"
@@ -235,9 +282,25 @@ class ViT(Backbone):
         z = self.execution.shard_batch(layers.dropout(z, config.dropout, layers.fold(keys, config.depth)))
         if config.pre_norm:
             z = layers.layer_norm(config, self.execution.dtype, "pre_norm")(z)
+        if config.merge_tokens and not self.is_initializing():
+            self._check_merging(every_token)
         own_positions = shape if config.position_at == "each_layer" else None
         block = self.block(config, self.execution, train, own_positions, parent=None)
-        return self.encode(block, z, keys, positions, shape, every_token)
+        encoded = self.encode(block, z, keys, positions, shape, every_token)
+        return merging.repeated(encoded, z.shape[1]) if isinstance(encoded, Sized) else encoded
+
+    @nn.nowrap
+    def _check_merging(self, every_token: bool) -> None:
+        if every_token or wants_maps(self):
+            raise UserError(
+                "Merged tokens have no place in the image, which a grid, a layer's tokens, attention maps and"
+                " patch objectives need. Set model.merge_tokens=0, or merge_tokens=0 when loading."
+            )
+        if self.block.__call__ is not Block.__call__:
+            raise UserError(
+                f"{self.block.__name__} cannot merge tokens, since it overrides __call__. Override"
+                " after_attention instead, or set model.merge_tokens=0."
+            )
 
     @nn.compact
     def pool(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -304,7 +367,7 @@ class ViT(Backbone):
         positions: jax.Array | None,
         shape: Grid,
         needs_grid: bool,
-    ) -> jax.Array:
+    ) -> jax.Array | Sized:
         """Runs copies of `block`. The last computes the class token alone, if nothing reads the others."""
         config, last = self.config, self.config.depth - 1
         others_are_read = needs_grid or config.pool != "token" or config.mlp_norm == "batch"
@@ -360,6 +423,8 @@ class ViT(Backbone):
     @nn.nowrap
     def abridged(self) -> tuple[dict[str, Any], dict[str, int]]:
         changes, copies = resnet.abridged(self.config.units)
+        if self.config.merge_tokens:  # Each block has its own cost.
+            return changes, copies
         return {**changes, "depth": 1}, {**copies, "block_0": self.config.depth}
 
     @nn.nowrap

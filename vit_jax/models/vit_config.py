@@ -52,6 +52,10 @@ class ViTConfig(GroupNormConfig):
     dropout: DropRate = 0.0  # The dropout rate of the activations.
     attention_dropout: DropRate = 0.0  # The dropout rate of the attention weights.
     drop_path: DropRate = 0.0  # The stochastic depth rate of the last block. It rises linearly from 0.
+    # Do not compute the examples that `drop_path` drops. See docs/fast.md#skipping-dropped-examples.
+    skip_dropped: Annotated[bool, Role.RUN] = False
+    # How many tokens each block merges into others. See docs/fast.md#token-merging.
+    merge_tokens: Annotated[int, Between(0), limits.TOKENS] = 0
     # The share of each image's patches that training leaves out. See docs/fast.md#patch-dropout.
     patch_dropout: DropRate = 0.0
 
@@ -95,6 +99,8 @@ class ViTConfig(GroupNormConfig):
         self._check_positions()
         if self.patch_dropout and (obstacle := self.needs_every_patch):
             raise UserError(f"{obstacle} needs every patch in its place; set model.patch_dropout=0.")
+        if self.merge_tokens and (obstacle := self.needs_every_patch or self._turns_by_place):
+            raise UserError(f"{obstacle} needs every patch in its place; set model.merge_tokens=0.")
 
     def _check_positions(self) -> None:
         if self.position_at != "stem" and self.position not in LEARNED_POSITIONS:
@@ -133,6 +139,10 @@ class ViTConfig(GroupNormConfig):
         if self.position_at != "stem":
             return f"model.position_at={self.position_at}"
         return "model.position=relative" if self.position == "relative" else None
+
+    @property
+    def _turns_by_place(self) -> str | None:
+        return "model.position=rotary" if self.position == "rotary" else None
 
     def kept_patches(self, patches: int) -> int:
         """How many of an image's patches training sees."""

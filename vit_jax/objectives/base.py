@@ -94,6 +94,12 @@ class Objective(abc.ABC):
                 " would cover a microbatch instead of the batch. Leave microbatch_size unset and use"
                 " execution.remat=full or more devices."
             )
+        model = task.model
+        if task.microbatches > 1 and model.is_transformer and model.skip_dropped and model.drop_path:
+            raise UserError(
+                "microbatch_size cannot be exact with model.skip_dropped, which draws among neighbours in the"
+                " batch. Set model.skip_dropped=False, or leave microbatch_size unset."
+            )
 
     @classmethod
     def classifies(cls, spec: Section) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from vit_jax.errors import check_choice
 
 GIB = 2**30
-DTYPES = ("auto", "fastest", "float32", "bfloat16", "bfloat16_matmul")  # What a user may ask for.
+DTYPES = ("auto", "fastest", "float32", "bfloat16", "bfloat16_matmul", "int8")  # What a user may ask for.
 _AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14  # From Linux's headers for arm64.
 
 
