@@ -13,6 +13,7 @@ files of each class:
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -24,6 +25,7 @@ from sklearn.linear_model import Ridge
 from vit_jax import data, inference
 from vit_jax.evaluation import fewshot
 from vit_jax.evaluation.frozen import Frozen
+from vit_jax.features import whole
 
 LAYERS = ("pooled", "pre_logits")
 BATCH = 20
@@ -31,13 +33,11 @@ BATCH = 20
 
 def our_features(location: str, source: data.Source) -> dict[str, np.ndarray]:
     frozen = Frozen(inference.read_weights(location), BATCH)
-
-    def both_layers(variables, pixels, labels):
-        return dict(zip(LAYERS, frozen.model.apply(variables, pixels, method="features"), strict=True))
-
-    forward = frozen.forward(both_layers)
-    rows = {role: forward(frozen.variables, split) for role, split in source.splits.items()}
-    return {f"ours_{role}_{layer}": rows[role][layer] for role in rows for layer in LAYERS}
+    return {
+        f"ours_{role}_{layer}": whole(functools.partial(frozen.features, layer=layer), split)["features"]
+        for role, split in source.splits.items()
+        for layer in LAYERS
+    }
 
 
 def their_features(location: str, files: dict[str, list[Path]]) -> dict[str, np.ndarray]:

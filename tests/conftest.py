@@ -18,6 +18,7 @@ os.environ.update(
 )
 CACHE = Path(__file__).parents[1] / ".cache"
 os.environ.setdefault("VIT_JAX_CACHE", str(CACHE))
+os.environ.setdefault("VIT_JAX_FEATURES_GB", "0")  # No test is served the features of another.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "compiled"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 # Tiny models spend their time compiling, not running.

@@ -13,7 +13,7 @@ PACKAGE = Path(vit_jax.__file__).parent
 LAYERS = [
     *("main", "__main__", "testing", "notebooks", "cli", "doctor", "launch"),
     *("studies", "experiment", "configs", "settings", "fitting"),
-    *("evaluation", "analysis", "inference", "forward", "planning", "training", "runtime"),
+    *("evaluation", "analysis", "inference", "features", "forward", "planning", "training", "runtime"),
     *("objectives", "weights", "data", "models", "components"),
     *("meter", "logs", "outputs", "lock", "cache", "uploads", "storage", "buckets", "faults"),
     *("user_code", "migrations", "trees", "precision", "environment", "limits", "errors"),

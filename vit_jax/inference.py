@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import os
 from collections.abc import Generator, Iterator, Sequence
@@ -14,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from vit_jax import limits, meter, storage, trees, weights
-from vit_jax.data import images, parallel
+from vit_jax import limits, storage, trees, weights
+from vit_jax.data import images
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
-from vit_jax.forward import Forward, feature_function, precisely
+from vit_jax.features import LOGITS, Extractor
+from vit_jax.forward import precisely
 from vit_jax.models import Classifier, Execution, counting
 from vit_jax.runtime import hardware
 from vit_jax.runtime.stored_weights import read_weights
@@ -87,7 +87,6 @@ class Model:
         self.weights, self.dtype = loaded, hardware.choose_dtype(dtype)
         self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
         self._logits = capacity.checked(jax.jit(precisely(self._module.execution, self._module.apply)), _LESS)
-        self._forwards: dict[tuple[str | None, int], Forward] = {}
         self._is_told_of_module = False
 
     @functools.cached_property
@@ -192,15 +191,16 @@ class Model:
         check_range("top", top, 1)
         weights.require_head(self.weights)
         labels = self.labels
-        with contextlib.closing(self._outputs(items, None, strict)) as batches:
+
+        def tops(logits: np.ndarray) -> Iterator[list[dict[str, Any]]]:
+            for row, scores in zip(logits, np.asarray(self.weights.scores(logits)), strict=True):
+                best = _highest(row, top)
+                yield [{"index": i, "label": labels[i], "probability": float(scores[i])} for i in best]
+
+        with self._outputs(items, LOGITS, strict) as batches:
             for logits, errors in batches:
-                for error, row, scores in zip(
-                    errors, logits, np.asarray(self.weights.scores(logits)), strict=True
-                ):
-                    yield error or [
-                        {"index": i, "label": labels[i], "probability": float(scores[i])}
-                        for i in _highest(row, top)
-                    ]
+                readable = tops(logits)
+                yield from (error or next(readable) for error in errors)
 
     def features(self, pictures: Any, layer: str = "pooled") -> np.ndarray:
         """What a layer gives for each image.
@@ -208,7 +208,7 @@ class Model:
         "pooled" is the backbone's output and "pre_logits" the head's input, both [images, width]. "grid" is
         [images, rows, columns, width]. A block's name, such as "block_3", gives [images, tokens, width].
         """
-        with contextlib.closing(self._outputs(self.as_list(pictures), layer)) as batches:
+        with self._outputs(self.as_list(pictures), layer) as batches:
             return np.concatenate([features for features, _ in batches])
 
     def as_list(self, pictures: Any) -> list[Any]:
@@ -226,51 +226,12 @@ class Model:
         """With black and white for these images. A range that does not suit them is refused."""
         return images.scaled_for(pictures, self._trained.preprocessing, self._stated)
 
-    def _forward(self, layer: str | None, batch_size: int) -> Forward:
-        """Gives a layer's features, or the logits for None, where the variables are."""
-        module = self._module
+    @functools.cached_property
+    def _extractor(self) -> Extractor:
+        """Where the variables are."""
+        mesh = sharding.create_mesh(devices=list(jax.tree.leaves(self._variables)[0].devices()))
+        return Extractor(self._module, self._variables, self.weights.preprocessing, mesh, _BATCH_SIZE, _LESS)
 
-        def logits(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
-            return {"features": module.apply(variables, pixels)}
-
-        if (layer, batch_size) not in self._forwards:
-            function = precisely(
-                module.execution, logits if layer is None else feature_function(module, layer)
-            )
-            mesh = sharding.create_mesh(devices=list(jax.tree.leaves(self._variables)[0].devices()))
-            preprocessing = self.weights.preprocessing
-            self._forwards[layer, batch_size] = Forward(function, preprocessing, mesh, batch_size, _LESS)
-        return self._forwards[layer, batch_size]
-
-    def _outputs(
-        self, items: Sequence[Any], layer: str | None, strict: bool = True
-    ) -> Generator[tuple[np.ndarray, list[images.UnreadableImage | None]], None, None]:
-        """For each batch, what `_forward` gives, and each image's error or None."""
-        size, preprocessing = min(_BATCH_SIZE, len(items)), self.preprocessing_for(items)
-        blank = np.zeros((*preprocessing.size, preprocessing.channels), np.uint8)
-        limits.check_batch(size, blank.shape, cure=_LESS)
-        forward, prepared = self._forward(layer, size), self._prepared(items, preprocessing, strict)
-        with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(meter.counting(len(items), "images")) if len(items) > size else None
-            while part := list(itertools.islice(prepared, size)):
-                errors = [None if isinstance(each, np.ndarray) else each for each in part]
-                batch = [each if isinstance(each, np.ndarray) else blank for each in part]
-                yield forward.on_images(self._variables, batch)["features"], errors
-                if advance:
-                    advance(len(part))
-
-    def _prepared(
-        self, items: Sequence[Any], preprocessing: Preprocessing, strict: bool
-    ) -> Iterator[np.ndarray | images.UnreadableImage]:
-        def prepare(item: Any) -> np.ndarray | images.UnreadableImage:
-            try:
-                return images.prepare(item, preprocessing)
-            except images.UnreadableImage as error:
-                if strict:
-                    raise
-                return error
-
-        # Threads decode files while the model runs. A caller's PIL image is not safe to share between them.
-        if len(items) > 1 and all(isinstance(item, str | os.PathLike) for item in items):
-            return parallel.map_ahead(prepare, items, remote=storage.is_remote(items[0]), ahead=_BATCH_SIZE)
-        return map(prepare, items)
+    def _outputs(self, items: Sequence[Any], layer: str | None, strict: bool = True) -> Any:
+        batches = self._extractor.of_pictures(items, self.preprocessing_for(items), layer, strict)
+        return contextlib.closing(batches)

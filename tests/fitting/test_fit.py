@@ -53,6 +53,7 @@ def backbone(tmp_path_factory):
 @pytest.fixture
 def photos(tmp_path, monkeypatch):
     monkeypatch.setenv("VIT_JAX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("VIT_JAX_FEATURES_GB")
     monkeypatch.chdir(tmp_path)
     add_photos(tmp_path / "photos/train", (30, 12, 5))
     add_photos(tmp_path / "photos/test", (8, 8, 8), seed=1)
@@ -201,10 +202,10 @@ def test_a_damaged_feature_is_computed_again(backbone, photos):
     wanted = vit_jax.fit(backbone, "photos", "run")["train/loss"]
     (path,) = photos.parent.glob("cache/features/*.sqlite")
     with contextlib.closing(sqlite3.connect(path)) as database, database:
-        first, second = (row for (row,) in database.execute("SELECT row FROM features LIMIT 2"))
+        first, second = (row for (row,) in database.execute("SELECT value FROM entries LIMIT 2"))
         flipped = bytes([*first[:3], first[3] ^ 0x10, *first[4:]])
         for number, row in enumerate([flipped, first, second[:-4], 7], 1):
-            database.execute("UPDATE features SET row = ? WHERE rowid = ?", [row, number])
+            database.execute("UPDATE entries SET value = ? WHERE rowid = ?", [row, number])
     assert vit_jax.fit(backbone, "photos", "run")["train/loss"] == wanted
 
 

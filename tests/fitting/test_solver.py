@@ -6,13 +6,13 @@ from scipy import special
 from sklearn import linear_model, metrics, model_selection, pipeline, preprocessing
 
 from vit_jax.fitting import head, logistic
-from vit_jax.fitting.features import FeatureTable
+from vit_jax.fitting.table import FeatureTable
 
 SIZES = (60, 25, 9, 5)
 
 
 def table_of(features, labels):
-    table = FeatureTable(np.asarray(labels, np.int32), features.shape[1])
+    table = FeatureTable(np.asarray(labels, np.int32))
     for row in np.random.default_rng(0).permutation(len(features)):
         table.put(row, features[row])
     return table
@@ -45,7 +45,7 @@ def solved(table, num_classes, sigmoid, l2):
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setattr("vit_jax.fitting.features._CHUNK_ROWS", 32)
+    monkeypatch.setattr("vit_jax.fitting.table._CHUNK_ROWS", 32)
 
 
 @pytest.mark.parametrize("l2", [1.0, 100.0, 1e4])
@@ -106,7 +106,7 @@ def test_probabilities_match_how_often_the_head_is_right():
 def test_probabilities_hold_when_the_cross_validation_saw_a_small_share(monkeypatch):
     monkeypatch.setattr(logistic, "MOST_IMAGES", 160)
     monkeypatch.setattr(logistic, "PENALTIES", (100.0,))  # Strong for 160 images, and weak for all.
-    monkeypatch.setattr("vit_jax.fitting.features._CHUNK_ROWS", 1024)
+    monkeypatch.setattr("vit_jax.fitting.table._CHUNK_ROWS", 1024)
     fitted, _ = head.fit_table(table_of(*blobs((1000,) * 4, noise=2)), 4, False, seed=0)
     features, labels = blobs((500,) * 4, noise=2, seed=1)
     scores = special.softmax(fitted(features), axis=1)

@@ -152,7 +152,9 @@ def find_pictures(args: argparse.Namespace) -> list[str]:
 
 def load_model(args: argparse.Namespace) -> "Model":
     from vit_jax import inference
+    from vit_jax.runtime import compilation
 
+    compilation.enable_cache()
     size = args.image_size
     # The size also tells the grid of a file that does not state its own.
     model = inference.load(

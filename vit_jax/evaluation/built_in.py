@@ -30,7 +30,12 @@ class Classify(Evaluator):
         context = self.context
         multi_label = context.source.multi_label
         loss = context.learner.objective.spec.loss or ("sigmoid" if multi_label else "softmax")
-        return context.forward(scorecards.prediction_function(context.model, loss, None, multi_label))
+
+        def predict(variables: Any, pixels: Any, labels: Any) -> dict[str, Any]:
+            logits: Any = context.model.apply(variables, pixels)
+            return scorecards.judge(logits, labels, loss, multi_label)
+
+        return context.forward(predict)
 
     @property
     def metrics(self) -> Better:
@@ -73,7 +78,8 @@ class Knn(Evaluator):
     def __call__(self, state: TrainState, tick: Tick) -> dict[str, Any]:
         source, votes = self.context.source, (self.config.neighbours, self.config.temperature)
         splits = source.splits["train"], held_out(source)
-        answers = knn.answer(self._forward, state.variables, *splits, source.num_classes, *votes, tick)
+        features = functools.partial(self._forward.streaming, state.variables, tick=tick)
+        answers = knn.answer(features, *splits, source.num_classes, *votes)
         return named({role: {"knn": float((got == true).mean())} for role, (got, true) in answers.items()})
 
 
@@ -105,7 +111,8 @@ class FewShot(Evaluator):
         return {f"fewshot_{shots}": "high" for shots in self.config.fewshot}
 
     def __call__(self, state: TrainState, tick: Tick) -> dict[str, Any]:
-        scores = self._probe.evaluate(self._forward, state.variables, self._splits, tick)
+        features = functools.partial(self._forward.streaming, state.variables, tick=tick)
+        scores = self._probe.evaluate(features, self._splits, tick)
         return named(
             {
                 role: {f"fewshot_{shots}": sum(each) / len(each) for shots, each in by_shots.items()}

@@ -1,14 +1,15 @@
 """The ViT paper's few-shot probe: ridge regression from frozen features onto targets of -1 and +1."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from vit_jax import data, limits
 from vit_jax.errors import UserError, check_range
-from vit_jax.forward import Forward, no_tick
+from vit_jax.features import Streaming, whole
+from vit_jax.forward import no_tick
 
 SHOTS = (1, 5, 10, 25)
 SEEDS = 3
@@ -87,8 +88,7 @@ class Probe:
 
     def evaluate(
         self,
-        forward: Forward,
-        variables: Any,
+        features_of: Streaming,
         held_out: Mapping[str, data.Split],
         tick: Callable[[], None] = no_tick,
     ) -> dict[str, dict[int, list[float]]]:
@@ -97,15 +97,15 @@ class Probe:
             role: {
                 shots: [float((each == labels).mean()) for each in seeds] for shots, seeds in by_shots.items()
             }
-            for role, (by_shots, labels) in self.answer(forward, variables, held_out, tick).items()
+            for role, (by_shots, labels) in self.answer(features_of, held_out, tick).items()
         }
 
     def answer(
-        self, forward: Forward, variables: Any, held_out: Mapping[str, data.Split], tick: Callable[[], None]
+        self, features_of: Streaming, held_out: Mapping[str, data.Split], tick: Callable[[], None] = no_tick
     ) -> dict[str, tuple[dict[int, list[np.ndarray]], np.ndarray]]:
         """For each held-out split, the predictions by shots and seed, and the labels."""
-        support = forward(variables, self.support, tick)
-        queries = {role: forward(variables, split, tick) for role, split in held_out.items()}
+        support = whole(features_of, self.support)
+        queries = {role: whole(features_of, split) for role, split in held_out.items()}
         found: dict[str, dict[int, list[np.ndarray]]] = {
             role: {n: [] for n in self.shots} for role in queries
         }

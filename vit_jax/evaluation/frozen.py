@@ -4,19 +4,21 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from vit_jax import data, inference, meter, weights
+from vit_jax import data, inference, weights
 from vit_jax.data.sources import audit
 from vit_jax.errors import UserError, check_range
 from vit_jax.evaluation import fewshot, knn, scorecards
-from vit_jax.forward import Forward, Function, feature_function, precisely
+from vit_jax.features import LOGITS, Extractor, padded
+from vit_jax.forward import Rows
 from vit_jax.models import Classifier, Execution
 from vit_jax.runtime import hardware, hosts
 from vit_jax.training import sharding
@@ -45,22 +47,22 @@ class Frozen:
                 log.warning(caution)
 
     @functools.cached_property
-    def variables(self) -> Any:
+    def _extractor(self) -> Extractor:
         variables = inference.resized(self.weights, self.preprocessing.size).variables
-        return jax.tree.map(lambda array: sharding.place(array, sharding.replicated(self.mesh)), variables)
+        placed = jax.tree.map(lambda array: sharding.place(array, sharding.replicated(self.mesh)), variables)
+        return Extractor(self.model, placed, self.preprocessing, self.mesh, self._batch_size)
 
-    def forward(self, function: Function) -> Forward:
-        return Forward(
-            precisely(self.model.execution, function), self.preprocessing, self.mesh, self._batch_size
-        )
+    def features(self, split: data.Split, layer: str | None) -> AbstractContextManager[Iterator[Rows]]:
+        """Batches of "features", "label" and "index"."""
+        return contextlib.closing(self._extractor.of_split(split.reduced_for(self.preprocessing.size), layer))
 
-    @contextlib.contextmanager
-    def counting(self, images: int) -> Iterator[Callable[[], None]]:
-        """A `tick` that shows progress."""
-        log.info(f"Running the model on {images:,} images.")
-        done = itertools.chain([0], itertools.repeat(self._batch_size))  # A tick comes before its batch.
-        with meter.counting(images, "images") as advance:
-            yield lambda: advance(next(done))
+    def judged(self, split: data.Split, judge: Callable[[Any, Any], dict[str, Any]]) -> Iterator[Rows]:
+        """Batches of `judge(logits, labels)`, with their "label" and "index"."""
+        compiled, size = jax.jit(judge), 0
+        with self.features(split, LOGITS) as batches:
+            for rows in batches:
+                size = max(size, len(rows["label"]))
+                yield padded(compiled, size, rows.pop("features"), rows["label"]) | rows
 
     def unseen(self, split: data.Split, where: str, cure: str = "") -> tuple[data.Split, dict[str, Any]]:
         """The images that did not train the weights, and a result's "left_out", if the weights know."""
@@ -81,13 +83,13 @@ class Frozen:
         split = source.splits[role]
         model_class_of = match_classes(source.class_names, self.weights, source.name)
         loss = "sigmoid" if self.weights.sigmoid else "softmax"
-        predict = scorecards.prediction_function(self.model, loss, model_class_of, source.multi_label)
         names = self.weights.labels or [str(index) for index in range(self.weights.num_classes)]
-        with (
-            self.counting(split.count) as tick,
-            self.forward(predict).streaming(self.variables, split, tick) as parts,
-        ):
-            card = scorecards.scorecard(parts, names)
+
+        def judge(logits: jax.Array, labels: jax.Array) -> dict[str, Any]:
+            truth = jnp.where(labels < 0, -1, jnp.asarray(model_class_of)[labels])
+            return scorecards.judge(logits, truth, loss, source.multi_label)
+
+        card = scorecards.scorecard(self.judged(split, judge), names)
         if not card.true.any():
             raise UserError(f"The {role} split of {source.name} has no labels. Choose another with --split.")
         result = card.metrics() | card.breakdown()
@@ -106,9 +108,7 @@ class Frozen:
         """The headline accuracy is the mean over the seeds, at the most shots."""
         knn.require_single_labels(source, "The few-shot probe")
         probe, split = fewshot.Probe(source, shots, seeds, l2), source.splits[role]
-        forward = self.forward(feature_function(self.model, layer))
-        with self.counting(probe.support.count + split.count) as tick:
-            predictions, labels = probe.answer(forward, self.variables, {role: split}, tick)[role]
+        predictions, labels = probe.answer(functools.partial(self.features, layer=layer), {role: split})[role]
         scores = {
             count: [float((one == labels).mean()) for one in each] for count, each in predictions.items()
         }
@@ -131,18 +131,8 @@ class Frozen:
         check_range("neighbours", neighbours, 1)
         check_range("temperature", temperature, 1e-6)
         bank, split = source.splits["train"], source.splits[role]
-        forward = self.forward(feature_function(self.model, layer))
-        with self.counting(bank.count + split.count) as tick:
-            answers = knn.answer(
-                forward,
-                self.variables,
-                bank,
-                {role: split},
-                source.num_classes,
-                neighbours,
-                temperature,
-                tick,
-            )
+        features = functools.partial(self.features, layer=layer)
+        answers = knn.answer(features, bank, {role: split}, source.num_classes, neighbours, temperature)
         predicted, labels = answers[role]
         result = _of_predictions([predicted], labels, source, role)
         return result | {"neighbours": min(neighbours, bank.count), "layer": layer}

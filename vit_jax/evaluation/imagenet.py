@@ -13,6 +13,7 @@ from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
 from vit_jax.evaluation.frozen import Frozen, match_classes
+from vit_jax.forward import collect
 from vit_jax.weights.heads import imagenet_ids
 
 # BiT's, which the ViT paper follows: the central 480 of a short side of 512.
@@ -54,12 +55,7 @@ def real(frozen: Frozen, spec: data.SourceSpec, labels_file: str | None = None) 
             )
         model_class_of = match_classes(source.class_names, frozen.weights, source.name)
 
-    def best(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
-        logits: Any = frozen.model.apply(variables, pixels)
-        return {"top": jax.lax.top_k(logits, 5)[1]}
-
-    with frozen.counting(split.count) as tick:
-        rows = frozen.forward(best)(frozen.variables, split, tick)
+    rows = collect(frozen.judged(split, lambda logits, _: {"top": jax.lax.top_k(logits, 5)[1]}))
     labels = rows["label"] if listed is None else listed
     counted = (labels >= 0).any(1)
     if not counted.any():
@@ -123,12 +119,10 @@ def objectnet(frozen: Frozen, root: storage.PathLike) -> dict[str, Any]:
     split, left_out = frozen.unseen(data.Split.whole(store), str(folder))
     labels = split.labels()
 
-    def predict(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
-        logits: Any = frozen.model.apply(variables, pixels)
+    def judge(logits: jax.Array, labels: jax.Array) -> dict[str, Any]:
         return {**scorecards.judge(logits[:, members].max(-1), labels), "overall": logits.argmax(-1)}
 
-    with frozen.counting(split.count) as tick:
-        rows = frozen.forward(predict)(frozen.variables, split, tick)
+    rows = collect(frozen.judged(split, judge))
     card = scorecards.scorecard([rows], names)
     return {
         **card.metrics(),

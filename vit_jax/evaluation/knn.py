@@ -12,6 +12,7 @@ from vit_jax import data
 from vit_jax.data import parallel
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError, check_range
+from vit_jax.features import Streaming, whole
 from vit_jax.forward import Forward, collect
 from vit_jax.models import Backbone
 from vit_jax.objectives.siamese import unit
@@ -102,17 +103,15 @@ def require_single_labels(source: data.Source, protocol: str, cure: str = "Use o
 
 
 def answer(
-    forward: Forward,
-    variables: Any,
+    features_of: Streaming,
     bank: data.Split,
     held_out: Mapping[str, data.Split],
     num_classes: int,
     neighbours: int,
     temperature: float,
-    tick: Callable[[], None],
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Each split's predictions and labels, from one pass over the bank. `forward` gives "features"."""
-    queries = {role: forward(variables, split, tick) for role, split in held_out.items()}
+    """Each split's predictions and labels, from one pass over the bank."""
+    queries = {role: whole(features_of, split) for role, split in held_out.items()}
     nearest = {role: Neighbours(rows["features"], neighbours) for role, rows in queries.items()}
     pending: list[dict[str, np.ndarray]] = []
 
@@ -122,7 +121,7 @@ def answer(
             found.add(features, labels)
         pending.clear()
 
-    with forward.streaming(variables, bank, tick) as parts:
+    with features_of(bank) as parts:
         for rows in parts:
             if (len(pending) + 1) * len(rows["label"]) > _BANK_CHUNK and pending:
                 flush()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import io
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,6 @@ from vit_jax.data.pipeline import eval_input
 from vit_jax.data.sources import audit
 from vit_jax.evaluation.evaluator import Better, named
 from vit_jax.forward import Rows, collect
-from vit_jax.models import Classifier
 from vit_jax.objectives.supervised import cross_entropy, dense_targets
 from vit_jax.runtime import hosts
 
@@ -49,23 +48,6 @@ def judge(
         exact = logits.astype(jnp.float32)
         judged["label_scores"] = jax.nn.log_softmax(exact) + jnp.log(2) if loss == "softmax" else exact
     return judged
-
-
-def prediction_function(
-    model: Classifier,
-    loss: str = "softmax",
-    model_class_of: np.ndarray | None = None,
-    multi_label: bool = False,
-) -> Callable[..., dict[str, Any]]:
-    """For `Forward`. `model_class_of` translates the data's labels, if the model numbers them otherwise."""
-
-    def predict(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
-        logits: Any = model.apply(variables, pixels)
-        if model_class_of is not None:
-            labels = jnp.where(labels < 0, -1, jnp.asarray(model_class_of)[labels])
-        return judge(logits, labels, loss, multi_label)
-
-    return predict
 
 
 def hits(rows: Rows) -> np.ndarray:

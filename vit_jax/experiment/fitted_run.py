@@ -22,13 +22,14 @@ from vit_jax.evaluation import scorecards
 from vit_jax.experiment import description, inputs, remembering
 from vit_jax.experiment.build import Run
 from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.features import Extractor
 from vit_jax.fitting import head
-from vit_jax.fitting.features import Extractor
 from vit_jax.inference import Model
-from vit_jax.models import ModelSpec, counting
+from vit_jax.models import Classifier, Execution, ModelSpec, counting
 from vit_jax.runtime import checkpoints, compilation, hardware, hosts, stored_weights
 from vit_jax.runtime.record import Checkpoint, Decisions, Description, Progress, RunRecord
 from vit_jax.runtime.workdir import Workdir
+from vit_jax.training import sharding
 from vit_jax.trees import Tree
 from vit_jax.weights import exporting
 from vit_jax.weights.seen import Seen
@@ -36,6 +37,7 @@ from vit_jax.weights.seen import Seen
 log = logging.getLogger(__name__)
 _KEYS = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype", "seed")
 _ONLY_FOR_TRAINING = ("data.shuffle", "data.sampling", "data.cache_")
+_IMAGES_A_CPU, _IMAGES_AN_ACCELERATOR = 8, 64
 
 
 def fit(
@@ -83,7 +85,7 @@ def fit(
         dtype = hardware.choose_dtype(recipe.execution.dtype)
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
-        extractor = Extractor(module.spec, variables, preprocessing, dtype, batch_size)
+        extractor = _extractor(module.spec, variables, preprocessing, dtype, batch_size)
         seen = Seen.of(source.splits["train"], [remembering.inherited(loaded, recipe, source)])
         fitted = head.fit(extractor, remembering.to_score(source, seen), source.multi_label, recipe.seed)
 
@@ -137,13 +139,24 @@ def first_head(
     def fit_here() -> Any:
         head.check(source, sigmoid := recipe.loss == "sigmoid")
         log.info("Fitting the first head to the frozen features...")
-        extractor = Extractor(task.model, variables, task.preprocessing, run.task.execution.precision)
+        extractor = _extractor(task.model, variables, task.preprocessing, run.task.execution.precision)
         fitted = head.fit(extractor, source, sigmoid, recipe.seed)
         log.info(head.describe(fitted.record))
         return [part.tolist() for part in fitted.head], json.loads(json.dumps(fitted.record))
 
     (kernel, bias), record = hosts.on_lead(fit_here)
     return {"kernel": np.array(kernel, np.float32), "bias": np.array(bias, np.float32)}, record
+
+
+def _extractor(
+    spec: ModelSpec, variables: Tree, preprocessing: Preprocessing, dtype: str, batch_size: int | None = None
+) -> Extractor:
+    """On this host's devices alone."""
+    mesh = sharding.create_mesh(devices=jax.local_devices())
+    model = Classifier(spec.for_new_run(), 0, Execution(dtype=dtype, mesh=mesh))
+    usual = _IMAGES_A_CPU if model.execution.platform == "cpu" else _IMAGES_AN_ACCELERATOR
+    variables = jax.device_put(variables, sharding.replicated(mesh))
+    return Extractor(model, variables, preprocessing, mesh, batch_size or usual * mesh.size)
 
 
 def _is_read(key: str) -> bool:

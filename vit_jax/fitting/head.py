@@ -12,9 +12,10 @@ from vit_jax import data, limits, meter
 from vit_jax.data.splits import count_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
+from vit_jax.features import Extractor
 from vit_jax.fitting import logistic
-from vit_jax.fitting.features import Extractor, FeatureTable
 from vit_jax.fitting.logistic import BalancedLoss, Linear, Scaling
+from vit_jax.fitting.table import FeatureTable, extract
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +60,16 @@ def fit_table(
     return head, {**dataclasses.asdict(choice), "metric": metric}
 
 
-def fit(extract: Extractor, source: data.Source, sigmoid: bool, seed: int) -> Fitted:
+def fit(extractor: Extractor, source: data.Source, sigmoid: bool, seed: int) -> Fitted:
     """Fits to the training split, and scores every split. Only the host that calls this takes part."""
     with contextlib.ExitStack() as stack:
         tables = {
-            role: stack.enter_context(contextlib.closing(extract(split, f"{role} images")))
+            role: stack.enter_context(contextlib.closing(extract(extractor, split, f"{role} images")))
             for role, split in source.splits.items()
         }
         total = sum(map(len, tables.values()))
-        if extract.computed < total:
-            log.info(f"The features of {total - extract.computed:,} of the {total:,} images were cached.")
+        if extractor.computed < total:
+            log.info(f"The features of {total - extractor.computed:,} of the {total:,} images were cached.")
         kin = source.splits["train"].kin()
         head, record = fit_table(tables["train"], source.num_classes, sigmoid, seed, kin)
         train, loss = tables.pop("train"), "sigmoid" if sigmoid else "softmax"
@@ -76,7 +77,7 @@ def fit(extract: Extractor, source: data.Source, sigmoid: bool, seed: int) -> Fi
         metrics, details = scorecards.score_logits(source, held_out, loss)
         balanced = BalancedLoss(train.labels, source.num_classes, sigmoid)
         metrics["train/loss"] = sum(balanced(head(x), labels)[0] for x, labels in train) / len(train)
-    return Fitted(head, details, record | {"computed": extract.computed, "scores": metrics})
+    return Fitted(head, details, record | {"computed": extractor.computed, "scores": metrics})
 
 
 def _logits(head: Linear, table: FeatureTable) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -14,7 +14,7 @@ from scipy import optimize, special
 
 from vit_jax import meter
 from vit_jax.data.splits import count_labels
-from vit_jax.fitting.features import Chunk, FeatureTable
+from vit_jax.fitting.table import Chunk, FeatureTable
 
 MOST_ITERATIONS = 500
 _WORTH_THREADS = 2e8  # Multiplications in a pass. Below this, threads spend their time waiting for others.
