@@ -46,6 +46,7 @@ def solved(table, num_classes, sigmoid, l2):
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     monkeypatch.setattr("vit_jax.fitting.table._CHUNK_ROWS", 32)
+    monkeypatch.setattr(logistic, "_BLOCK_LOGITS", 100)
 
 
 @pytest.mark.parametrize("l2", [1.0, 100.0, 1e4])
@@ -54,6 +55,17 @@ def test_the_softmax_head_is_scikit_learns(l2):
     ours = special.softmax(solved(table_of(features, labels), 4, False, l2)(features), axis=1)
     theirs = reference(l2).fit(features.astype(float), labels).predict_proba(features)
     np.testing.assert_allclose(ours, theirs, atol=0.01 * (theirs.max() - theirs.min()))
+
+
+@pytest.mark.parametrize("l2", [0.1, 1e3])
+def test_many_small_classes_and_more_features_than_images(l2):
+    random, labels = np.random.default_rng(0), np.repeat(np.arange(30), 3)
+    latent = random.normal(size=(30, 100))[labels] + random.normal(size=(90, 100))
+    features = np.float32((latent / np.arange(1, 101)) @ random.normal(size=(100, 100)))  # Correlated.
+    ours = solved(table_of(features, labels), 30, False, l2)
+    scaler, theirs = reference(l2).fit(features.astype(float), labels)
+    expected = theirs.coef_.T / scaler.scale_[:, None]
+    assert np.linalg.norm(ours.kernel - expected) < 0.005 * np.linalg.norm(expected)
 
 
 def test_the_sigmoid_head_is_one_of_scikit_learns_for_each_label():
@@ -107,6 +119,7 @@ def test_probabilities_hold_when_the_cross_validation_saw_a_small_share(monkeypa
     monkeypatch.setattr(logistic, "MOST_IMAGES", 160)
     monkeypatch.setattr(logistic, "PENALTIES", (100.0,))  # Strong for 160 images, and weak for all.
     monkeypatch.setattr("vit_jax.fitting.table._CHUNK_ROWS", 1024)
+    monkeypatch.setattr(logistic, "_BLOCK_LOGITS", 4096)
     fitted, _ = head.fit_table(table_of(*blobs((1000,) * 4, noise=2)), 4, False, seed=0)
     features, labels = blobs((500,) * 4, noise=2, seed=1)
     scores = special.softmax(fitted(features), axis=1)
@@ -142,4 +155,4 @@ def test_a_large_table_is_thinned_for_cross_validation_but_keeps_its_rare_classe
     fitted, record = head.fit_table(table, 4, False, seed=0)
     on_all = solved(table, 4, False, record["l2"])
     assert record["images"] == 40
-    np.testing.assert_allclose(fitted.kernel, record["scale"] * on_all.kernel, rtol=1e-5)
+    np.testing.assert_allclose(fitted.kernel, record["scale"] * on_all.kernel, rtol=0.02)

@@ -50,11 +50,11 @@ def fit_table(
 ) -> tuple[Linear, dict[str, Any]]:
     """A head on the table's own features, and a record of how it was chosen. `kin` is `Split.kin`."""
     scaling = Scaling.of(table)
-    choice = logistic.choose(table, scaling, num_classes, sigmoid, seed, kin)
+    choice, start = logistic.choose(table, scaling, num_classes, sigmoid, seed, kin)
     metric = "balanced_accuracy" if table.labels.ndim == 1 else "map"
     loss = BalancedLoss(table.labels, num_classes, sigmoid)
     with meter.counting(logistic.MOST_ITERATIONS, "iterations, at most") as advance:
-        head = scaling.absorb(logistic.solve(table, loss, scaling, choice.l2, tick=lambda: advance(1)))
+        head = scaling.absorb(logistic.solve(table, loss, scaling, choice.l2, start, tick=lambda: advance(1)))
     choice = logistic.for_whole_table(choice, table, head, sigmoid, seed)
     head = Linear(*((choice.scale * part).astype(np.float32) for part in head))
     return head, {**dataclasses.asdict(choice), "metric": metric}
@@ -76,13 +76,14 @@ def fit(extractor: Extractor, source: data.Source, sigmoid: bool, seed: int) -> 
         held_out = {role: _logits(head, table) for role, table in tables.items()}
         metrics, details = scorecards.score_logits(source, held_out, loss)
         balanced = BalancedLoss(train.labels, source.num_classes, sigmoid)
-        metrics["train/loss"] = sum(balanced(head(x), labels)[0] for x, labels in train) / len(train)
+        blocks = logistic.in_blocks(train, source.num_classes)
+        metrics["train/loss"] = sum(balanced(head(x), labels)[0] for x, labels in blocks) / len(train)
     return Fitted(head, details, record | {"computed": extractor.computed, "scores": metrics})
 
 
 def _logits(head: Linear, table: FeatureTable) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     start = 0
-    for features, labels in table:
+    for features, labels in logistic.in_blocks(table, len(head.bias)):
         yield head(features), labels, np.arange(start, start := start + len(labels))
 
 

@@ -5,18 +5,23 @@ all the features in memory.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import threadpoolctl
-from scipy import optimize, special
+from scipy import optimize
 
 from vit_jax import meter
 from vit_jax.data.splits import count_labels
+from vit_jax.fitting import lbfgs
 from vit_jax.fitting.table import Chunk, FeatureTable
 
 MOST_ITERATIONS = 500
+_TOLERANCE, _FOLD_TOLERANCE = 1e-3, 1e-2  # A head's distance from the best, as a share of its size.
+_BLOCK_LOGITS = 2**21  # That are worked on at once.
+_LEAST_EXPONENT = -50.0  # Processors are slow with numbers near the smallest float32.
 _WORTH_THREADS = 2e8  # Multiplications in a pass. Below this, threads spend their time waiting for others.
 
 
@@ -25,29 +30,51 @@ class Linear(NamedTuple):
     bias: np.ndarray
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.kernel + self.bias
+        logits = features @ self.kernel
+        logits += self.bias
+        return logits
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """Gives each feature mean 0 and deviation 1, so that one range of penalties suits any backbone."""
+    """Gives each feature mean 0 and deviation 1, so that one range of penalties suits any backbone.
+
+    Then it turns them to their principal axes, which changes no penalty and makes the Hessian more diagonal.
+    """
 
     mean: np.ndarray
-    deviation: np.ndarray
+    matrix: np.ndarray  # [features, axes]
+    variances: np.ndarray  # Along the axes.
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk]) -> "Scaling":
         count = sum(len(labels) for _, labels in chunks)
         mean = np.sum([x.sum(axis=0, dtype=np.float64) for x, _ in chunks], axis=0) / count
-        deviation = np.sqrt(np.sum([np.square(x - mean).sum(axis=0) for x, _ in chunks], axis=0) / count)
+        covariance = np.zeros((len(mean), len(mean)))
+        for features, _ in chunks:
+            centred = features - mean
+            covariance += centred.T @ centred / count
+        deviation = np.sqrt(covariance.diagonal())
         # A feature that hardly varies holds only rounding errors, which must not be magnified.
         is_constant = deviation <= 1e-5 * max(np.abs(mean).mean(), deviation.mean())
-        return cls(mean.astype(np.float32), np.where(is_constant, np.inf, deviation).astype(np.float32))
+        deviation = np.where(is_constant, np.inf, deviation)
+        variances, axes = np.linalg.eigh(covariance / np.outer(deviation, deviation))
+        kept = slice(-count, None)  # The images span no more axes than this.
+        parts = mean, axes[:, kept] / deviation[:, None], variances[kept].clip(0)
+        return cls(*(part.astype(np.float32) for part in parts))
 
     def absorb(self, head: Linear) -> Linear:
         """The same function, of features that are not scaled."""
-        kernel = head.kernel / self.deviation[:, None]
+        kernel = self.matrix @ head.kernel
         return Linear(kernel, head.bias - self.mean @ kernel)
+
+
+def in_blocks(chunks: Iterable[Chunk], num_classes: int) -> Iterator[Chunk]:
+    """In parts whose logits take little memory."""
+    size = max(_BLOCK_LOGITS // num_classes, 1)
+    for rows, labels in chunks:
+        for start in range(0, len(labels), size):
+            yield rows[start : start + size], labels[start : start + size]
 
 
 def many_hot(labels: np.ndarray, num_classes: int) -> np.ndarray:
@@ -68,16 +95,21 @@ class BalancedLoss:
 
     def __call__(self, logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
         """The sum over these examples, and its gradient with respect to the logits."""
-        targets = many_hot(labels, self.num_classes)
         if self._sigmoid:
+            targets = many_hot(labels, self.num_classes)
             weights = np.where(targets, self._yes, self._no)
-            losses = -special.log_expit(np.where(targets, logits, -logits))
-            scores = special.expit(logits)
-        else:
-            weights = self._yes[labels.reshape(-1, 1)]
-            logarithms = special.log_softmax(logits, axis=1)
-            losses, scores = -logarithms[targets][:, None], np.exp(logarithms)
-        return float((weights * losses).sum(dtype=np.float64)), weights * (scores - targets)
+            wrong = np.where(targets, -logits, logits)
+            losses = np.maximum(wrong, 0) + np.log1p(np.exp(np.maximum(-abs(wrong), _LEAST_EXPONENT)))
+            slope = np.where(targets, weights, -weights) * np.expm1(-losses)
+            return float((weights * losses).sum(dtype=np.float64)), slope
+        true = np.arange(len(labels)), labels.ravel()
+        weights, slope = self._yes[true[1]], logits - logits.max(axis=1, keepdims=True)
+        margins = slope[true]
+        np.exp(np.maximum(slope, _LEAST_EXPONENT, out=slope), out=slope)
+        sums = slope.sum(axis=1)
+        slope *= (weights / sums)[:, None]
+        slope[true] -= weights
+        return float((weights * (np.log(sums) - margins)).sum(dtype=np.float64)), slope
 
 
 def solve(
@@ -86,42 +118,41 @@ def solve(
     scaling: Scaling,
     l2: float,
     start: Linear | None = None,
+    tolerance: float = _TOLERANCE,
     tick: Callable[[], None] = lambda: None,
 ) -> Linear:
     """The head on scaled features that minimises the summed loss + l2 / 2 * |kernel|^2."""
-    shape = len(scaling.mean) + 1, loss.num_classes
-    # The penalty curves the kernel and not the bias. Measuring the kernel in these units evens that out.
-    unit = 1 / np.sqrt(1 + l2 / loss.count)
 
-    def unpack(flat: np.ndarray) -> Linear:
-        rows = flat.reshape(shape)
-        return Linear((unit * rows[:-1]).astype(np.float32), rows[-1].astype(np.float32))
+    def penalty(kernel: np.ndarray) -> float:
+        return l2 / 2 * float(np.square(kernel).sum(dtype=np.float64))
 
-    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        head = unpack(flat)
-        total, gradient = l2 / 2 * float(np.square(head.kernel).sum(dtype=np.float64)), np.zeros(shape)
-        kernel = head.kernel / scaling.deviation[:, None]
-        for features, labels in chunks:
+    def evaluate(rows: np.ndarray) -> lbfgs.Point:
+        head = Linear(scaling.matrix @ rows[:-1], rows[-1])
+        total, of_kernel, of_bias = penalty(rows[:-1]), np.zeros_like(head.kernel), np.zeros_like(head.bias)
+        errors = np.full_like(head.bias, 1e-6)
+        for features, labels in in_blocks(chunks, loss.num_classes):
             centred = features - scaling.mean
-            value, slope = loss(centred @ kernel + head.bias, labels)
+            value, slope = loss(head(centred), labels)
             total += value
-            gradient[:-1] += centred.T @ slope
-            gradient[-1] += slope.sum(axis=0, dtype=np.float64)
-        gradient[:-1] = unit * (gradient[:-1] / scaling.deviation[:, None] + l2 * head.kernel)
-        return total / loss.count, gradient.ravel() / loss.count
+            of_kernel += centred.T @ slope
+            of_bias += slope.sum(axis=0)
+            errors += np.abs(slope, out=slope).sum(axis=0)
+        gradient = np.vstack([scaling.matrix.T @ of_kernel + l2 * rows[:-1], of_bias])
+        # A logit's curvature, p * (1 - p), is about half of its error.
+        curvature = np.vstack([np.outer(scaling.variances, errors / 2) + l2, errors / 2])
+        return lbfgs.Point(rows, total, gradient, curvature)
 
-    first = np.zeros(shape) if start is None else np.vstack([start.kernel / unit, start.bias])
-    is_small = loss.count * first.size < _WORTH_THREADS
+    rows = np.vstack(start) if start else np.zeros((len(scaling.variances) + 1, loss.num_classes), np.float32)
+    is_small = loss.count * rows.size < _WORTH_THREADS
     with threadpoolctl.threadpool_limits(1 if is_small else None, "blas"):
-        found = optimize.minimize(
-            objective,
-            first.ravel().astype(np.float64),
-            jac=True,
-            method="L-BFGS-B",
-            callback=lambda _: tick(),
-            options={"maxiter": MOST_ITERATIONS, "gtol": 1e-5, "ftol": 1e-7},
-        )
-    return unpack(found.x)
+        for point, excess in itertools.islice(lbfgs.descend(evaluate, rows), MOST_ITERATIONS):
+            # The excess that an error as large as the kernel would cause, in the penalty or in the loss.
+            kernel, bias = point.position[:-1], point.position[-1]
+            whole = min(penalty(kernel), scaling.variances @ np.square(kernel) @ point.curvature[-1] / 2)
+            if excess <= tolerance**2 * whole:
+                break
+            tick()
+    return Linear(kernel, bias)
 
 
 # Chooses the penalty, and the scale of the logits, from the training data alone.
@@ -192,36 +223,44 @@ def score(logits: np.ndarray, labels: np.ndarray) -> float:
 
 def choose(
     table: FeatureTable, scaling: Scaling, num_classes: int, sigmoid: bool, seed: int, kin: np.ndarray | None
-) -> Choice:
-    """The best score on images that a fold's head did not see. Of equal scores, the lower loss wins."""
+) -> tuple[Choice, Linear | None]:
+    """The best score on images that a fold's head did not see, and the mean of its folds' heads.
+
+    Of equal scores, the lower loss wins.
+    """
     random, groups = np.random.default_rng(seed), strata(table.labels, num_classes)
     is_kept = sample(groups, MOST_IMAGES, random)
     features, labels = table.select(is_kept)
     folds = deal(groups[is_kept], random, None if kin is None else kin[is_kept])
     tested = folds >= 0
     if not (labels[tested] >= 0).any():
-        return Choice()
+        return Choice(), None
     heads: dict[int, Linear | None] = dict.fromkeys(np.unique(folds[tested]).tolist())
     held_out_loss = BalancedLoss(labels[tested], num_classes, sigmoid)
-    logits, tried = np.empty((len(labels), num_classes), np.float32), []
+    logits, tried = np.empty((tested.sum(), num_classes), np.float32), []
     penalties = [l2 for l2 in PENALTIES if l2 <= _MOST_PENALTY_AN_IMAGE * len(labels)]
     with meter.counting(len(penalties) * len(heads), "heads in cross-validation") as advance:
-        for l2 in penalties:  # Each starts from the one before.
-            for fold, start in heads.items():
+        for l2 in penalties:
+            # Each fold starts from its head for the last penalty, grown as much as the fold before it grew.
+            growth, solved = 1.0, []
+            for fold, last in heads.items():
                 seen = features[folds != fold], labels[folds != fold]
-                heads[fold] = head = solve(
-                    [seen], BalancedLoss(seen[1], num_classes, sigmoid), scaling, l2, start
-                )
-                logits[folds == fold] = scaling.absorb(head)(features[folds == fold])
+                start = last and Linear(growth * last.kernel, growth * last.bias)
+                loss = BalancedLoss(seen[1], num_classes, sigmoid)
+                heads[fold] = head = solve([seen], loss, scaling, l2, start, _FOLD_TOLERANCE)
+                if last and (before := np.vdot(last.kernel, last.kernel)):
+                    growth = float(np.vdot(head.kernel, last.kernel) / before)
+                logits[folds[tested] == fold] = scaling.absorb(head)(features[folds == fold])
+                solved.append(head)
                 advance(1)
-            scale, loss = _calibrate(logits[tested], labels[tested], held_out_loss)
-            tried.append(
-                {"l2": l2, "score": score(logits[tested], labels[tested]), "loss": loss, "scale": scale}
-            )
+            scale, least = _calibrate(logits, labels[tested], held_out_loss)
+            tried.append({"l2": l2, "score": score(logits, labels[tested]), "loss": least, "scale": scale})
             best = max(tried, key=lambda each: (round(each["score"], 9), -each["loss"]))
-            if len(tried) - 1 - tried.index(best) >= _PATIENCE:
+            if best is tried[-1]:
+                mean = Linear(*(np.mean(parts, axis=0) for parts in zip(*solved, strict=True)))
+            elif len(tried) - 1 - tried.index(best) >= _PATIENCE:
                 break
-    return Choice(best["l2"], best["scale"], best["score"], int(tested.sum()), tuple(tried))
+    return Choice(best["l2"], best["scale"], best["score"], int(tested.sum()), tuple(tried)), mean
 
 
 def for_whole_table(choice: Choice, table: FeatureTable, head: Linear, sigmoid: bool, seed: int) -> Choice:
@@ -244,11 +283,12 @@ def _calibrate(logits: np.ndarray, labels: np.ndarray, loss: BalancedLoss) -> tu
     # As in Platt's scaling the labels are smoothed, or a few images that are all right would claim
     # certainty. Smoothing adds its share of the true classes' margins to the loss.
     smoothing = 2 / (len(labels) + 2)
-    margins = -float((loss(np.zeros_like(logits), labels)[1] * logits).sum(dtype=np.float64))
+    blocks = list(in_blocks([(logits, labels)], loss.num_classes))
+    margins = -sum(float((loss(np.zeros_like(x), y)[1] * x).sum(dtype=np.float64)) for x, y in blocks)
 
     def mean_loss(logarithm: float) -> float:
         scale = float(np.exp(logarithm))
-        return (loss(scale * logits, labels)[0] + smoothing * scale * margins) / len(labels)
+        return (sum(loss(scale * x, y)[0] for x, y in blocks) + smoothing * scale * margins) / len(labels)
 
     found = optimize.minimize_scalar(mean_loss, bounds=np.log(_SCALES), options={"xatol": 0.02})
     return float(np.exp(found.x)), float(found.fun)
