@@ -37,6 +37,7 @@ def load(
     image_size: tuple[int, int] | None = None,
     pixel_range: tuple[float, ...] | None = None,
     dtype: str = "float32",
+    merge_tokens: int | None = None,
 ) -> "Model":
     """Opens a workdir, one of its checkpoints, `hf:OWNER/NAME`, a Hugging Face folder or a weights file.
 
@@ -44,9 +45,15 @@ def load(
     `image_size` gives the grid of a weights file that does not state its own. `pixel_range` is black and
     white in images of more than 8 bits, in the place of the range that the weights were trained with.
     `dtype` is any value of the key `execution.dtype`, such as "fastest". Results are always float32.
+    `merge_tokens` is how many tokens each block of a ViT merges. None keeps the weights' own number.
     """
     check_choice("dtype", dtype, hardware.DTYPES)
-    return Model(read_weights(location, num_heads, image_size), dtype, pixel_range)
+    loaded = read_weights(location, num_heads, image_size)
+    if merge_tokens is not None:
+        if "merge_tokens" not in loaded.spec.used_keys():
+            raise UserError(f"The backbone {loaded.spec.family} cannot merge tokens. Leave out merge_tokens.")
+        loaded = dataclasses.replace(loaded, spec=loaded.spec.replace(merge_tokens=merge_tokens))
+    return Model(loaded, dtype, pixel_range)
 
 
 def resized(loaded: Weights, size: tuple[int, int]) -> Weights:

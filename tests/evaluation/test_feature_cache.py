@@ -6,19 +6,22 @@ import json
 import pathlib
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import vit_jax
 from tests import runs
 from tests.evaluation.support import random_weights, refusal, run_eval, write_colours, write_image
-from vit_jax import cache, data, features, inference, weights
+from tests.trees import randomised
+from vit_jax import UserError, cache, data, features, inference, weights
 from vit_jax.cli import main
 from vit_jax.data import images
 from vit_jax.evaluation.frozen import Frozen
 from vit_jax.evaluation.imagenet import _Unframed
 from vit_jax.forward import Forward
 from vit_jax.inference import Model
+from vit_jax.models import Classifier, Execution, model_spec
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +97,7 @@ def test_nothing_that_changes_the_features_shares_them(paths, computed):
         Model(loaded),
         Model(loaded, "bfloat16_matmul"),
         Model(loaded, "bfloat16"),
+        Model(loaded, "int8"),
         Model(random_weights(3, seed=1)),
         Model(dataclasses.replace(loaded, spec=loaded.spec.replace(num_heads=4))),
         Model(reading(mean=(0.4,))),
@@ -104,6 +108,32 @@ def test_nothing_that_changes_the_features_shares_them(paths, computed):
         assert computed() == 11
     Model(reading(mean=(0.5,) * 3)).features([shutil.copy(path, f"copy-{path}") for path in paths])
     assert computed() == 0
+
+
+def test_int8_and_merged_tokens_reach_the_model_and_have_their_own_features(paths, computed):
+    spec = random_weights(0).spec.replace(depth=2)  # Merging in the last block changes no class token.
+    shapes = jax.eval_shape(Classifier(spec, 0).init, jax.random.key(0), np.zeros((1, 8, 8, 3)))
+    loaded = weights.Weights(spec, randomised(shapes["params"], 0), data.Preprocessing((8, 8)))
+    weights.export(loaded, "hf", "model")
+    pixels = np.stack([images.prepare(path, loaded.preprocessing) for path in paths]) / np.float32(127.5) - 1
+    found = []
+    for dtype, merged in (("float32", 0), ("float32", 1), ("int8", 1)):
+        flags = [f"--dtype={dtype}", f"--merge_tokens={merged}"]
+        assert main(["embed", "--weights=model", "--out=f.npz", *flags, *paths]) == 0 and computed() == 11
+        found.append(vit_jax.load("model", dtype=dtype, merge_tokens=merged).features(paths))
+        assert computed() == 0
+        module = Classifier(spec.replace(merge_tokens=merged), 0, Execution(dtype))
+        np.testing.assert_allclose(found[-1], jax.jit(module.apply)(loaded.variables, pixels), atol=1e-4)
+    assert np.abs(np.diff(found, axis=0)).max(axis=(1, 2)).min() > 1e-3
+    with pytest.raises(UserError, match="merge_tokens"):
+        vit_jax.load("model", merge_tokens=-1)
+
+
+def test_a_resnet_has_no_tokens_to_merge(monkeypatch):
+    loaded = dataclasses.replace(random_weights(0), spec=model_spec("R50x1"))
+    monkeypatch.setattr(inference, "read_weights", lambda *_: loaded)
+    with pytest.raises(UserError, match="cannot merge tokens"):
+        vit_jax.load("resnet", merge_tokens=4)
 
 
 def test_a_store_that_reads_files_its_own_way_has_its_own_features(colours, computed):

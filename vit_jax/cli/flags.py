@@ -133,7 +133,14 @@ def add_pictures(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         default="float32",
-        help="the precision: float32 (the default), fastest, or another value of execution.dtype",
+        help="the precision: float32 (the default), fastest, int8, or another value of execution.dtype",
+    )
+    parser.add_argument(
+        "--merge_tokens",
+        "--merge-tokens",
+        type=int,
+        metavar="R",
+        help="merge R tokens in each block of a ViT, for speed; the default is the weights' own number",
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
 
@@ -163,5 +170,6 @@ def load_model(args: argparse.Namespace) -> "Model":
         image_size=size,
         pixel_range=args.pixel_range,
         dtype=args.dtype,
+        merge_tokens=args.merge_tokens,
     )
     return model.at_size(size) if size else model
