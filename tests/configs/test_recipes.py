@@ -3,6 +3,9 @@
 import json
 import pathlib
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -196,6 +199,30 @@ def test_list_configs(capsys):
     assert rows["pretrain"]["arguments"]["model"] == "B/16"
     assert cli.main(["list", "configs", "moco_finetune"]) == 0
     assert "83.2%" in capsys.readouterr().out
+
+
+def test_a_list_is_remembered_without_jax_until_the_code_changes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("VIT_JAX_CACHE", str(tmp_path / "cache"))
+    commands = [["list", "configs", "quickstart"], ["list", "keys", "mesh"], ["list", "models", "Ti/16"]]
+    assert not any(map(cli.main, commands))
+    original = pathlib.Path(cli.__file__).parents[1]
+    package = shutil.copytree(original, tmp_path / "vit_jax")
+
+    def in_the_copy(commands):
+        script = f"import sys, vit_jax.cli as c; [*map(c.main, {commands})]; print('jax' in sys.modules)"
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+
+    assert in_the_copy(commands) == f"{capsys.readouterr().out}False\n"
+    recipe = package / "configs/quickstart.py"
+    recipe.write_text(recipe.read_text().replace("A tiny ViT", "An edited ViT"))
+    assert "An edited ViT" in in_the_copy(commands[:1])
+
+
+def test_a_users_config_is_listed_as_it_is_now(tmp_path, capsys):
+    for summary in ("First.", "Second."):
+        (tmp_path / "own.py").write_text(f"def get_config(): return {{'about': {{'summary': {summary!r}}}}}")
+        assert cli.main(["list", "configs", str(tmp_path / "own.py")]) == 0
+        assert summary in capsys.readouterr().out
 
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import hashlib
+import pathlib
 from typing import Any
 
 from vit_jax.cli import flags
@@ -19,8 +21,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    listing = {"models": _models, "configs": _configs, "keys": _keys}[args.what]
-    flags.print_result(args, *listing(args.names))
+    from vit_jax import cache
+
+    def listing() -> tuple[Any, str]:
+        return {"models": _models, "configs": _configs, "keys": _keys}[args.what](args.names)
+
+    # Making a list imports JAX, which takes seconds. One that can name no user's code follows from ours.
+    if any(map(_is_one, args.names)):
+        flags.print_result(args, *listing())
+    else:
+        flags.print_result(args, *cache.remember("lists", (_own_code(), args.what, args.names), listing))
+
+
+def _own_code() -> str:
+    """A checksum of the whole package."""
+    package, digest = pathlib.Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(bytes(path.relative_to(package)) + path.read_bytes())
+    return digest.hexdigest()
 
 
 def _keys(chosen: list[str]) -> tuple[Any, str]:
@@ -75,6 +93,7 @@ def _configs(chosen: list[str]) -> tuple[Any, str]:
 
 
 def _is_one(name: str) -> bool:
+    """A config with its arguments, a file or a `module:Name`, as opposed to a bare installed name."""
     return ":" in name or name.endswith((".py", ".json"))
 
 
