@@ -39,7 +39,7 @@ def random_state(learner):
     abstract = learner.abstract_state
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), abstract)
     state = zeros._replace(params=randomised(abstract.params), objective=randomised(abstract.objective, 1))
-    return jax.device_put(state, jax.tree.map(lambda leaf: leaf.sharding, abstract))
+    return learner.completed(jax.device_put(state.stored, learner.shardings.stored))
 
 
 def random_batch(learner, seed=0):

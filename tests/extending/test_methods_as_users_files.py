@@ -27,7 +27,7 @@ def test_a_copy_outside_the_package_computes_the_same(name, tmp_path, monkeypatc
 
     def loss_and_gradients(chosen):
         learner = learners.learner({f"objective.{key}": x for key, x in {"name": chosen, **keys}.items()})
-        state = learner.with_frozen(learner.init(0))
+        state = learner.init(0)
         return jax.jit(learner.step.gradients)(state, learners.random_batch(learner))[::2]
 
     kind, keys = CASES[name]

@@ -67,7 +67,7 @@ CASES = {
 
 
 def loss_and_gradients(learner):
-    state = learner.with_frozen(learners.random_state(learner))
+    state = learners.random_state(learner)
     loss, _, gradients = jax.jit(learner.step.gradients)(state, learners.random_batch(learner))
     return float(loss), gradients
 

@@ -11,7 +11,7 @@ from tests import learners
 from tests.trees import assert_close
 from vit_jax.errors import UserError
 from vit_jax.training.optimizers import OptimizerSpec, create_optimizer, matching
-from vit_jax.training.schedules import ScheduleSpec, create_schedule, warmup_length
+from vit_jax.training.schedules import ScheduleSpec, create_schedule, rates_of, warmup_length
 
 norm = np.linalg.norm
 
@@ -53,7 +53,8 @@ def test_updates_follow_the_formulas(name):
     ],
 )
 def test_schedules(decay, after_warmup):
-    schedule = create_schedule(ScheduleSpec(decay, start_rate=0.5, end_rate=0.2), 2.0, 10, 100)
+    spec = ScheduleSpec(decay, start_rate=0.5, end_rate=0.2)
+    schedule = create_schedule(spec, rates_of(spec, 2.0), 10, 100)
     expected = [0.5 + 0.15 * t if t < 10 else after_warmup(t) for t in range(100)]
     assert_close(jax.jit(jax.vmap(schedule))(np.arange(100)), np.array(expected))
 
@@ -71,7 +72,7 @@ def test_rate_follows_the_batch_and_warmup_follows_total_steps():
         "total_steps": 50,
         "schedule.warmup_epochs": 40,
     }
-    schedule = learners.learner(overrides).schedule
+    schedule = learners.learner(overrides).rates.constant.schedule
     assert [float(schedule(10)), float(schedule(20))] == pytest.approx([1e-3, 2e-3])
 
 

@@ -100,13 +100,14 @@ def build(
         own = own if kernel_choice.holds_for(own.task.execution, others) else objective(task, "plain")
 
     warmup_steps = schedules.warmup_length(recipe.schedule, *recipe.steps(task.num_examples))
-    peak, queue_size = recipe.optimizer.peak_rate(recipe.batch_size), recipe.monitor.queue_size
+    queue_size = recipe.monitor.queue_size
     learner = Learner(
         own,
         recipe.optimizer,
-        schedules.create_schedule(recipe.schedule, peak, warmup_steps, task.total_steps),
+        recipe.schedule,
         mesh,
         recipe.batch_size,
+        warmup_steps=warmup_steps,
         shard_optimizer=recipe.mesh.shard_optimizer,
         queue_size=min(queue_size, task.num_examples or queue_size),
         watch_gradients=recipe.monitor.gradients,

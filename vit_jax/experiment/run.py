@@ -302,4 +302,4 @@ def _resume(
     if stored.inputs.data != record.inputs.data:  # Scores on other images are no measure for those to come.
         progress = dataclasses.replace(progress, best=None, evaluations_since_best=0)
     record = dataclasses.replace(record, progress=progress, fit=stored.fit, wandb_id=stored.wandb_id)
-    return run.learner.with_frozen(state), record
+    return run.learner.completed(state), record

@@ -98,7 +98,7 @@ def restore(workdir: Workdir, abstract: State) -> tuple[State, Checkpoint] | Non
 
 
 def restore_one(path: storage.Path, abstract: State) -> tuple[State, Checkpoint]:
-    abstract, problem = abstract._replace(frozen={}), None
+    abstract, problem = abstract.stored, None
     try:
         checkpoint = read_checkpoint(path)
         listed = {name: entry for name, entry in checkpoint.arrays.items() if name != _SEEN}
@@ -204,7 +204,7 @@ class Saver:
     ) -> None:
         """Returns once the state has left the devices, so the next step may overwrite it."""
         self.check(wait=True)
-        arrays = {name: array for name, array in flatten(state).items() if not name.startswith("frozen/")}
+        arrays = flatten(state)
         checksums, finite = jax.device_get(_survey(arrays))
         if not finite:
             raise Diverged(f"The weights are not finite after step {step}.")

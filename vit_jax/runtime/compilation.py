@@ -13,6 +13,7 @@ from vit_jax.runtime import hosts
 
 log = logging.getLogger(__name__)
 _SHARING_SECONDS = 3  # A wrong "no" only costs compile time.
+_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 
 def enable_cache() -> None:
@@ -35,6 +36,17 @@ def enable_cache() -> None:
             "The hosts do not share a compilation cache, so none is used. To resume faster, set"
             " JAX_COMPILATION_CACHE_DIR to one gs:// path or shared folder on all of them."
         )
+
+
+@contextlib.contextmanager
+def keeping_every_program() -> Iterator[None]:
+    """For work that will ask for its programs again. JAX keeps only those that took a second to compile."""
+    before = jax.config.values[_THRESHOLD]
+    jax.config.update(_THRESHOLD, before if _THRESHOLD.upper() in os.environ else 0.0)
+    try:
+        yield
+    finally:
+        jax.config.update(_THRESHOLD, before)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment import inputs
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.objectives import objective_class
-from vit_jax.runtime import hosts
+from vit_jax.runtime import compilation, hosts
 from vit_jax.runtime.workdir import Workdir, is_config
 from vit_jax.settings import provenance, schema, sweep_format
 from vit_jax.settings.sweep_format import Trial, naming
@@ -99,7 +99,7 @@ def run(
                 initial.keep(location)
     hosts.on_lead(ledger.publish)
     try:
-        with _sparing_the_collector():
+        with _sparing_the_collector(), compilation.keeping_every_program():
             for i in own:
                 log.info(f"\nTrial {i + 1} of {len(trials)}: {trials[i]}")
                 summary = _run_trial(trials[i], folder / entries[i]["workdir"], initial, overwrite)

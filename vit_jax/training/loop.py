@@ -114,9 +114,9 @@ class Loop:
         self._stability = StabilityWatch(
             settled, self._progress.warnings, changes, queued, self.learner.objective.if_collapsing
         )
+        self._restart_clock()
         if self.start_competes and self.spec.selects and not (self._step or self._progress.best):
             self._keep_start_as_best()
-        self._restart_clock()
         result = self._finish_step() if self._step else None
         if result is None:
             self._watchdog.allow_longer()  # A resumed TFRecord source first reads through its epoch so far.
@@ -151,7 +151,7 @@ class Loop:
         return row, details
 
     def _details_at(self, step: int) -> dict[str, Any]:
-        for array in jax.tree.leaves(self._state._replace(frozen={})):  # A device may not have room for two.
+        for array in jax.tree.leaves(self._state.stored):  # A device may not have room for two.
             array.delete()
         try:
             best, _ = checkpoints.restore_one(self.workdir.checkpoint(step), self.learner.abstract_state)
@@ -160,7 +160,7 @@ class Loop:
                 f"{error} It was the run's selection. To finish with the last step instead, add"
                 " --config.keep_best=False --config.early_stopping=None --config.allow_changes=True."
             ) from None
-        self._state = best._replace(frozen=self._state.frozen)
+        self._state = best._replace(frozen=self._state.frozen, rates=self._state.rates)
         return self._evaluate([hook for hook in self.hooks if hook.better], {})
 
     def _keep_start_as_best(self) -> None:
@@ -190,6 +190,7 @@ class Loop:
         )
         compiled = self.compiler.finish(left, self._state, batch, tick)
         log.info(f"Compiled in {self.compiler.seconds:.0f} s. Timing the first step...")
+        self._poll()  # The hosts' first vote compiles too.
         self._restart_clock()
         return list(zip(left, compiled, strict=True))
 
@@ -322,6 +323,7 @@ class Loop:
         if self._saved_step == self._step:
             return
         self._fetch()
+        idle_since = time.perf_counter()
         if self._reporter:
             self._reporter.flush()
         progress = dataclasses.replace(
@@ -329,8 +331,9 @@ class Loop:
         )
         record, best = dataclasses.replace(self.record, progress=progress), self._progress.best
         with self._signals.held():
-            self._saver.save(self._step, self._state, record, int(best["step"]) if best else None)
+            self._saver.save(self._step, self._state.stored, record, int(best["step"]) if best else None)
         self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._clock += time.perf_counter() - idle_since
         self._pacer.restart()
 
     def _restart_clock(self) -> None:
@@ -338,7 +341,7 @@ class Loop:
         self._pacer.restart()
 
     def _speed(self) -> dict[str, float]:
-        """Since the last row, with saves counted and evaluation and compilation left out."""
+        """Since the last row, without the time spent on saves, evaluation and compilation."""
         steps, seconds = self._step - self._clock_step, time.perf_counter() - self._clock
         if not steps:
             return {}

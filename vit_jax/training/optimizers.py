@@ -44,7 +44,7 @@ def adamw(
     momentum_dtype: Dtype = "float32",  # The type in which the momentum is stored.
 ) -> optax.GradientTransformation:
     adam = _adam(momentum, beta2, epsilon, momentum_dtype)
-    return _chain(learning_rate, adam=adam, decay=_decay(weight_decay, mask))
+    return _chain(learning_rate, adam=adam, decay=optax.add_decayed_weights(weight_decay, mask))
 
 
 def lamb(
@@ -57,9 +57,8 @@ def lamb(
     momentum_dtype: Dtype = "float32",
 ) -> optax.GradientTransformation:
     adam = _adam(momentum, beta2, epsilon, momentum_dtype)
-    return _chain(
-        learning_rate, adam=adam, decay=_decay(weight_decay, mask), trust=optax.scale_by_trust_ratio()
-    )
+    decay = optax.add_decayed_weights(weight_decay, mask)
+    return _chain(learning_rate, adam=adam, decay=decay, trust=optax.scale_by_trust_ratio())
 
 
 def sgd(
@@ -70,7 +69,7 @@ def sgd(
     momentum_dtype: Dtype = "float32",
 ) -> optax.GradientTransformation:
     trace = optax.trace(momentum, accumulator_dtype=momentum_dtype)
-    return _chain(learning_rate, decay=_decay(weight_decay, mask), momentum=trace)
+    return _chain(learning_rate, decay=optax.add_decayed_weights(weight_decay, mask), momentum=trace)
 
 
 def lars(
@@ -89,7 +88,8 @@ def lars(
         lambda params: {name: value.ndim > 1 for name, value in params.items()},
     )
     trace = optax.trace(momentum, accumulator_dtype=momentum_dtype)
-    return _chain(learning_rate, decay=_decay(weight_decay, mask), trust=of_matrices, momentum=trace)
+    decay = optax.add_decayed_weights(weight_decay, mask)
+    return _chain(learning_rate, decay=decay, trust=of_matrices, momentum=trace)
 
 
 def muon(
@@ -120,7 +120,7 @@ def muon(
         adam=_only(_adam(momentum, beta2, epsilon, momentum_dtype), hidden_matrices, inside=False),
         momentum=_only(trace, hidden_matrices),
         orthogonalise=_only(optax.stateless(orthogonalise), hidden_matrices),
-        decay=_decay(weight_decay, mask),
+        decay=optax.add_decayed_weights(weight_decay, mask),
     )
 
 
@@ -143,10 +143,6 @@ def _adam(momentum: float, beta2: float, epsilon: float, dtype: str) -> optax.Gr
     if not epsilon:
         raise UserError("optimizer.epsilon=0 divides by zero wherever a gradient is 0; set it above 0.")
     return optax.scale_by_adam(momentum, beta2, epsilon, mu_dtype=dtype)
-
-
-def _decay(weight_decay: float, mask: Any) -> optax.GradientTransformation:
-    return optax.add_decayed_weights(weight_decay, mask) if weight_decay else optax.identity()
 
 
 def _chain(rate: optax.Schedule, **stages: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -276,13 +272,17 @@ def create_optimizer(
     spec: OptimizerSpec,
     schedule: optax.Schedule,
     decayed: Iterable[str],
-    multipliers: Mapping[str, float] | None = None,
+    multipliers: Mapping[str, Any] | None = None,
     *,
+    decays: Mapping[str, Any] | None = None,
     hidden_matrices: Mapping[str, MatrixShape] | None = None,
     execution: Execution | None = None,
     total_steps: int = 1,
 ) -> optax.GradientTransformation:
-    """The chosen optimizer, after clipping and before the multipliers. Neither adds to its state."""
+    """The chosen optimizer, after clipping and before the multipliers. Neither adds to its state.
+
+    `decays` stands in for the spec's `weight_decay` and `final_weight_decay`. Its numbers may be traced.
+    """
     (name, function, config), decayed, factors = spec.chosen()[0], set(decayed), multipliers or {}
 
     def decay_mask(params: Mapping[str, Any]) -> dict[str, bool]:
@@ -291,11 +291,12 @@ def create_optimizer(
     offered: dict[str, Any] = dict.fromkeys(_MASKS, decay_mask)
     offered |= {"hidden_matrices": hidden_matrices or {}, "execution": execution or Execution()}
     given = {parameter: value for parameter, value in offered.items() if spec.takes(parameter)}
-    if (last := spec.final_weight_decay) is not None:
+    keys = vars(config) | dict(decays or {})
+    if (last := keys.pop("final_weight_decay", spec.final_weight_decay)) is not None:
         remaining = optax.cosine_decay_schedule(1.0, total_steps)
-        given["weight_decay"] = lambda step: last + (config.weight_decay - last) * remaining(step)
+        given["weight_decay"] = lambda step: last + (keys["weight_decay"] - last) * remaining(step)
     with _naming(name):
-        inner = function(learning_rate=schedule, **vars(config) | given)
+        inner = function(learning_rate=schedule, **keys | given)
     if not isinstance(inner, optax.GradientTransformation):
         raise UserError(f"optimizer.name={name} must return an optax transformation, not {inner!r}.")
 
@@ -309,7 +310,7 @@ def create_optimizer(
         if any(leaf.dtype == "uint32" for leaf in jax.tree.leaves(state)):
             state = jax.tree.map(_bits_to_key, state, jax.eval_shape(inner.init, params))
         updates, state = inner.update(_clipped(gradients, spec), state, params)
-        scaled = {k: x if factors.get(k, 1) == 1 else factors[k] * x for k, x in updates.items()}
+        scaled = {k: jnp.asarray(factors[k], x.dtype) * x if k in factors else x for k, x in updates.items()}
         return scaled, jax.tree.map(_key_to_bits, state)
 
     return optax.GradientTransformation(init, update)

@@ -1,6 +1,8 @@
 """Learning-rate schedules: a linear warm-up, then a decay."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import optax
 
@@ -49,12 +51,20 @@ def warmup_length(spec: ScheduleSpec, total_steps: int, steps_per_epoch: float) 
     return steps if steps < total_steps else total_steps // 10
 
 
-def create_schedule(spec: ScheduleSpec, peak: float, warmup_steps: int, total_steps: int) -> optax.Schedule:
-    remaining = total_steps - warmup_steps
+def rates_of(spec: ScheduleSpec, peak: float) -> dict[str, float]:
+    end_share = spec.end_rate / peak if peak else 0.0
+    return {"start": spec.start_rate, "peak": peak, "end": spec.end_rate, "end_share": end_share}
+
+
+def create_schedule(
+    spec: ScheduleSpec, rates: Mapping[str, Any], warmup_steps: int, total_steps: int
+) -> optax.Schedule:
+    """`rates` is what `rates_of` gives. Its numbers may be traced."""
+    peak, remaining = rates["peak"], total_steps - warmup_steps
     if spec.decay == "cosine":
-        decay = optax.cosine_decay_schedule(peak, remaining, spec.end_rate / peak if peak else 0.0)
+        decay = optax.cosine_decay_schedule(peak, remaining, rates["end_share"])
     elif spec.decay == "linear":
-        decay = optax.linear_schedule(peak, spec.end_rate, remaining)
+        decay = optax.linear_schedule(peak, rates["end"], remaining)
     else:
         drops: dict[int, float] = {}
         for share in spec.drop_at if spec.decay == "step" else ():
@@ -64,5 +74,5 @@ def create_schedule(spec: ScheduleSpec, peak: float, warmup_steps: int, total_st
     if not warmup_steps:
         return decay
     return optax.join_schedules(
-        [optax.linear_schedule(spec.start_rate, peak, warmup_steps), decay], [warmup_steps]
+        [optax.linear_schedule(rates["start"], peak, warmup_steps), decay], [warmup_steps]
     )

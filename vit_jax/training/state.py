@@ -19,6 +19,12 @@ class TrainState(NamedTuple):
     queue: Tree  # Recent training "features" and "labels", [slots, batch, ...], or empty.
     average_stats: Tree = {}  # BatchNorm statistics of `average`, or empty.  # noqa: RUF012
     frozen: Tree = {}  # The objective's fixed weights, which no checkpoint holds.  # noqa: RUF012
+    rates: Tree = {}  # The config's rates and weight decay, which none holds either.  # noqa: RUF012
+
+    @property
+    def stored(self) -> "TrainState":
+        """What a checkpoint holds."""
+        return self._replace(frozen={}, rates={})
 
     @property
     def variables(self) -> Tree:

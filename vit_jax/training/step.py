@@ -18,6 +18,8 @@ from vit_jax.models.backbone import MatrixShape
 from vit_jax.objectives import Objective, Outcome, base
 from vit_jax.runtime import hardware
 from vit_jax.training import averaging, layer_decay, optimizers, sharding
+from vit_jax.training.rates import Rates
+from vit_jax.training.schedules import ScheduleSpec
 from vit_jax.training.state import TrainState, Tree, flatten, unflatten
 
 log = logging.getLogger(__name__)
@@ -32,15 +34,16 @@ class Learner:
         self,
         objective: Objective,
         optimizer: optimizers.OptimizerSpec,
-        schedule: optax.Schedule,
+        schedule: ScheduleSpec,
         mesh: Mesh,
         batch_size: int,
         *,
+        warmup_steps: int = 0,
         shard_optimizer: bool = False,
         queue_size: int = 0,
         watch_gradients: bool = False,
     ) -> None:
-        self.objective, self.schedule, self.mesh, self.batch_size = objective, schedule, mesh, batch_size
+        self.objective, self.mesh, self.batch_size = objective, mesh, batch_size
         self.spec, self._shard_optimizer = optimizer, shard_optimizer
         self.queue_slots, self.watch_gradients = -(-queue_size // batch_size), watch_gradients
         for view in objective.views:
@@ -59,9 +62,8 @@ class Learner:
             if optimizers.matching([pattern], names, "optimizer.clip_on") <= self.frozen:
                 raise UserError(f"optimizer.clip_on={pattern} matches only frozen parameters; remove it.")
         patterns = [*optimizer.multipliers(), *objective.rate_multipliers.items()]
-        multipliers = optimizers.multipliers_by_name(
-            [(p, by) for p, by in patterns if not callable(by)], names
-        )
+        fixed = [(pattern, by) for pattern, by in patterns if not callable(by)]
+        multipliers = optimizers.multipliers_by_name(fixed, names) if fixed else {}
         self.rate_schedules = [(pattern, by) for pattern, by in patterns if callable(by)]
         self.lends_average = type(objective).average_momentum is not Objective.average_momentum
         if self.lends_average and optimizer.polyak:
@@ -72,15 +74,23 @@ class Learner:
         self._backbone = objective.task.model.backbone
         if decay := optimizer.layer_decay:
             by_depth = layer_decay.multipliers(decay, self._backbone, objective.task.image_shape, names)
-            multipliers = {name: factor * by_depth[name] for name, factor in multipliers.items()}
+            multipliers = {name: multipliers.get(name, 1) * factor for name, factor in by_depth.items()}
         self.hidden_matrices = self._hidden_matrices() if optimizer.takes("hidden_matrices") else {}
-        self.optimizer = optimizers.create_optimizer(
+        create_optimizer = functools.partial(
+            optimizers.create_optimizer,
             optimizer,
-            schedule,
-            decayed,
-            multipliers,
+            decayed=decayed,
             hidden_matrices=self.hidden_matrices,
             execution=dataclasses.replace(objective.task.execution, mesh=mesh),
+            total_steps=objective.task.total_steps,
+        )
+        self.rates = Rates(
+            optimizer,
+            schedule,
+            multipliers,
+            create_optimizer,
+            batch_size=batch_size,
+            warmup_steps=warmup_steps,
             total_steps=objective.task.total_steps,
         )
         self.tensor_axes = self._backbone.tensor_axes
@@ -121,7 +131,7 @@ class Learner:
     def abstract_state(self) -> TrainState:
         """Shapes that carry their shardings."""
         shapes = jax.eval_shape(self._new_state, jax.ShapeDtypeStruct((), jnp.uint32), {})
-        shapes = shapes._replace(frozen=self._frozen_shapes)
+        shapes = shapes._replace(frozen=self._frozen_shapes, rates=self._rate_arrays)
         shardings = sharding.state_shardings(self.mesh, shapes, self._shard_optimizer, self.tensor_axes)
         return jax.tree.map(
             lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
@@ -136,9 +146,16 @@ class Learner:
     def _frozen_shapes(self) -> Tree:
         return jax.eval_shape(lambda weights: weights, self.frozen_weights)
 
-    def with_frozen(self, state: TrainState) -> TrainState:
-        """Completes a state that came from a checkpoint."""
-        return state._replace(frozen=jax.tree.map(sharding.place, self.frozen_weights, self.shardings.frozen))
+    @functools.cached_property
+    def _rate_arrays(self) -> Tree:
+        return self.rates.as_arrays(self.trainable(self.abstract_variables["params"]))
+
+    def completed(self, state: TrainState) -> TrainState:
+        """With the parts that no checkpoint holds."""
+        return state._replace(
+            frozen=jax.tree.map(sharding.place, self.frozen_weights, self.shardings.frozen),
+            rates=jax.tree.map(sharding.place, self._rate_arrays, self.shardings.rates),
+        )
 
     @functools.cached_property
     def shardings(self) -> TrainState:
@@ -152,8 +169,8 @@ class Learner:
             )
             for name, value in flatten(pretrained or {}).items()
         }
-        create = jax.jit(self._new_state, out_shardings=self.shardings._replace(frozen={}))
-        return self.with_frozen(create(jnp.uint32(seed), given))
+        create = jax.jit(self._new_state, out_shardings=self.shardings.stored)
+        return self.completed(create(jnp.uint32(seed), given))
 
     def _new_state(self, seed: jax.Array, given: Tree) -> TrainState:
         fresh = flatten(self._init_variables(jax.random.fold_in(jax.random.key(seed), _INIT_STREAM)))
@@ -165,7 +182,7 @@ class Learner:
             step=jnp.zeros((), jnp.int32),
             seed=seed,
             params=params,
-            optimizer=self.optimizer.init(self.trainable(params)),
+            optimizer=self.rates.constant.optimizer.init(self.trainable(params)),
             objective={"batch_stats": variables.get("batch_stats", {})}
             | self.objective.init_state(variables),
             average=params if self._averages else {},
@@ -292,7 +309,8 @@ class Step:
         learner = self.learner
         loss, outcome, gradients = self.gradients(state, batch)
         trainable = learner.trainable(state.params)
-        updates, optimizer = learner.optimizer.update(gradients, state.optimizer, trainable)
+        rule = learner.rates.rule(state.rates)
+        updates, optimizer = rule.optimizer.update(gradients, state.optimizer, trainable)
         updates = dict(updates)
         for pattern, schedule in learner.rate_schedules:
             for name in (
@@ -301,7 +319,7 @@ class Step:
                 updates[name] *= schedule(state.step)
         params = unflatten(flatten(state.params) | dict(optax.apply_updates(trainable, updates)))
         params, objective = self.objective.after_update(params, outcome.state, state.step + 1)
-        rate = jnp.asarray(learner.schedule(state.step), jnp.float32)
+        rate = jnp.asarray(rule.schedule(state.step), jnp.float32)
         metrics = {
             "loss": loss,
             **{name: rate * factor for name, factor in learner.rate_factors.items()},

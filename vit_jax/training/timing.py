@@ -110,7 +110,7 @@ def scratch_folder(workdir: storage.Path) -> Iterator[storage.Path]:
 
 def time_checkpoint(learner: Learner, folder: storage.Path) -> dict[str, Any]:
     """A run's second save, since its first also compiles the checksums, and a verified restore."""
-    state: TrainState | None = learner.init(0)
+    state: TrainState | None = learner.init(0).stored
     with contextlib.closing(checkpoints.Saver(Workdir(folder), 1)) as saver:
         for step in (1, 2):
             _, pause = _timed(lambda step=step: saver.save(step, state))  # type: ignore[misc, arg-type]
