@@ -1,5 +1,6 @@
 """Every backbone, exported and run by onnxruntime."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -65,6 +66,57 @@ def test_a_zeroed_head_exports_features(tmp_path):
     output, features = run(weights.export(zeroed, "onnx", tmp_path / "model.onnx"), pixels(headless))
     assert output == "features"
     np.testing.assert_allclose(features, outputs(headless, pixels(headless)), atol=1e-4)
+
+
+def operators_that_run(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = f"{path}.optimised"
+    onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return collections.Counter(node.op_type for node in onnx.load(f"{path}.optimised").graph.node)
+
+
+def test_norms_softmax_and_gelu_run_as_one_operator_each(tmp_path):
+    path = weights.export(random_weights(vit(depth=2, gelu="erf")), "onnx", tmp_path / "model.onnx")
+    counts = operators_that_run(path)
+    assert counts["LayerNormalization"] + counts["SkipLayerNormalization"] == 5
+    assert counts["Softmax"] == counts["Gelu"] + counts["BiasGelu"] == 2
+
+
+def test_int8_runs_in_integers_and_reads_back(tmp_path, capfd, monkeypatch):
+    ours = random_weights(vit(depth=2, width=128, mlp_dim=512, pool="mean"))
+    exact = weights.export(ours, "onnx", tmp_path / "float32.onnx")
+    path = weights.export(ours, "onnx", tmp_path / "int8.onnx", dtype="int8")
+    onnx.checker.check_model(str(path), full_check=True)
+    assert operators_that_run(path)["MatMulIntegerToFloat"] == 12
+    assert path.stat().length < exact.stat().length / 3
+    images = pixels(ours, 3)
+    expected, logits = outputs(ours, images), run(path, images)[1]
+    assert 0 < np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
+    among_others = run(path, np.concatenate([images[:1], 100 * images]))[1]
+    np.testing.assert_allclose(among_others[0], logits[0], atol=1e-5)
+    assert "Removing initializer" not in capfd.readouterr().err
+
+    monkeypatch.setattr(onnx_format, "LARGEST_FILE", 1000)
+    in_two_files = weights.export(ours, "onnx", tmp_path / "large.onnx", dtype="int8")
+    np.testing.assert_array_equal(run(in_two_files, images)[1], logits)
+    for each in (path, in_two_files):
+        error = outputs(weights.read(each), images) - expected
+        assert 0 < np.linalg.norm(error) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("spec", "format", "dtype", "message"),
+    [
+        (vit(), "timm", "int8", "only float32; use --format=onnx"),
+        (vit(), "onnx", "bfloat16", "dtype"),
+        (SPECS["bit"], "onnx", "int8", "this backbone has none"),
+    ],
+)
+def test_a_dtype_that_cannot_be_written_is_refused(spec, format, dtype, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        weights.export(random_weights(spec), format, tmp_path / "model", dtype=dtype)
+    assert not list(tmp_path.iterdir())
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):

@@ -93,6 +93,17 @@ CASES = {
         jnp.linalg.norm(x, axis=(1, 2)),
         x.std(1),
     ],
+    "what is almost a fused function": lambda x: [
+        nn.LayerNorm(epsilon=0.5)(x),
+        nn.LayerNorm(epsilon=abs(x).max() * 0 + 0.5)(x),
+        nn.LayerNorm(reduction_axes=2)(x),
+        nn.LayerNorm(feature_axes=1)(x[:, :4]),
+        nn.LayerNorm(use_bias=False)(x),
+        nn.softmax(x[:, :4], 1),
+        nn.softmax(x, where=x > -1),
+        0.5 * x * lax.erfc(-x * np.float32(0.6)),
+        0.5 * x * lax.erfc(-jnp.sin(x) * np.float32(0.5**0.5)),
+    ],
     "attention": lambda x: [
         nn.MultiHeadDotProductAttention(2)(tokens(x)),
         nn.MultiHeadDotProductAttention(2, qkv_features=16, normalize_qk=True)(
@@ -188,11 +199,15 @@ def exported(function):
 
     graph = onnx_graph.translate(forward, weights, IMAGES.shape[1:], "x", "y")
     assert weights.keys() <= {tensor.name for tensor in graph.initializer}
+    return runner(graph), lambda x: jax.jit(forward)(weights, x)
+
+
+def runner(graph):
     opsets = [onnx.helper.make_opsetid("", onnx_graph.OPSET)]
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=opsets)
     onnx.checker.check_model(model, full_check=True)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0], lambda x: jax.jit(forward)(weights, x)
+    return lambda x: session.run(None, {"x": x})[0]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -202,6 +217,32 @@ def test_agrees_at_two_batch_sizes(name):
     np.testing.assert_allclose(theirs(IMAGES), expected, rtol=1e-5, atol=2e-5)
     alone = ours(IMAGES[:1]) if name == "the rest" else expected[:1]  # Only there do examples interact.
     np.testing.assert_allclose(theirs(IMAGES[:1]), alone, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_int8_products_are_those_of_the_rounded_numbers(count, outputs):
+    """The first row and column are all at their largest, which saturates x86 without VNNI if anything can."""
+    rng = np.random.default_rng(0)
+    matrix, rows = (rng.normal(size=shape).astype(np.float32) for shape in ((65, outputs), (5, 65)))
+    matrix[:, 0], rows[0], rows[1], rows[2] = 2, 3, 0, -abs(rows[2])
+    graph = onnx_graph.translate(lambda w, x: x @ w["w"], {"w": matrix}, (65,), "x", "y", may_round=["w"])
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    rounded = stored["w/int8"] * stored["w/scales"]
+    assert (abs(rounded - matrix) <= abs(matrix).max(0) / 126).all()
+    for row, result in zip(rows[:count], runner(graph)(rows[:count]), strict=True):
+        step = (max(row.max(), 0) - min(row.min(), 0)) / 255 or 1
+        np.testing.assert_allclose(result, np.rint(row / step) * step @ rounded, rtol=1e-5, atol=1e-4)
+
+
+def test_a_rounded_matrix_may_have_other_uses():
+    def tied(weights, x):
+        return lax.map(lambda each: each @ weights["w"] @ weights["w"].T, x.swapaxes(0, 1)).swapaxes(0, 1)
+
+    weights = {"w": np.random.default_rng(0).normal(size=(4, 7)).astype(np.float32) / 3}
+    graph = onnx_graph.translate(tied, weights, IMAGES.shape[1:], "x", "y", may_round=["w"])
+    assert "w" not in {tensor.name for tensor in graph.initializer}
+    np.testing.assert_allclose(runner(graph)(IMAGES), tied(weights, IMAGES), atol=0.1)
 
 
 def test_bfloat16_layers_run_in_float32():

@@ -9,6 +9,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(parser)
     parser.add_argument("--format", required=True, metavar="hf|timm|npz|onnx", help="who will read it")
     parser.add_argument("--out", required=True, help="a folder for hf and timm, a file for npz and onnx")
+    parser.add_argument(
+        "--dtype", default="float32", metavar="float32|int8", help="int8 makes onnx smaller and faster"
+    )
     flags.add_overwrite(parser)
     flags.add_json(parser)
 
@@ -17,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     from vit_jax import inference
     from vit_jax.weights import exporting
 
-    exporting.check_target(args.format, args.out, args.weights, overwrite=args.overwrite)
+    exporting.check_target(args.format, args.out, args.weights, overwrite=args.overwrite, dtype=args.dtype)
     loaded = inference.read_weights(args.weights, num_heads=args.num_heads)
-    written = exporting.export(loaded, args.format, args.out, overwrite=args.overwrite)
+    written = exporting.export(loaded, args.format, args.out, overwrite=args.overwrite, dtype=args.dtype)
     flags.print_result(args, {"format": args.format, "path": str(written)}, f"Wrote {written}")

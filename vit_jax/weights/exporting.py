@@ -11,6 +11,7 @@ from vit_jax.weights.files import folders
 from vit_jax.weights.formats import google_bit, google_vit, hf, timm
 
 FORMATS = ("hf", "timm", "npz", "onnx")
+DTYPES = ("float32", "int8")
 _FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write}
 _CHECKS = {"hf": hf.check, "timm": timm.check, "npz": lambda weights: _npz(weights).check(weights)}
 _CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
@@ -18,12 +19,15 @@ _CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "mode
 _FOLDER_FILES = {"hf": (_CONFIG, _PROCESSOR, _TENSORS), "timm": (_CONFIG, _TENSORS)}
 
 
-def export(weights: Weights, format: str, out: storage.PathLike, *, overwrite: bool = False) -> storage.Path:
+def export(
+    weights: Weights, format: str, out: storage.PathLike, *, overwrite: bool = False, dtype: str = "float32"
+) -> storage.Path:
     """Writes a folder (hf, timm) or a file (npz, onnx). A model that the format cannot express is refused.
 
-    An earlier export is replaced as a whole. Any other file in the way needs `overwrite`.
+    An earlier export is replaced as a whole. Any other file in the way needs `overwrite`. With
+    `dtype="int8"`, the dense layers of an ONNX model are stored and multiplied in eight bits.
     """
-    output = check_target(format, out, weights.origin, overwrite=overwrite)
+    output = check_target(format, out, weights.origin, overwrite=overwrite, dtype=dtype)
     check_expressible(weights, format)
     name = output.path.name
     if format in _FOLDER_FORMATS:
@@ -32,7 +36,7 @@ def export(weights: Weights, format: str, out: storage.PathLike, *, overwrite: b
     elif format == "npz":
         files, stale = {name: _npz(weights).write(weights)}, []
     else:
-        made = importlib.import_module("vit_jax.weights.formats.onnx").write(weights, name)
+        made = importlib.import_module("vit_jax.weights.formats.onnx").write(weights, name, dtype)
         files, stale = dict(sorted(made.items())), [f"{name}.data"]
     with output.locked():
         output.write(files, stale=stale)
@@ -61,10 +65,18 @@ def _npz(weights: Weights) -> types.ModuleType:
 
 
 def check_target(
-    format: str, out: storage.PathLike, source: storage.PathLike = "", *, overwrite: bool = False
+    format: str,
+    out: storage.PathLike,
+    source: storage.PathLike = "",
+    *,
+    overwrite: bool = False,
+    dtype: str = "float32",
 ) -> outputs.Output:
-    """Refuses an `out` that `export` would, before the weights are read from `source`."""
+    """Refuses an `out` or a `dtype` that `export` would, before the weights are read from `source`."""
     check_choice("format", format, FORMATS)
+    check_choice("dtype", dtype, DTYPES)
+    if dtype != "float32" and format != "onnx":
+        raise UserError(f"The {format} format holds only float32; use --format=onnx, or leave out --dtype.")
     target, inputs = storage.as_path(out), input_files(source)
     if format in _FOLDER_FORMATS:
         return outputs.Output("export", target, _FOLDER_FILES[format], inputs, overwrite).check()

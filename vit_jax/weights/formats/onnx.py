@@ -1,6 +1,7 @@
 """ONNX files: normalised NCHW `pixel_values` to `logits`, or to `features` for a model with no head."""
 
 import dataclasses
+import io
 import json
 import logging
 from typing import Any
@@ -21,7 +22,7 @@ try:
     import onnx
     from google.protobuf.message import DecodeError
 
-    from vit_jax.weights.formats import onnx_graph
+    from vit_jax.weights.formats import onnx_graph, onnx_int8
 except ModuleNotFoundError:
     raise UserError("ONNX needs the onnx extra: pip install onnx") from None
 
@@ -31,7 +32,7 @@ LARGEST_FILE = 2**31 - 2**26  # Protocol buffers stop at 2 GiB, and the graph ne
 _IR_VERSION = 8  # The oldest with this opset; runtimes refuse newer versions than they know.
 
 
-def write(weights: Weights, file_name: str) -> dict[str, bytes]:
+def write(weights: Weights, file_name: str, dtype: str = "float32") -> dict[str, bytes]:
     """The files by name. Weights too large for one file go in a second beside it."""
     if not heads.has_head(weights):
         log.info("The model has no trained head, so the ONNX graph gives its features.")
@@ -44,16 +45,19 @@ def write(weights: Weights, file_name: str) -> dict[str, bytes]:
 
     arrays = {name: np.asarray(leaf, np.float32) for name, leaf in layout.flatten(weights.variables).items()}
     shape = (preprocessing.channels, *preprocessing.size)
-    graph = onnx_graph.translate(
-        forward, arrays, shape, "pixel_values", "logits" if weights.num_classes else "features"
-    )
+    output = "logits" if weights.num_classes else "features"
+    may_round = [name for name in arrays if dtype == "int8" and name.startswith("params/backbone/")]
+    graph = onnx_graph.translate(forward, arrays, shape, "pixel_values", output, may_round)
+    stored = [tensor for tensor in graph.initializer if tensor.name.partition("/")[0] in weights.variables]
+    if may_round and all(tensor.name in arrays for tensor in stored):
+        raise UserError("int8 is for dense layers, and this backbone has none; leave out --dtype.")
     # `read` needs every parameter, and onnxruntime warns of one that no node takes, such as a cancelled bias.
     taken = {name for node in graph.node for name in node.input}
-    for name in sorted(arrays.keys() - taken):
+    for name in sorted({tensor.name for tensor in stored} - taken):
         graph.node.append(onnx.helper.make_node("Identity", [name], [f"{name}/unused"]))
     files = {}
-    if sum(array.nbytes for array in arrays.values()) > LARGEST_FILE:
-        files[f"{file_name}.data"] = _move_out(graph, arrays, f"{file_name}.data")
+    if sum(len(tensor.raw_data) for tensor in stored) > LARGEST_FILE:
+        files[f"{file_name}.data"] = _move_out(stored, f"{file_name}.data")
     model = onnx.helper.make_model(
         graph,
         ir_version=_IR_VERSION,
@@ -65,15 +69,13 @@ def write(weights: Weights, file_name: str) -> dict[str, bytes]:
     return {**files, file_name: model.SerializeToString()}
 
 
-def _move_out(graph: Any, arrays: dict[str, np.ndarray], location: str) -> bytes:
-    offset, parts = 0, []
-    for tensor in graph.initializer:
-        if tensor.name in arrays:
-            parts.append(np.ascontiguousarray(arrays[tensor.name]).data)
-            onnx.external_data_helper.set_external_data(tensor, location, offset, parts[-1].nbytes)
-            tensor.ClearField("raw_data")
-            offset += parts[-1].nbytes
-    return b"".join(parts)
+def _move_out(tensors: list[Any], location: str) -> bytes:
+    file = io.BytesIO()
+    for tensor in tensors:
+        offset, length = file.tell(), file.write(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, location, offset, length)
+        tensor.ClearField("raw_data")
+    return file.getvalue()
 
 
 def read(path: storage.Path) -> Weights:
@@ -91,7 +93,8 @@ def read(path: storage.Path) -> Weights:
     except (ValueError, TypeError):
         raise UserError(f"{path} has a damaged {notes.KEY} entry; export it again.") from None
     noted = notes.read(Settings(str(path), values))
-    tensors = Tensors(str(path), {tensor.name: _array(tensor, path) for tensor in model.graph.initializer})
+    arrays = {tensor.name: _array(tensor, path) for tensor in model.graph.initializer}
+    tensors = Tensors(str(path), arrays | onnx_int8.restored(arrays))
     num_classes = tensors.shape("params/head/bias", 1)[0] if "params/head/bias" in tensors else 0
     shapes = layout.flatten(layout.variable_shapes(noted.spec, noted.preprocessing, num_classes))
     variables = layout.unflatten({name: tensors.take(name, leaf.shape) for name, leaf in shapes.items()})
@@ -109,9 +112,9 @@ def _array(tensor: Any, path: storage.Path) -> np.ndarray:
     try:
         with beside.open("rb") as file:
             file.seek(int(place["offset"]))
-            return np.frombuffer(
-                file.read(min(int(place["length"]), beside.stat().length)), np.float32
-            ).reshape(tensor.dims)
+            stored = file.read(min(int(place["length"]), beside.stat().length))
+            dtype = np.int8 if tensor.data_type == onnx.TensorProto.INT8 else np.float32
+            return np.frombuffer(stored, dtype).reshape(tensor.dims)
     except (OSError, ValueError):
         raise UserError(
             f"{beside} is missing, or truncated at tensor {tensor.name!r}; export again."

@@ -7,7 +7,7 @@ size is fixed nowhere else.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax.extend import core
 from onnx import helper, numpy_helper
 
 from vit_jax.errors import UserError
+from vit_jax.weights.formats import onnx_fusions, onnx_int8
 from vit_jax.weights.formats.onnx_operators import Operators, Shape, Unsupported, Value, element_type
 
 # ONNX's Gather. `jnp.take` would be traced to the very primitive that it is to replace.
@@ -191,15 +192,21 @@ def translate(
     example_shape: Shape,
     input_name: str,
     output_name: str,
+    may_round: Collection[str] = (),
 ) -> onnx.GraphProto:
-    """The graph of `function(weights, batch)`. The weights are its initializers, under their own names."""
+    """The graph of `function(weights, batch)`. The weights are its initializers, under their own names.
+
+    Those in `may_round` are stored and multiplied in int8, if they are the matrices of dense layers.
+    """
+    matrices = onnx_int8.Matrices({name: weights[name] for name in may_round})
 
     def graph_at(batch: int) -> onnx.GraphProto:
         examples = jax.ShapeDtypeStruct((batch, *example_shape), np.float32)
         traced = jax.make_jaxpr(function)(dict(weights), examples)
-        builder = _Translator(input_name, batch)
+        builder = _Translator(input_name, batch, matrices)
         (result,) = builder.run(traced, [*sorted(weights), input_name])
         builder.nodes.append(helper.make_node("Identity", [builder.name(result)], [output_name]))
+        builder.nodes[:0] = matrices.restorers(builder.taken)
         ports = [builder.port(input_name, examples)], [builder.port(output_name, traced.out_avals[0])]
         return helper.make_graph(builder.nodes, "vit_jax", *ports, builder.constants.values())
 
@@ -213,7 +220,7 @@ def translate(
             f"This model uses {error}{where}, which the ONNX exporter cannot translate."
             " Write that part with other operations, or try another format."
         ) from None
-    for name, array in weights.items():
+    for name, array in matrices.stored(weights).items():
         graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
     return graph
 
@@ -239,7 +246,7 @@ def _compute(equation: Any, inputs: list[Any]) -> Any:
 def _needed(jaxpr: Any) -> list[Any]:
     """The equations that the outputs depend on. The others need not be translatable."""
     wanted, needed = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}, []
-    for equation in reversed(jaxpr.eqns):
+    for equation in reversed(onnx_fusions.fuse(jaxpr)):
         if wanted.intersection(equation.outvars):
             wanted.update(atom for atom in equation.invars if isinstance(atom, core.Var))
             needed.append(equation)
@@ -248,6 +255,16 @@ def _needed(jaxpr: Any) -> list[Any]:
 
 class _Translator(Operators):
     """Walks a traced program, and computes at once whatever depends on no input or weight."""
+
+    def __init__(self, input_name: str, batch: int, matrices: onnx_int8.Matrices) -> None:
+        super().__init__(input_name, batch)
+        self.matrices = matrices
+
+    def dense(self, x: Value, matrix: Value, shape: Shape, out: Shape) -> str:
+        if not (isinstance(matrix, str) and matrix in self.matrices.candidates):
+            return super().dense(x, matrix, shape, out)
+        rows = self.reshape(x, (math.prod(shape[:-1]), shape[-1]))
+        return self.reshape(self.matrices.multiply(self, rows, matrix), out)
 
     def run(self, traced: Any, arguments: Sequence[Value]) -> list[Value]:
         jaxpr, constants = getattr(traced, "jaxpr", traced), map(_constant, getattr(traced, "consts", ()))
@@ -272,6 +289,8 @@ class _Translator(Operators):
         return [read(atom) for atom in jaxpr.outvars]
 
     def apply(self, equation: Any, inputs: list[Value]) -> Any:
+        if isinstance(equation, onnx_fusions.Fused):
+            return equation.write(self, *inputs)
         name, params = equation.primitive.name.replace("-", "_"), equation.params
         types, outs = ([atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars))
         if name in _CALLS:

@@ -57,6 +57,7 @@ class Nodes:
         self.input_name, self.batch = input_name, batch
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[Any, onnx.TensorProto] = {}
+        self.taken: set[str] = set()  # What some node reads, even in the body of a loop.
         self._numbers = itertools.count()
 
     def grows(self, length: float) -> bool:
@@ -80,6 +81,7 @@ class Nodes:
         self.nodes.append(
             helper.make_node(operator, [*map(self.name, inputs)], outputs, outputs[0], **attributes)
         )
+        self.taken.update(self.nodes[-1].input)
         return outputs
 
     def node(self, operator: str, *inputs: Value, **attributes: Any) -> str:
@@ -258,7 +260,10 @@ class Operators(Nodes):
             (0,),
             (),
         ):
-            return self.node("MatMul", x, y)
+            return self.dense(x, y, shapes[0], out)
+        if len(x_free) == len(x_summed) == len(y_free) == 1:  # A reshape would keep runtimes from fusing.
+            x = self.transpose(x, [*x_batch, *x_free, *x_summed])
+            return self.node("MatMul", x, self.transpose(y, [*y_batch, *y_summed, *y_free]))
 
         def as_matrices(value: Value, shape: Shape, *groups: Shape) -> str:
             moved = self.transpose(value, [axis for group in groups for axis in group])
@@ -269,6 +274,9 @@ class Operators(Nodes):
             as_matrices(y, shapes[1], y_batch, y_summed, y_free),
         )
         return self.reshape(self.node("MatMul", x, y), out)
+
+    def dense(self, x: Value, matrix: Value, shape: Shape, out: Shape) -> str:
+        return self.node("MatMul", x, matrix)
 
     def op_conv_general_dilated(
         self, x: Value, kernel: Value, shapes: list[Shape], dimension_numbers: Any, **params: Any
