@@ -4,13 +4,10 @@ All settings of both take turns, so that whatever else the machine is doing slow
 """
 
 import argparse
-import json
 import os
 import platform
 import re
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,6 +17,8 @@ import jax
 import numpy as np
 
 import vit_jax
+from benchmarks import turns
+from benchmarks.turns import Side
 from vit_jax import environment, experiment
 from vit_jax.data import parallel
 from vit_jax.experiment.build import Run
@@ -27,7 +26,10 @@ from vit_jax.models import Classifier
 from vit_jax.runtime import hardware
 from vit_jax.training import timing
 
-Side = tuple[str, str]  # A library and its setting.
+_FAILURE = (
+    "PyTorch's side failed. Install the `dev` extra, or pass --torch_python. Without a C++ compiler, pass"
+    " --no_compile."
+)
 
 
 class Step(NamedTuple):
@@ -61,12 +63,8 @@ def inference_step(run: Run) -> Step:
 
 
 def time_steps(step: Callable[[], Any], steps: int) -> np.ndarray:
-    """Their seconds, by the clock and of CPU time."""
-    start = np.array([time.perf_counter(), time.process_time()])
-    for _ in range(steps):
-        result = step()
-    jax.block_until_ready(result)  # The earlier states were donated, and cannot be waited for.
-    return [time.perf_counter(), time.process_time()] - start
+    """Waits only for the last, since the earlier states were donated."""
+    return np.array(turns.timed(step, steps, jax.block_until_ready))
 
 
 def assemble(model: str, dtype: str, batch: int, depth: int | None, device: Any) -> Run:
@@ -77,7 +75,8 @@ def assemble(model: str, dtype: str, batch: int, depth: int | None, device: Any)
 def torch_settings(train: bool, device: Any, args: argparse.Namespace) -> list[str]:
     """Float32, and every setting that may be the fastest. Nobody trains with bfloat16 weights."""
     if device.platform != "cpu":
-        return ["autocast+compile" if hardware.default_dtype(device) == "bfloat16" else "float32+compile"]
+        precision = "autocast" if hardware.default_dtype(device) == "bfloat16" else "float32"
+        return [f"{precision}+{mode}" for mode in ("compile", "reduce-overhead", "max-autotune")]
     settings = ["float32"]
     if hardware.cpu_multiplies_bfloat16():
         settings += ["autocast"] if train else ["autocast", "bfloat16"]
@@ -86,65 +85,41 @@ def torch_settings(train: bool, device: Any, args: argparse.Namespace) -> list[s
 
 def compare(model: str, train: bool, device: Any, args: argparse.Namespace) -> str:
     on_cpu = device.platform == "cpu"
-    batch, steps = args.batch_size or (8 if on_cpu else 128), 1 if on_cpu else 20
-    fastest = hardware.choose_dtype("fastest", device)
-    dtypes = dict.fromkeys(["float32", fastest] if on_cpu else [fastest])
+    batch, steps = args.batch_size or (8 if on_cpu else 256), 1 if on_cpu else 20
+    asked = args.dtypes or (["float32", "fastest"] if on_cpu else ["fastest"])
+    dtypes = dict.fromkeys(hardware.choose_dtype(dtype, device) for dtype in asked)
     runs = {dtype: assemble(model, dtype, batch, args.depth, device) for dtype in dtypes}
+    task = list(runs.values())[-1].task
     work = {
-        "spec": runs[fastest].task.model.to_dict(),
+        "spec": task.model.to_dict(),
         "device": "cpu" if on_cpu else "cuda",
         "settings": torch_settings(train, device, args),
         "batch": batch,
         "train": train,
     }
-    command = [args.torch_python, str(Path(__file__).with_name("torch_baseline.py")), json.dumps(work)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as baseline:
-
-        def answer() -> str:
-            if not (line := baseline.stdout.readline().strip()):
-                raise SystemExit(
-                    "PyTorch's side failed. Install the `dev` extra, or pass --torch_python. Without a C++"
-                    " compiler, pass --no_compile."
-                )
-            return line
-
-        def their_turn(setting: str) -> np.ndarray:
-            print(setting, steps, file=baseline.stdin, flush=True)
-            return np.array(answer().split(), float)
-
+    with turns.started(args.torch_python, "benchmarks.torch_baseline", work, _FAILURE) as call:
         ours = {dtype: (train_step if train else inference_step)(each) for dtype, each in runs.items()}
-        library = answer()
-        turns = {("vit-jax", dtype): partial(time_steps, step, steps) for dtype, step in ours.items()}
-        turns |= {("PyTorch", setting): partial(their_turn, setting) for setting in work["settings"]}
-        seconds = take_turns(turns, args.rounds)
+        library = call("library")
+        sides = {("vit-jax", dtype): partial(time_steps, step, steps) for dtype, step in ours.items()}
+        sides |= {("PyTorch", setting): partial(call, "time", setting, steps) for setting in work["settings"]}
+        seconds = turns.take_turns(sides, args.rounds)
     title = (
         f"{model} {'training' if train else 'inference'}, batch {batch},"
-        f" {runs[fastest].task.execution.attention} attention, against {library}"
+        f" {task.execution.attention} attention, against {library}"
     )
     return "\n".join([title, *summarise(seconds, batch * steps, on_cpu)])
-
-
-def take_turns(turns: dict[Side, Callable[[], np.ndarray]], rounds: int) -> dict[Side, np.ndarray]:
-    """Each side's [rounds, 2] seconds. In a first round PyTorch compiles, so it is left out."""
-    seconds: dict[Side, list[np.ndarray]] = {side: [] for side in turns}
-    for _ in range(1 + rounds):
-        for side, turn in turns.items():
-            time.sleep(0.2)  # Idle worker threads spin for a while before they sleep.
-            seconds[side].append(turn())
-    return {side: np.array(each[1:]) for side, each in seconds.items()}
 
 
 def summarise(seconds: dict[Side, np.ndarray], images: int, by_cpu_time: bool) -> list[str]:
     """Each side's speed. Then our last precision against each of PyTorch's, and float32 against float32."""
     rates = {side: images / np.median(each[:, 0]) for side, each in seconds.items()}
-    lines = [f"  {' '.join(side):<28}{rate:9.2f} images/s" for side, rate in rates.items()]
+    lines = [f"  {' '.join(side):<34}{rate:9.2f} images/s" for side, rate in rates.items()]
     ours, theirs = ([side for side in seconds if side[0] == name] for name in ("vit-jax", "PyTorch"))
     pairs = [(ours[0], theirs[0]), *((ours[-1], side) for side in theirs)]
     for our, their in dict.fromkeys(pairs):
         ratios, cpu_ratios = (seconds[their] / seconds[our]).T
         lines.append(
-            f"  {our[1]} against {their[1]}: {np.median(ratios):.2f}x"
-            f" ({ratios.min():.2f} to {ratios.max():.2f})"
+            f"  {our[1]} against {their[1]}: {turns.spread(ratios)}"
             + (f", {np.median(cpu_ratios):.2f}x by CPU time" if by_cpu_time else "")
             + ("  <- PyTorch's fastest" if (our, their) == (ours[-1], max(theirs, key=rates.get)) else "")
         )
@@ -179,7 +154,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--modes", nargs="+", choices=("training", "inference"), default=["training", "inference"]
     )
-    parser.add_argument("--batch_size", type=int, help="8 on a CPU and 128 on a GPU")
+    parser.add_argument(
+        "--dtypes",
+        nargs="+",
+        choices=hardware.DTYPES,
+        help="ours; the last is compared with each of PyTorch's (default: float32 on a CPU, then fastest)",
+    )
+    parser.add_argument("--batch_size", type=int, help="8 on a CPU and 256 on a GPU")
     parser.add_argument("--depth", type=int, help="fewer blocks, for a quick look")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no_compile", action="store_true", help="on a CPU, leave out torch.compile")

@@ -2,7 +2,8 @@
 
     python -m benchmarks.speed [tpu] [cpu] [gpu] [input]
 
-Each part is a program of its own, with more options under --help.
+Each part is a program of its own, with more options under --help. `benchmarks.inference` is not among them,
+since it needs released weights, labelled photos and other runtimes.
 """
 
 import argparse

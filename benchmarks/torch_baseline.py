@@ -1,17 +1,12 @@
-"""PyTorch's side of `against_torch`, in a process of its own so that it may use another interpreter.
-
-It reads the work from its argument, as JSON. Each line on stdin names a setting and a number of steps. It
-runs those, and prints the seconds they took, by the clock and of CPU time.
-"""
+"""PyTorch's side of `against_torch`, in a process of its own so that it may use another interpreter."""
 
 import copy
-import json
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from benchmarks import turns
 
 
 def create_model(work: dict[str, Any]) -> tuple[torch.nn.Module, str]:
@@ -42,9 +37,9 @@ def create_model(work: dict[str, Any]) -> tuple[torch.nn.Module, str]:
     return model.cuda(), f"timm {timm.__version__}"
 
 
-def compile_in_place(model: torch.nn.Module, work: dict[str, Any]) -> None:
+def compile_in_place(model: torch.nn.Module, mode: str, work: dict[str, Any]) -> None:
     if work["device"] == "cuda":
-        model.compile()
+        model.compile(mode="default" if mode == "compile" else mode)
     elif not work["train"]:
         # Freezing makes the weights constants, which are then packed for oneDNN once.
         torch._inductor.config.freezing = True
@@ -54,50 +49,59 @@ def compile_in_place(model: torch.nn.Module, work: dict[str, Any]) -> None:
             block.compile()
 
 
-def create_step(model: torch.nn.Module, setting: str, work: dict[str, Any]) -> Callable[[], torch.Tensor]:
-    """`setting` is float32, autocast or bfloat16 (weights and all), and may end in +compile."""
-    precision, _, compiled = setting.partition("+")
+def in_setting(
+    model: torch.nn.Module, setting: str, work: dict[str, Any]
+) -> tuple[torch.nn.Module, Callable[[torch.Tensor], Any]]:
+    """A copy of the model, and its forward pass.
+
+    `setting` is float32, autocast or bfloat16 (weights and all). It may end in +compile, or on a GPU in
+    +reduce-overhead or +max-autotune, which also use CUDA graphs.
+    """
+    precision, _, mode = setting.partition("+")
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     model = copy.deepcopy(model).to(dtype).train(work["train"])
-    if compiled:
-        compile_in_place(model, work)
-    images = torch.randn(work["batch"], 3, 224, 224, device=work["device"], dtype=dtype)
-    labels = torch.randint(1000, (work["batch"],), device=work["device"])
+    if mode:
+        compile_in_place(model, mode, work)
     autocast = torch.autocast(work["device"], torch.bfloat16, enabled=precision == "autocast")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
 
-    def logits() -> torch.Tensor:
-        result = model(images)
+    def forward(images: torch.Tensor) -> Any:
+        if work["device"] == "cuda":
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.inference_mode(not work["train"]), autocast:
+            result = model(images.to(dtype))
         return getattr(result, "logits", result)
 
-    def infer() -> torch.Tensor:
-        with torch.inference_mode(), autocast:
-            return logits().sum()
+    return model, forward
+
+
+def create_step(model: torch.nn.Module, setting: str, work: dict[str, Any]) -> Callable[[], torch.Tensor]:
+    model, forward = in_setting(model, setting, work)
+    images = torch.randn(work["batch"], 3, 224, 224, device=work["device"])
+    labels = torch.randint(1000, (work["batch"],), device=work["device"])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1, fused=True)
 
     def train() -> torch.Tensor:
         optimizer.zero_grad()
-        with autocast:
-            loss = torch.nn.functional.cross_entropy(logits(), labels)
+        loss = torch.nn.functional.cross_entropy(forward(images).float(), labels)
         loss.backward()
         optimizer.step()
         return loss
 
-    return train if work["train"] else infer
+    return train if work["train"] else lambda: forward(images).sum()
 
 
-def main() -> None:
-    work = json.loads(sys.argv[1])
-    torch.set_float32_matmul_precision("high" if work["device"] == "cuda" else "highest")  # As JAX does.
-    model, library = create_model(work)
-    steps = {setting: create_step(model, setting, work) for setting in work["settings"]}
-    print(f"{library} on torch {torch.__version__}", flush=True)
-    for setting, count in map(str.split, sys.stdin):
-        start = time.perf_counter(), time.process_time()
-        for _ in range(int(count)):
-            result = steps[setting]()
-        result.item()  # Waits for the GPU.
-        print(time.perf_counter() - start[0], time.process_time() - start[1], flush=True)
+class Baseline:
+    def __init__(self, work: dict[str, Any]) -> None:
+        torch.set_float32_matmul_precision("high" if work["device"] == "cuda" else "highest")  # As JAX does.
+        model, self.source = create_model(work)
+        self.steps = {setting: create_step(model, setting, work) for setting in work["settings"]}
+
+    def library(self) -> str:
+        return f"{self.source} on torch {torch.__version__}"
+
+    def time(self, setting: str, steps: int) -> list[float]:
+        return turns.timed(self.steps[setting], steps, torch.Tensor.item)  # That waits for the GPU.
 
 
 if __name__ == "__main__":
-    main()
+    turns.serve(Baseline)
