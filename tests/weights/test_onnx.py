@@ -11,13 +11,15 @@ import pytest
 from tests.models.variants import COVERING, VARIANTS
 from tests.trees import assert_close
 from tests.weights.examples import outputs, pixels, random_weights, resnet, vit
-from vit_jax import UserError, weights
+from vit_jax import UserError, cli, weights
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.formats import onnx as onnx_format
 
 SPECS = {
     "vit": vit(gelu="erf", pre_logits=8),
     "relative": vit(position="relative"),
+    "merging": vit(merge_tokens=3),
+    "merging_to_a_mean": vit(merge_tokens=3, pool="mean"),
     "batch_norm": vit("BN-Ti/4", pool="mean", final_norm="after_pool"),
     "axial_vit": vit("Axial-Ti/4", depth=1, position_at="each_layer"),
     "hybrid": vit("R50+Ti/16", depth=1, units=(1, 1), width_factor=0.125, groups=4),
@@ -26,7 +28,7 @@ SPECS = {
     "axial_resnet": resnet("AxialResNet50", units=(1, 1), num_heads=2),
     **{name: vit(**VARIANTS[name]) for name in COVERING},
 }
-QUICK = ("vit", "relative", "bit", "dinov3", "siglip")
+QUICK = ("vit", "relative", "merging", "bit", "dinov3", "siglip")
 
 
 def run(path, images):
@@ -86,10 +88,11 @@ def test_norms_softmax_and_gelu_run_as_one_operator_each(tmp_path):
 def test_int8_runs_in_integers_and_reads_back(tmp_path, capfd, monkeypatch):
     ours = random_weights(vit(depth=2, width=128, mlp_dim=512, pool="mean"))
     exact = weights.export(ours, "onnx", tmp_path / "float32.onnx")
-    path = weights.export(ours, "onnx", tmp_path / "int8.onnx", dtype="int8")
+    path = tmp_path / "int8.onnx"
+    assert cli.main(["export", f"--weights={exact}", "--format=onnx", "--dtype=int8", f"--out={path}"]) == 0
     onnx.checker.check_model(str(path), full_check=True)
     assert operators_that_run(path)["MatMulIntegerToFloat"] == 12
-    assert path.stat().length < exact.stat().length / 3
+    assert path.stat().st_size < exact.stat().length / 3
     images = pixels(ours, 3)
     expected, logits = outputs(ours, images), run(path, images)[1]
     assert 0 < np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
@@ -117,6 +120,12 @@ def test_a_dtype_that_cannot_be_written_is_refused(spec, format, dtype, message,
     with pytest.raises(UserError, match=message):
         weights.export(random_weights(spec), format, tmp_path / "model", dtype=dtype)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["hf", "timm", "npz"])
+def test_only_onnx_merges_tokens(format, tmp_path):
+    with pytest.raises(UserError, match=r"cannot express model\.merge_tokens=3\. Use --format=onnx\."):
+        weights.export(random_weights(SPECS["merging"]), format, tmp_path / "model")
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):

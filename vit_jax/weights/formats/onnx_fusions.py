@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.extend import core
 
+from vit_jax.models import layers
+from vit_jax.models.vit_config import ViTConfig
 from vit_jax.weights.formats.onnx_operators import Nodes, Shape, Value
 
 
@@ -23,7 +24,8 @@ class Fusion(NamedTuple):
 
 
 def _layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: Any) -> Any:
-    return nn.LayerNorm(epsilon, parent=None).apply({"params": {"scale": scale, "bias": bias}}, x)
+    norm = layers.layer_norm(ViTConfig(), "float32", "norm").clone(epsilon=epsilon)
+    return norm.apply({"params": {"scale": scale, "bias": bias}}, x)
 
 
 def _write_layer_norm(graph: Nodes, x: Value, scale: Value, bias: Value, epsilon: np.ndarray) -> str:
@@ -86,7 +88,8 @@ def _traced(fusion: Fusion, shape: Shape) -> Any:
 
 def _match(pattern: Any, result: Any, makers: Mapping[Any, Any]) -> list[Any] | None:
     """The arguments for which `pattern` computes `result` by the very same steps, if there are any."""
-    steps, arguments = _makers(pattern), {}
+    steps = _makers(pattern)
+    arguments: dict[Any, Any] = {}
 
     def same(wanted: Any, found: Any) -> bool:
         if (wanted.aval.shape, wanted.aval.dtype) != (found.aval.shape, found.aval.dtype):
