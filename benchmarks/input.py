@@ -6,8 +6,8 @@ The baseline is the usual fast pipeline: crop while decoding, resize, flip and s
 in parallel and in any order. Ours makes the same crop and resize in a fixed order, and leaves the flip and
 the scaling to the accelerator, whose share is not timed here.
 
-With --randaugment, our own plain pipeline is the baseline, for both forms of RandAugment and for smaller
-images. RandAugment runs wholly on the host, so all of its cost is timed.
+With --randaugment, our own plain pipeline is the baseline, for RandAugment and for smaller images.
+RandAugment runs wholly on the host, so all of its cost is timed.
 """
 
 import argparse
@@ -39,7 +39,6 @@ PIPELINES = {
 AGAINST_OURS = {
     "plain": [data.Augmentation(**CROP)],
     "RandAugment(2, 10)": [data.Augmentation(**CROP, randaugment_ops=2)],
-    "the same, fast_randaugment": [data.Augmentation(**CROP, randaugment_ops=2, fast_randaugment=True)],
     **{
         f"plain, {size} px{', fast_decode' * fast}": [data.Augmentation(**CROP, size=size, fast_decode=fast)]
         for size in (160, 96)

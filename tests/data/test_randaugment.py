@@ -59,20 +59,18 @@ def pillow(image, style, level, sign):
 @pytest.mark.parametrize("style", ["big_vision", "timm"])
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize(("level", "sign"), [(0.31, 1), (0.93, -1)])
-@pytest.mark.parametrize("fast", [False, True])
-def test_each_operation_is_pillows(style, mode, level, sign, fast):
-    from vit_jax.data.augment import compiled_ops
+def test_each_operation_is_pillows(style, mode, level, sign):
+    from vit_jax.data.augment import pixel_ops
     from vit_jax.data.augment.randaugment import operations, tf
 
     image = photo(0, WIDTH, HEIGHT).convert(mode).point(lambda value: 20 + 0.7 * value)
-    view = Augmentation(randaugment_style=style, fast_randaugment=fast)
+    view = Augmentation(randaugment_style=style)
     preprocessing = IMAGENET if mode == "RGB" else Preprocessing()
 
     def run(pixels, *drawn):
         return {name: call() for name, call in operations(pixels, view, preprocessing, *drawn).items()}
 
-    run = compiled_ops.compiled(run) if fast else run
-    results = run(*map(tf.constant, (np.atleast_3d(image), level, sign < 0, PLACE)))
+    results = pixel_ops.compiled(run)(*map(tf.constant, (np.atleast_3d(image), level, sign < 0, PLACE)))
     expected = pillow(image, style, level, sign)
     assert set(results) == set(expected)
     for name, result in results.items():
@@ -84,29 +82,8 @@ def test_each_operation_is_pillows(style, mode, level, sign, fast):
             assert errors.max() <= 1 and errors.mean() < 0.1, name
 
 
-@pytest.mark.parametrize("fill", [[128], [124, 116, 104]])
-def test_a_warp_has_the_pixels_of_tensorflows_own(fill):
-    from vit_jax.data.augment import pixel_ops
-
-    tf, image = pixel_ops.tf, np.asarray(photo(0, WIDTH, HEIGHT))
-    for matrix in (pixel_ops.rotation(30.0, HEIGHT, WIDTH), (1, 0.3, 0, 0, 1, 0), (1, 0, -12.5, 0, 1, 0)):
-        planes = [
-            tf.raw_ops.ImageProjectiveTransformV3(
-                images=image[None],
-                transforms=[[*pixel_ops.between_indices(matrix), 0.0, 0.0]],
-                output_shape=image.shape[:2],
-                fill_value=float(value),
-                interpolation="NEAREST",
-            )[0, ..., channel]
-            for channel, value in enumerate(np.resize(fill, 3))
-        ]
-        np.testing.assert_array_equal(
-            pixel_ops.affine(tf.constant(image), matrix, fill, False), np.dstack(planes)
-        )
-
-
 @pytest.mark.parametrize(("style", "channels"), [("big_vision", 3), ("timm", 1)])
-def test_the_fast_form_makes_the_same_draws_and_resumes_on_any_hosts(style, channels, tmp_path):
+def test_it_resumes_on_any_hosts(style, channels, tmp_path):
     write_photos(tmp_path, [f"{i % 2}/{i}.jpg" for i in range(12)])
     split = open_source(tmp_path).splits["train"]
     view = Augmentation(
@@ -118,31 +95,25 @@ def test_the_fast_form_makes_the_same_draws_and_resumes_on_any_hosts(style, chan
         randaugment_style=style,
     )
 
-    def pixels(view, steps, **options):
+    def pixels(steps, **options):
         batches = take_batches(split, steps, [view], channels=channels, batch_size=128, **options)
         return np.concatenate([batch["views"][0] for batch in batches])
 
-    fast = view.replace(fast_randaugment=True)
-    ours = pixels(fast, 2)
-    errors = distance(ours, pixels(view, 2)).reshape(256, -1)
-    # The second operation can magnify the first one's rounding, but another draw would change far more.
-    assert (errors > 0).mean() < 0.002 and errors.mean(axis=1).max() < 1
-    np.testing.assert_array_equal(pixels(fast, 1, start_step=1, host=1, num_hosts=2), ours[192:])
+    np.testing.assert_array_equal(pixels(1, start_step=1, host=1, num_hosts=2), pixels(2)[192:])
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_the_fast_form_adds_nothing_to_a_sharded_step(platform, monkeypatch):
-    fast = {"augment.randaugment_ops": 2, "augment.fast_randaugment": True}
+def test_it_adds_nothing_to_a_sharded_step(platform, monkeypatch):
     with_it, without = (
         lowering.lower_for(platform, learners.learner(keys, devices=8), monkeypatch).as_text()
-        for keys in (fast, {})
+        for keys in ({"augment.randaugment_ops": 2}, {})
     )
     assert with_it == without
 
 
 def test_flags_that_only_jax_knows_do_not_end_the_process():
     program = (
-        "import os; from vit_jax.data.augment.compiled_ops import compiled, tf;"
+        "import os; from vit_jax.data.augment.pixel_ops import compiled, tf;"
         "print(int(compiled(lambda x: 2 * x)(tf.constant(4))), os.environ['XLA_FLAGS'])"
     )
     environment = {**os.environ, "XLA_FLAGS": "--xla_of_a_later_jax=true"}
@@ -155,7 +126,7 @@ def test_a_flat_image_survives_the_operations_that_stretch():
 
     flat = pixel_ops.tf.fill([8, 8, 3], np.uint8(77))
     for operation in (pixel_ops.autocontrast, pixel_ops.equalise):
-        np.testing.assert_array_equal(operation(flat), flat)
+        np.testing.assert_array_equal(pixel_ops.compiled(operation)(flat), flat)
 
 
 @pytest.mark.parametrize(("style", "untouched"), [("big_vision", 0), ("timm", 0.5)])

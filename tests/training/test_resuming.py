@@ -11,7 +11,6 @@ from tests.runs import TINY, on_one_device, rows, tiny
 from tests.training.test_runs import everything, stop_after
 from tests.trees import assert_close
 from vit_jax import forward
-from vit_jax.data.augment import compiled_ops
 from vit_jax.errors import Interrupted, UserError
 from vit_jax.runtime import hardware
 from vit_jax.runtime.workdir import Workdir
@@ -115,21 +114,19 @@ def test_the_fast_techniques_on_photos_whose_cache_is_lost(one_device, tmp_path,
         "augment.crop": "inception",
         "augment.quarter_turns": True,
         "augment.randaugment_ops": 2,
-        "augment.fast_randaugment": True,
     }
-    whole, broken, compiled, real = tmp_path / "whole", tmp_path / "broken", [], compiled_ops.compiled
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
     monkeypatch.setenv("VIT_JAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda: True)
-    monkeypatch.setattr(compiled_ops, "compiled", lambda function: compiled.append(1) or real(function))
     summary = vit_jax.train(config(), whole)
-    assert compiled and [phase["last_step"] for phase in summary["phases"]] == [3, 5, 6]
+    assert [phase["last_step"] for phase in summary["phases"]] == [3, 5, 6]
 
     stop_after(2, config(), broken, monkeypatch)
     with pytest.raises(ZeroDivisionError):
         vit_jax.train(config(), broken, callbacks=[fail])
     assert Workdir(broken).steps()[-1] == 4
-    with pytest.raises(UserError, match="fast_randaugment: was True"):
-        vit_jax.train(config(**{"augment.fast_randaugment": False}), broken)
+    with pytest.raises(UserError, match="quarter_turns: was True"):
+        vit_jax.train(config(**{"augment.quarter_turns": False}), broken)
     shutil.rmtree(tmp_path / "cache/photos")
     vit_jax.train(config(**{"data.cache_gb": 0}), broken)
     assert_same(broken, whole)

@@ -9,7 +9,7 @@ import numpy as np
 from vit_jax import limits
 from vit_jax.components import Between
 from vit_jax.data import images
-from vit_jax.data.augment import crops, randaugment
+from vit_jax.data.augment import crops
 from vit_jax.data.augment.base import Arrays, OnHost
 from vit_jax.data.libraries import tf
 from vit_jax.data.preprocessing import Preprocessing
@@ -114,9 +114,7 @@ class RandAugment(OnHost):
         randaugment_std: Annotated[float, Between(0)] = 0.0
         # Whose form of RandAugment to use. DeiT uses timm's.
         randaugment_style: Literal["big_vision", "timm"] = "big_vision"
-        # Compile RandAugment. It draws the same operations, but a few pixels round differently. See
-        # docs/data.md#faster-randaugment.
-        fast_randaugment: Literal[False, True] = False
+        fast_randaugment: Literal[False, True] = False  # Has no effect, since RandAugment is always compiled.
 
     @classmethod
     def unused_keys(cls, config: Any) -> dict[str, str]:
@@ -128,4 +126,6 @@ class RandAugment(OnHost):
         return bool(self.config.randaugment_ops)
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
+        from vit_jax.data.augment import randaugment  # It imports TensorFlow.
+
         return randaugment.apply(pixels, self.config, target, seed + 1)

@@ -1,41 +1,72 @@
-"""RandAugment's operations in TensorFlow, on one uint8 [H, W, C] image. Each follows Pillow's."""
+"""RandAugment's operations on one uint8 [H, W, C] image, which run under `compiled`. Each follows Pillow's.
 
-from collections.abc import Sequence
+XLA computes a cheap value again wherever it is used, even for every pixel, unless the value is `_stored`.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from tensorflow.compiler.tf2xla.python import xla
 
 from vit_jax.data.libraries import tf
 
 Tensor = Any
 
 
-def floats(image: Tensor) -> Tensor:
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    _start_compiler()
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+@functools.cache
+def _start_compiler() -> None:
+    """TensorFlow's XLA reads XLA_FLAGS once, and ends the process if it has a flag that only JAX's knows."""
+    flags = os.environ.get("XLA_FLAGS")
+    # Each core has images of its own. Sharing out an image's loops would only make idle threads spin.
+    os.environ["XLA_FLAGS"] = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
+    try:
+        with tf.init_scope(), tf.device("CPU"):
+            tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.constant(0))
+    finally:
+        del os.environ["XLA_FLAGS"]
+        if flags is not None:
+            os.environ["XLA_FLAGS"] = flags
+
+
+def _stored(value: Tensor) -> Tensor:
+    return xla.optimization_barrier(value)[0]
+
+
+def _floats(image: Tensor) -> Tensor:
     return tf.cast(image, tf.float32)
 
 
-def truncated(values: Tensor) -> Tensor:
-    return tf.cast(tf.clip_by_value(values, 0.0, 255.0), tf.uint8)
-
-
-def by_rows(image: Tensor, per_channel: Tensor) -> Tensor:
+def _by_rows(image: Tensor, per_channel: Tensor) -> Tensor:
     """Repeats [C] along a row, for [H, W * C]: broadcasting over a short last axis is many times slower."""
     return tf.tile(per_channel, [image.shape[1]])
 
 
-def rows_of(image: Tensor) -> Tensor:
+def _rows_of(image: Tensor) -> Tensor:
     return tf.reshape(image, [image.shape[0], -1])
 
 
-def _luma(image: Tensor) -> Tensor:
-    """Rounded, as float32 [H * W, 1]."""
-    channels = image.shape[2]
-    weights = np.array([0.299, 0.587, 0.114] if channels == 3 else [1 / channels] * channels, np.float32)
-    return tf.floor(tf.matmul(tf.reshape(floats(image), [-1, channels]), weights[:, None]) + 0.5)
+def _truncated(values: Tensor) -> Tensor:
+    """XLA's own conversion is not vectorised. Adding 1.5 * 2²³ leaves a whole number in the lowest bits."""
+    offset = np.float32(1.5 * 2**23)
+    whole = tf.bitcast(tf.floor(values) + offset, tf.int32) - offset.view(np.int32)
+    return tf.cast(tf.clip_by_value(whole, 0, 255), tf.uint8)
 
 
-def blend(other: Tensor, image: Tensor, factor: Tensor) -> Tensor:
-    return truncated(other + factor * (floats(image) - other))
+def _blend(other: Tensor, image: Tensor, factor: Tensor) -> Tensor:
+    return _truncated(other + factor * (_floats(image) - other))
+
+
+def _on_rows(function: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
+    """A loop whose innermost axis is the channels is several times slower."""
+    return tf.reshape(_stored(function(_stored(_rows_of(image)))), image.shape)
 
 
 def posterise(image: Tensor, bits: Tensor) -> Tensor:
@@ -50,10 +81,22 @@ def solarise(image: Tensor, threshold: Tensor) -> Tensor:
 
 def solarise_add(image: Tensor, addition: Tensor) -> Tensor:
     """Brightens the pixels below 128."""
-    return truncated(floats(image) + floats(image < 128) * tf.floor(floats(addition)))
+    return _on_rows(lambda rows: _truncated(_floats(rows) + _floats(rows < 128) * tf.floor(addition)), image)
 
 
-def stretch(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def brightness(image: Tensor, factor: Tensor) -> Tensor:
+    return _on_rows(lambda rows: _truncated(_floats(rows) * factor), image)
+
+
+def _luma(image: Tensor) -> Tensor:
+    """Rounded, as uint8 [H, W, 1]."""
+    channels = image.shape[2]
+    weights = [0.299, 0.587, 0.114] if channels == 3 else [1 / channels] * channels
+    total = sum(weight * _floats(image[..., i]) for i, weight in enumerate(weights))
+    return _stored(_truncated(total + 0.5))[..., None]
+
+
+def _stretch(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and the offset that take each channel's extremes to 0 and 255."""
     scale = tf.where(high > low, 255 / tf.maximum(high - low, 1), 1)
     # The thousandth is so that the brightest is not truncated to 254.
@@ -61,21 +104,24 @@ def stretch(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def autocontrast(image: Tensor) -> Tensor:
-    rows = floats(rows_of(image))
-    low = tf.reduce_min(tf.reshape(tf.reduce_min(rows, 0), image.shape[1:]), 0)
-    high = tf.reduce_max(tf.reshape(tf.reduce_max(rows, 0), image.shape[1:]), 0)
-    scale, offset = stretch(low, high)
-    return tf.reshape(truncated(rows * by_rows(image, scale) + by_rows(image, offset)), image.shape)
+    rows = _rows_of(image)
+    low, high = (
+        _floats(extreme(tf.reshape(_stored(extreme(rows, 0)), image.shape[1:]), 0))
+        for extreme in (tf.reduce_min, tf.reduce_max)
+    )
+    scale, offset = (_stored(_by_rows(image, each)) for each in _stretch(low, high))
+    return _on_rows(lambda rows: _truncated(_floats(rows) * scale + offset), image)
 
 
 def equalise(image: Tensor) -> Tensor:
-    channels = image.shape[2]
-    bins = tf.cast(rows_of(image), tf.int32) + by_rows(image, tf.range(channels) * 256)
-    counts = tf.raw_ops.Bincount(arr=bins, size=channels * 256, weights=tf.zeros([0], tf.int32))
-    return tf.reshape(tf.gather(equalising_table(tf.reshape(counts, [channels, 256])), bins), image.shape)
+    _, width, channels = image.shape
+    bins = tf.cast(_rows_of(image), tf.int32) + np.tile(256 * np.arange(channels, dtype=np.int32), width)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(bins), bins, 256 * channels)
+    table = _equalising_table(tf.reshape(counts, [channels, 256]))
+    return tf.reshape(_stored(tf.gather(_stored(table), bins)), image.shape)
 
 
-def equalising_table(counts: Tensor) -> Tensor:
+def _equalising_table(counts: Tensor) -> Tensor:
     """uint8 [C * 256], from the histograms [C, 256]."""
     levels = tf.range(256)
     brightest = tf.reduce_max(tf.where(counts > 0, levels, 0), axis=1, keepdims=True)
@@ -84,17 +130,14 @@ def equalising_table(counts: Tensor) -> Tensor:
     return tf.reshape(tf.cast(tf.where(step > 0, table, levels), tf.uint8), [-1])
 
 
-def brightness(image: Tensor, factor: Tensor) -> Tensor:
-    return truncated(floats(image) * factor)
-
-
 def contrast(image: Tensor, factor: Tensor) -> Tensor:
-    return blend(tf.floor(tf.reduce_mean(_luma(image)) + 0.5), image, factor)
+    columns = tf.reduce_sum(tf.cast(_luma(image)[..., 0], tf.int32), 0)
+    mean = tf.reduce_mean(_floats(columns)) / image.shape[0]
+    return _on_rows(lambda rows: _blend(_stored(tf.floor(mean + 0.5)), rows, factor), image)
 
 
 def colour(image: Tensor, factor: Tensor) -> Tensor:
-    grey = tf.matmul(_luma(image), tf.ones([1, image.shape[2]]))
-    return blend(tf.reshape(grey, image.shape), image, factor)
+    return _blend(_floats(_luma(image)), image, factor)
 
 
 def sharpness(image: Tensor, factor: Tensor) -> Tensor:
@@ -102,48 +145,69 @@ def sharpness(image: Tensor, factor: Tensor) -> Tensor:
     height, width, channels = image.shape
     if min(height, width) < 3:
         return image
-    rows = floats(rows_of(image))
-    columns = rows[:-2] + rows[1:-1] + rows[2:]
+    rows = _rows_of(image)
+    wide = tf.cast(rows, tf.int16)
+    columns = _stored(wide[:-2] + wide[1:-1] + wide[2:])
     box = columns[:, : -2 * channels] + columns[:, channels:-channels] + columns[:, 2 * channels :]
     centre = rows[1:-1, channels:-channels]
-    smooth = tf.floor((box + 4 * centre) / 13 + 0.5)
-    change = tf.pad((factor - 1) * (centre - smooth), [[1, 1], [channels, channels]])
-    return tf.reshape(truncated(rows + change), image.shape)
+    smooth = tf.floor((_floats(box) + 4 * _floats(centre)) * (1 / 13) + 0.5)
+    inside = _stored(_blend(smooth, centre, factor))
+    return tf.reshape(xla.dynamic_update_slice(rows, inside, [1, channels]), image.shape)
 
 
-def between_indices(matrix: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _between_indices(matrix: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """An `affine` matrix, for pixel centres at whole numbers."""
-    a, b, c, d, e, f = (floats(value) for value in matrix)
+    a, b, c, d, e, f = (_floats(value) for value in matrix)
     return a, b, c + (a + b - 1) / 2, d, e, f + (d + e - 1) / 2
 
 
 def affine(image: Tensor, matrix: Sequence[Tensor], fill: Sequence[int], smooth: bool) -> Tensor:
     """Output (x, y) shows input (a x + b y + c, d x + e y + f), with pixel centres at halves, as Pillow's."""
-    transform = tf.stack([*between_indices(matrix), 0.0, 0.0])
-
-    def warp(pixels: Tensor, value: int) -> Tensor:
-        warped = tf.raw_ops.ImageProjectiveTransformV3(
-            images=floats(pixels[None]) if smooth else pixels[None],
-            transforms=transform[None],
-            output_shape=image.shape[:2],
-            fill_value=float(value),
-            interpolation="BILINEAR" if smooth else "NEAREST",
-        )[0]
-        return tf.cast(warped + 0.01, tf.uint8) if smooth else warped
-
     height, width, channels = image.shape
-    if not smooth and channels > 1:  # The kernel works out the source again for every channel.
-        sources = warp(tf.reshape(tf.range(height * width), [height, width, 1]), -1)[..., 0]
-        colours = np.resize(np.array(fill, np.uint8), (1, channels))
-        return tf.gather(tf.concat([colours, tf.reshape(image, [-1, channels])], 0), sources + 1)
-    if len(set(fill)) == 1:
-        return warp(image, fill[0])
-    return tf.concat([warp(image[..., i : i + 1], value) for i, value in enumerate(fill)], axis=2)
+    a, b, c, d, e, f = tf.unstack(_stored(tf.stack(_between_indices(matrix))))
+    if not smooth and all(isinstance(matrix[i], int) and matrix[i] == (i in (0, 4)) for i in (0, 1, 3, 4)):
+        return _shifted(image, _nearest(f), _nearest(c), fill)
+    x, y = _floats(tf.range(width)), _floats(tf.range(height))[:, None]
+    across, down = a * x + b * y + c, d * x + e * y + f
+    colours = np.resize(np.array(fill, np.uint8), (1, channels))
+    pixels = _stored(tf.concat([tf.reshape(image, [-1, channels]), colours], 0))
+
+    def at(row: Tensor, column: Tensor) -> Tensor:
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        return tf.gather(pixels, _stored(tf.where(inside, row * width + column, height * width)))
+
+    if not smooth:
+        return at(_nearest(down), _nearest(across))
+    top, left = (tf.cast(tf.floor(value), tf.int32) for value in (down, across))
+    lower, further = (_stored(value - tf.floor(value))[..., None] for value in (down, across))
+    upper_row, lower_row = (
+        (1 - further) * _floats(at(row, left)) + further * _floats(at(row, left + 1))
+        for row in (top, top + 1)
+    )
+    return _truncated((1 - lower) * upper_row + lower * lower_row + 0.01)
+
+
+def _nearest(position: Tensor) -> Tensor:
+    return tf.cast(tf.floor(position + 0.5), tf.int32)
+
+
+def _shifted(image: Tensor, down: Tensor, across: Tensor, fill: Sequence[int]) -> Tensor:
+    """Output (y, x) shows input (y + down, x + across). That is one stretch of the image's memory."""
+    height, width, channels = image.shape
+    size = height * width * channels
+    flat = tf.reshape(image, [size])
+    start = (down * width + across) * channels % size
+    # With `tf.slice`, the start would count as a constant, and every image would be compiled for.
+    moved = xla.dynamic_slice(_stored(tf.concat([flat, flat], 0)), [start], [size])
+    row, column = tf.range(height) + down, tf.range(width * channels) // channels + across
+    inside = ((row >= 0) & (row < height))[:, None] & _stored((column >= 0) & (column < width))
+    colours = np.resize(np.array(fill, np.uint8), width * channels)
+    return tf.reshape(tf.where(inside, tf.reshape(moved, [height, -1]), colours), image.shape)
 
 
 def rotation(degrees: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
     """The `affine` matrix that turns an image anticlockwise about its centre."""
-    radians = floats(degrees) * (np.pi / 180)
+    radians = _floats(degrees) * (np.pi / 180)
     cos, sin = tf.cos(radians), tf.sin(radians)
     x, y = width / 2, height / 2
     return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
@@ -155,4 +219,4 @@ def cutout(image: Tensor, centre: Tensor, reach: Tensor, fill: Sequence[int]) ->
     down, across = tf.range(height) - centre[0], tf.range(width * channels) // channels - centre[1]
     inside = ((down >= -reach) & (down < reach))[:, None] & (across >= -reach) & (across < reach)
     colours = np.resize(np.array(fill, np.uint8), width * channels)
-    return tf.reshape(tf.where(inside, colours, rows_of(image)), image.shape)
+    return tf.reshape(tf.where(inside, colours, _rows_of(image)), image.shape)

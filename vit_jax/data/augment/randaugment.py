@@ -42,19 +42,7 @@ def apply(image: Tensor, view: Any, preprocessing: Preprocessing, seed: Tensor) 
             (0, image),
         )[1]
 
-    if view.fast_randaugment:
-        return _costly_operations(view).compiled(all_layers)(image, draws, levels)
-    for at in range(count):
-        image = layer(image, draws[at], levels[at])
-    return image
-
-
-def _costly_operations(view: Any) -> Any:
-    if not view.fast_randaugment:
-        return ops
-    from vit_jax.data.augment import compiled_ops
-
-    return compiled_ops
+    return ops.compiled(all_layers)(image, draws, levels)
 
 
 def operations(
@@ -67,7 +55,6 @@ def operations(
 ) -> dict[str, Callable[[], Tensor]]:
     """Each operation at `level` (magnitude / 10). `negate` and `place`, in [0, 1)², are its own draws."""
     height, width, _ = image.shape
-    costly = _costly_operations(view)
     timm = view.randaugment_style == "timm"
     signed = tf.where(negate, -level, level)
     if timm:
@@ -82,23 +69,23 @@ def operations(
         shift = 100 / 224 * signed  # The original's distances are pixels of a 224-pixel image.
 
     def affine(*matrix: Tensor) -> Tensor:
-        return costly.affine(image, matrix, fill, smooth=timm)
+        return ops.affine(image, matrix, fill, smooth=timm)
 
     def cutout() -> Tensor:
         reach = tf.cast(level * (40 * min(height, width) / 224), tf.int32)
         return ops.cutout(image, tf.cast(place * [height, width], tf.int32), reach, fill)
 
     named = {
-        "autocontrast": lambda: costly.autocontrast(image),
-        "equalise": lambda: costly.equalise(image),
+        "autocontrast": lambda: ops.autocontrast(image),
+        "equalise": lambda: ops.equalise(image),
         "invert": lambda: 255 - image,
         "posterise": lambda: ops.posterise(image, tf.clip_by_value(bits, 0, 8)),
         "solarise": lambda: ops.solarise(image, threshold),
-        "solarise_add": lambda: costly.solarise_add(image, 110 * level),
-        "colour": lambda: costly.colour(image, factor),
-        "contrast": lambda: costly.contrast(image, factor),
-        "brightness": lambda: costly.brightness(image, factor),
-        "sharpness": lambda: costly.sharpness(image, factor),
+        "solarise_add": lambda: ops.solarise_add(image, 110 * level),
+        "colour": lambda: ops.colour(image, factor),
+        "contrast": lambda: ops.contrast(image, factor),
+        "brightness": lambda: ops.brightness(image, factor),
+        "sharpness": lambda: ops.sharpness(image, factor),
         "rotate": lambda: affine(*ops.rotation(30 * signed, height, width)),
         "shear_x": lambda: affine(1, 0.3 * signed, 0, 0, 1, 0),
         "shear_y": lambda: affine(1, 0, 0, 0.3 * signed, 1, 0),
