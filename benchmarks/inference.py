@@ -14,6 +14,7 @@ import argparse
 import csv
 import dataclasses
 import functools
+import os
 import re
 import sys
 import tempfile
@@ -180,6 +181,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cache = Path(tempfile.gettempdir(), "peer-models")
     parser.add_argument("--cache", type=Path, default=cache, help=f"for converted models (default: {cache})")
     args = parser.parse_args(argv)
+    os.environ["VIT_JAX_FEATURES_GB"] = "0"  # Every turn has the same images, which the cache would answer.
     jax.config.update("jax_platforms", "cpu")
     with (args.photos / "labels.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
