@@ -156,6 +156,7 @@ def write_weights(folder: Path, side: int, classes: int) -> None:
     spec = ModelSpec(width=384, depth=2, mlp_dim=1536, num_heads=6, patch_size=min(side, 16))
     variables = jax.jit(Classifier(spec, classes).init)(jax.random.key(0), np.zeros((1, side, side, 3)))
     params, labels = jax.device_get(variables["params"]), tuple(map(str, range(classes)))
+    params["head"]["kernel"] = np.random.default_rng(0).normal(0, 0.05, (384, classes)).astype(np.float32)
     weights.export(weights.Weights(spec, params, Preprocessing((side, side)), labels=labels), "hf", folder)
 
 
