@@ -17,7 +17,7 @@ from vit_jax import limits, storage, trees, weights
 from vit_jax.data import images
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
-from vit_jax.features import LOGITS, Extractor
+from vit_jax.features import LOGITS, Extractor, padded
 from vit_jax.forward import precisely
 from vit_jax.models import Classifier, Execution, counting
 from vit_jax.runtime import hardware
@@ -94,6 +94,7 @@ class Model:
         self.weights, self.dtype = loaded, hardware.choose_dtype(dtype)
         self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
         self._logits = capacity.checked(jax.jit(precisely(self._module.execution, self._module.apply)), _LESS)
+        self._scores = jax.jit(lambda logits: loaded.scores(logits))  # The weights have no hash.
         self._is_told_of_module = False
 
     @functools.cached_property
@@ -200,7 +201,8 @@ class Model:
         labels = self.labels
 
         def tops(logits: np.ndarray) -> Iterator[list[dict[str, Any]]]:
-            for row, scores in zip(logits, np.asarray(self.weights.scores(logits)), strict=True):
+            all_scores = padded(self._scores, max(len(logits), _BATCH_SIZE), logits)
+            for row, scores in zip(logits, all_scores, strict=True):
                 best = _highest(row, top)
                 yield [{"index": i, "label": labels[i], "probability": float(scores[i])} for i in best]
 
