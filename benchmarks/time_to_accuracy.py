@@ -1,14 +1,19 @@
 """Times the `fast` configs against their baselines, and then with one technique changed at a time.
 
     python -m benchmarks.time_to_accuracy --cifar10=FOLDER --ablate --plot=curves.png
+    python -m benchmarks.time_to_accuracy --cifar10=FOLDER --dtypes bfloat16 int8
+    python -m benchmarks.time_to_accuracy --cifar10=FOLDER --timm 3 9
 
 Each run is a new `vit-jax train` process with empty caches, timed from its start to its exit. Scores are on
 the test split. Finished runs in --workdir are reused, so use a new one after changing the code.
 """
 
 import argparse
+import json
 import math
 import statistics
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,6 +97,23 @@ def comparison(results: dict[str, list[Run]]) -> list[str]:
     return lines
 
 
+def timm_row(folder: str, seconds: float, seeds: int) -> str:
+    """`comparison`'s columns, for PyTorch's baseline with a schedule that fills `seconds`."""
+    command = [
+        sys.executable,
+        str(Path(__file__).with_name("timm_training.py")),
+        folder,
+        f"--seconds={seconds}",
+    ]
+    command += ["--autocast"] if hardware.cpu_multiplies_bfloat16() else []
+    runs = [json.loads(subprocess.check_output([*command, f"--seed={seed}"])) for seed in range(seeds)]
+    scores = [run["accuracy"] for run in runs]
+    return (
+        f"| `timm` | {runs[0]['steps']:,} | | {statistics.mean(scores):.2%} |"
+        f" {', '.join(f'{100 * score:.2f}' for score in scores)} | {seconds:.0f} | |"
+    )
+
+
 def ablation(full: Sequence[Run], results: dict[str, list[Run]]) -> list[str]:
     lines = ["| Change to `fast` | Accuracy | Loss | Seconds | Time for equal accuracy, estimated |"]
     lines.append("|---|--:|--:|--:|--:|")
@@ -125,6 +147,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--cifar10", default="tfds:cifar10", help="its data.source")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ablate", type=int, nargs="?", const=3, default=0, metavar="SEEDS")
+    parser.add_argument("--dtypes", nargs="+", help="only compare `fast` in these precisions")
+    parser.add_argument(
+        "--timm",
+        nargs="+",
+        type=float,
+        metavar="TIMES",
+        help="only compare the conv variants with timm, which gets these multiples of the short one's time",
+    )
     parser.add_argument("--workdir", type=Path, default=Path("runs/time-to-accuracy"))
     parser.add_argument("--plot", help="an image file for the curves")
     args = parser.parse_args(argv)
@@ -141,9 +171,20 @@ def main(argv: Sequence[str] | None = None) -> None:
                 results[title].append(timed_runs.run(name, overrides, args.workdir, with_curve=curves))
         return results
 
+    if args.timm:
+        names = [f"fast:dataset=cifar10,conv={length}" for length in ("short", "long")]
+        results = measure("cifar10", {name: (name, {}) for name in names}, args.seeds, False)
+        plain = {"Without convolutions": ("fast:dataset=cifar10", {"total_steps": 8000})}
+        print(*comparison(results | measure("cifar10", plain, 1, False)), sep="\n", flush=True)
+        for times in args.timm:
+            print(timm_row(args.cifar10, times * Mean.of(results[names[0]]).seconds, args.seeds), flush=True)
+        return
     compared = {}
     for dataset in args.datasets:
-        configs = {name: (name, {}) for name in (dataset, f"fast:dataset={dataset}")}
+        fast = f"fast:dataset={dataset}"
+        configs = {name: (name, {}) for name in (dataset, fast)}
+        if args.dtypes:
+            configs = {f"{fast} in {dtype}": (fast, {"execution.dtype": dtype}) for dtype in args.dtypes}
         compared[dataset] = measure(dataset, configs, args.seeds, bool(args.plot))
         print("", *comparison(compared[dataset]), sep="\n", flush=True)
     if args.plot:

@@ -52,7 +52,7 @@ def similarity_by_relation(similarity: np.ndarray) -> dict[str, float]:
 
 
 def reads_patches(spec: ModelSpec) -> bool:
-    return spec.is_transformer and not spec.hybrid
+    return spec.is_transformer and not spec.has_stem
 
 
 def filter_components(weights: Weights, count: int = 28) -> Components:

@@ -1,4 +1,4 @@
-"""Each data set's baseline, changed to need less work. The model keeps its depth, width and patches."""
+"""Each data set's baseline, changed to need less work. Only `conv` changes the model's size."""
 
 from ml_collections import ConfigDict
 
@@ -7,11 +7,17 @@ from vit_jax.errors import check_choice
 from vit_jax.settings.provenance import describe
 
 _DATASETS = ("fashion_mnist", "cifar10", "imagenet", "own")
-VARIANTS = tuple(f"dataset={name}" for name in _DATASETS)
+_LENGTHS = ("short", "long")  # Of the runs with a convolutional stem.
+VARIANTS = (
+    *(f"dataset={name}" for name in _DATASETS),
+    *(f"dataset=cifar10,conv={name}" for name in _LENGTHS),
+)
 
 
-def get_config(dataset: str = "fashion_mnist") -> ConfigDict:
+def get_config(dataset: str = "fashion_mnist", conv: str | None = None) -> ConfigDict:
     check_choice("dataset", dataset, _DATASETS)
+    if conv:
+        return _with_convolutions(dataset, conv)
     if dataset == "fashion_mnist":
         return _fashion_mnist()
     return _cifar10() if dataset == "cifar10" else _large(dataset)
@@ -45,6 +51,25 @@ def _cifar10() -> ConfigDict:
     config.optimizer.update(learning_rate=8e-3, muon_momentum=0.9)
     config.schedule.all_patches_share = 0.2
     config.total_steps = 400
+    return config
+
+
+def _with_convolutions(dataset: str, length: str) -> ConfigDict:
+    check_choice("conv", length, _LENGTHS)
+    check_choice("dataset with conv", dataset, ("cifar10",))
+    config = _with_muon(cifar10.get_config())
+    config.about.summary = "A small ViT after three convolutions, which learns CIFAR-10 in a few epochs."
+    config.model.update(conv_stem=(16, 48, 96), patch_size=1, depth=1, width=96, mlp_dim=192, num_heads=2)
+    config.model.update(position="sincos", mirror=True)
+    config.preprocess.update(mean=(0.47,) * 3, std=(0.25,) * 3)
+    config.augment.padding = 2
+    config.optimizer.update(learning_rate=2e-2, muon_momentum=0.8, clip_norm=None)
+    config.objective.label_smoothing = 0.1
+    config.update(batch_size=128, total_steps=400)
+    if length == "long":
+        config.model.update(depth=2, drop_path=0.25, skip_dropped=True)
+        config.optimizer.weight_decay = 0.2
+        config.total_steps = 1600
     return config
 
 

@@ -13,7 +13,8 @@ from vit_jax.components import keys_of
 from vit_jax.errors import UserError
 from vit_jax.models import layers, merging, positions, resnet, skipping
 from vit_jax.models.attention import AttentionPool, SelfAttention, Sequences, wants_maps
-from vit_jax.models.backbone import Backbone, Features, Grid, ImageShape
+from vit_jax.models.backbone import Backbone, Features, Grid, ImageShape, MatrixShape
+from vit_jax.models.conv_stem import ConvStem
 from vit_jax.models.execution import REMAT_POLICIES, Execution
 from vit_jax.models.merging import Sized
 from vit_jax.models.positions import PositionTable, resize_positions
@@ -209,10 +210,17 @@ class ViT(Backbone):
         """See `Backbone`. `edit_patches` may change the [batch, patches, width] embeddings."""
         if grid and train and self.config.patch_dropout:
             raise UserError("This objective reads every patch's output; set model.patch_dropout=0.")
-        z, shape = self.embed(images, edit_patches, train=train)
-        z = self.encode_tokens(z, shape, train=train, keys=keys, every_token=grid)
-        pooled, z = self.pool(z)
-        return Features(pooled, z[:, -math.prod(shape) :].reshape(len(z), *shape, -1) if grid else None)
+
+        def features(images: jax.Array) -> Features:
+            z, shape = self.embed(images, edit_patches, train=train)
+            z = self.encode_tokens(z, shape, train=train, keys=keys, every_token=grid)
+            pooled, z = self.pool(z)
+            return Features(pooled, z[:, -math.prod(shape) :].reshape(len(z), *shape, -1) if grid else None)
+
+        if train or not self.config.mirror or self.is_initializing():
+            return features(images)
+        mirrored, own = features(images[:, :, ::-1]), features(images)  # A watcher keeps the last pass.
+        return own._replace(pooled=(own.pooled + mirrored.pooled) / 2)
 
     def encode_only(
         self, images: jax.Array, kept: jax.Array, *, train: bool = False, keys: jax.Array | None = None
@@ -235,6 +243,8 @@ class ViT(Backbone):
         config = self.config
         if config.hybrid:
             images = ResNetStem(config, self.execution, name="stem")(images)
+        elif config.conv_stem:
+            images = ConvStem(config.conv_stem, self.execution, name="stem")(images, train)
         z = layers.PatchEmbedding(config, self.execution, name="patch_embedding")(images)
         if config.patch_norm == "batch":
             z = nn.BatchNorm(not train, momentum=0.9, dtype=self.execution.dtype, name="patch_norm")(z)
@@ -390,11 +400,12 @@ class ViT(Backbone):
     def has_batch_statistics(self, image: ImageShape) -> bool:
         if self.is_users:
             return super().has_batch_statistics(image)
-        return "batch" in (self.config.mlp_norm, self.config.patch_norm)
+        return "batch" in (self.config.mlp_norm, self.config.patch_norm) or bool(self.config.conv_stem)
 
     @nn.nowrap
     def layers_by_depth(self, image: ImageShape) -> list[str]:
         stem = resnet.layer_names(self.config.units, "stem/") if self.config.hybrid else []
+        stem += [f"stem/conv_{index}" for index in range(len(self.config.conv_stem))]
         return [*stem, "patch_embedding", *(f"block_{index}" for index in range(self.config.depth))]
 
     @nn.nowrap
@@ -402,6 +413,18 @@ class ViT(Backbone):
         tokens = ["class_token", "distillation_token", "registers"]
         inputs = ["stem", "patch_embedding", "patch_norm", *tokens, "position", "pre_norm"]
         return [inputs, *([name] for name in self.layers_by_depth(image) if name.split("/")[0] not in inputs)]
+
+    @nn.nowrap
+    def hidden_matrices(
+        self, image: ImageShape, shapes: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, MatrixShape]:
+        after_pixels = [
+            f"{name}/kernel" for name in self.layers_by_depth(image)[1 : len(self.config.conv_stem) + 1]
+        ]
+        of_stem = {
+            name: (math.prod(shapes[name][:-1]), shapes[name][-1]) for name in after_pixels if name in shapes
+        }
+        return of_stem | super().hidden_matrices(image, shapes)
 
     @nn.nowrap
     def feature_grid(self, image: ImageShape) -> Grid:

@@ -32,9 +32,13 @@ class ViTConfig(GroupNormConfig):
     depth: Annotated[Layers, Role.SIZE] = 12  # The number of blocks.
     mlp_dim: Annotated[Width, Role.SIZE] = 3072  # The hidden width of each block's MLP.
     num_heads: Annotated[Count, Role.SIZE] = 12  # The number of attention heads. It must divide `width`.
-    # The side of a patch in pixels or, for a hybrid, in cells of the stem's feature map.
+    # The side of a patch in pixels or, after a stem, in cells of its feature map.
     patch_size: Annotated[Count, limits.IMAGE_SIDE, Role.SIZE] = 16
     hybrid: Annotated[bool, Role.SIZE] = False  # A ResNet stem feeds the patches.
+    # The widths of 3x3 convolutions before the patches. Each halves the grid.
+    conv_stem: Annotated[tuple[Width, ...], Role.MEANING] = ()
+    # Outside training, average the features of each image and its mirror image.
+    mirror: bool = False
     # How the tokens become one feature vector. See docs/models.md#pooling.
     pool: Annotated[Pool, Role.MEANING] = "token"
     # Where the last LayerNorm is.
@@ -54,7 +58,7 @@ class ViTConfig(GroupNormConfig):
     drop_path: DropRate = 0.0  # The stochastic depth rate of the last block. It rises linearly from 0.
     # Do not compute the examples that `drop_path` drops. See docs/fast.md#skipping-dropped-examples.
     skip_dropped: Annotated[bool, Role.RUN] = False
-    # How many tokens each block merges into others. See docs/fast.md#token-merging.
+    # How many tokens each block merges into others. See docs/models.md#token-merging.
     merge_tokens: Annotated[int, Between(0), limits.TOKENS] = 0
     # The share of each image's patches that training leaves out. See docs/fast.md#patch-dropout.
     patch_dropout: DropRate = 0.0
@@ -96,6 +100,11 @@ class ViTConfig(GroupNormConfig):
             )
         if self.pool == "token_and_distillation" and not self.distillation_token:
             raise UserError("model.pool=token_and_distillation needs model.distillation_token=True.")
+        if self.hybrid and self.conv_stem:
+            raise UserError(
+                "A hybrid has a ResNet for its stem; set model.conv_stem=() or model.hybrid=False."
+            )
+        limits.IMAGE_SIDE.check("The stride of model.conv_stem", 2 ** len(self.conv_stem))
         self._check_positions()
         if self.patch_dropout and (obstacle := self.needs_every_patch):
             raise UserError(f"{obstacle} needs every patch in its place; set model.patch_dropout=0.")
@@ -119,6 +128,10 @@ class ViTConfig(GroupNormConfig):
             raise UserError(
                 f"model.position_grid needs rows and columns, such as (37, 37), not {self.position_grid}."
             )
+
+    @property
+    def has_stem(self) -> bool:
+        return self.hybrid or bool(self.conv_stem)
 
     @property
     def has_class_token(self) -> bool:
@@ -160,11 +173,10 @@ class ViTConfig(GroupNormConfig):
 
     @property
     def stride(self) -> int:
-        return self.patch_size * (super().stride if self.hybrid else 1)
+        return self.patch_size * (super().stride if self.hybrid else 2 ** len(self.conv_stem))
 
     def grid(self, image_size: tuple[int, int]) -> tuple[int, int]:
-        """Convolutions pad, but patches drop a ragged edge."""
-        rows, columns = (
-            -(-side // (self.stride // self.patch_size)) // self.patch_size for side in image_size
-        )
+        """A ResNet pads, but pooling and patches drop a ragged edge."""
+        padding = super().stride - 1 if self.hybrid else 0
+        rows, columns = ((side + padding) // self.stride for side in image_size)
         return rows, columns

@@ -236,7 +236,7 @@ class Objective(abc.ABC):
     def require_raw_patches(self) -> None:
         """For a method that hides patches and predicts them."""
         name, model = self.spec.name, self.task.model
-        if not model.is_transformer or model.hybrid:
+        if not model.is_transformer or model.has_stem:
             raise UserError(
                 f"{name} needs a ViT on raw patches: convolutions would leak the hidden pixels to their"
                 " neighbours. Choose another model.name or objective.name."

@@ -93,7 +93,7 @@ class ExecutionSpec:
     # The precision of computation: `auto`, `fastest`, `float32`, `bfloat16`, `bfloat16_matmul` or `int8`.
     # `auto` is bfloat16 on accelerators that have it, and otherwise float32. `fastest` also uses
     # `bfloat16_matmul` on a CPU with bfloat16 instructions. Parameters stay float32. See
-    # docs/fast.md#precision.
+    # docs/performance.md#precision.
     dtype: str = "auto"
     # What the backward pass recomputes: `none`, all but the `matmuls`, or the `full` block.
     remat: str = "none"
