@@ -19,11 +19,10 @@ import numpy as np
 import vit_jax
 from benchmarks import turns
 from benchmarks.turns import Side
-from vit_jax import environment, experiment
+from vit_jax import environment, experiment, precision
 from vit_jax.data import parallel
 from vit_jax.experiment.build import Run
 from vit_jax.models import Classifier
-from vit_jax.runtime import hardware
 from vit_jax.training import timing
 
 _FAILURE = (
@@ -75,10 +74,10 @@ def assemble(model: str, dtype: str, batch: int, depth: int | None, device: Any)
 def torch_settings(train: bool, device: Any, args: argparse.Namespace) -> list[str]:
     """Float32, and every setting that may be the fastest. Nobody trains with bfloat16 weights."""
     if device.platform != "cpu":
-        precision = "autocast" if hardware.default_dtype(device) == "bfloat16" else "float32"
-        return [f"{precision}+{mode}" for mode in ("compile", "reduce-overhead", "max-autotune")]
+        kind = "autocast" if precision.default_dtype(device) == "bfloat16" else "float32"
+        return [f"{kind}+{mode}" for mode in ("compile", "reduce-overhead", "max-autotune")]
     settings = ["float32"]
-    if hardware.cpu_multiplies_bfloat16():
+    if precision.cpu_multiplies_bfloat16():
         settings += ["autocast"] if train else ["autocast", "bfloat16"]
     return settings if args.no_compile else [*settings, f"{settings[-1]}+compile"]
 
@@ -87,7 +86,7 @@ def compare(model: str, train: bool, device: Any, args: argparse.Namespace) -> s
     on_cpu = device.platform == "cpu"
     batch, steps = args.batch_size or (8 if on_cpu else 256), 1 if on_cpu else 20
     asked = args.dtypes or (["float32", "fastest"] if on_cpu else ["fastest"])
-    dtypes = dict.fromkeys(hardware.choose_dtype(dtype, device) for dtype in asked)
+    dtypes = dict.fromkeys(precision.choose_dtype(dtype, device) for dtype in asked)
     runs = {dtype: assemble(model, dtype, batch, args.depth, device) for dtype in dtypes}
     task = list(runs.values())[-1].task
     work = {
@@ -133,7 +132,7 @@ def conditions(device: Any) -> str:
         name = re.search(r"model name\s*: (.+)", listing.read_text() if listing.exists() else "")
         where = (
             f"{parallel.cores()} core(s) of {name[1] if name else platform.machine()}"
-            f" {'with' if hardware.cpu_multiplies_bfloat16() else 'without'} bfloat16 instructions"
+            f" {'with' if precision.cpu_multiplies_bfloat16() else 'without'} bfloat16 instructions"
             f" (GLIBC_TUNABLES={os.environ.get('GLIBC_TUNABLES', '')})"
         )
     return f"{where}, with jax {jax.__version__}"
@@ -157,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--dtypes",
         nargs="+",
-        choices=hardware.DTYPES,
+        choices=precision.DTYPES,
         help="ours; the last is compared with each of PyTorch's (default: float32 on a CPU, then fastest)",
     )
     parser.add_argument("--batch_size", type=int, help="8 on a CPU and 256 on a GPU")

@@ -28,10 +28,9 @@ import numpy as np
 import vit_jax
 from benchmarks import against_torch, turns
 from benchmarks.turns import Side
-from vit_jax import weights
+from vit_jax import precision, weights
 from vit_jax.data import images, parallel
 from vit_jax.inference import Model
-from vit_jax.runtime import hardware
 
 MODELS = ("google/vit-base-patch16-224", "facebook/dinov2-small")
 OURS, SIZE = "vit-jax", 224
@@ -63,7 +62,7 @@ def our_entry(model: Model, photos: Sequence[Path], args: argparse.Namespace) ->
 
 def our_settings(patch_size: int, args: argparse.Namespace) -> dict[str, tuple[int, dict[str, Any]]]:
     """For each, the image size and the options of `vit_jax.load`."""
-    dtypes = dict.fromkeys(["float32", hardware.choose_dtype("fastest"), "int8"])
+    dtypes = dict.fromkeys(["float32", precision.choose_dtype("fastest"), "int8"])
     return {
         **{dtype: (SIZE, {"dtype": dtype}) for dtype in dtypes},
         **{f"int8, merging {r}": (SIZE, {"dtype": "int8", "merge_tokens": r}) for r in args.merge_tokens},

@@ -23,8 +23,8 @@ import matplotlib.pyplot as plt
 import vit_jax
 from benchmarks import timed_runs
 from benchmarks.timed_runs import Run
+from vit_jax import precision
 from vit_jax.analysis import style
-from vit_jax.runtime import hardware
 
 Overrides = dict[str, Any]
 HALF = "Half the steps"
@@ -32,7 +32,7 @@ _IN_BOTH: dict[str, Overrides] = {
     "SOAP instead of Muon": {"optimizer.name": "benchmarks.soap:soap", "optimizer.learning_rate": 6e-3},
     "Learned positions and a class token": {"model.position": "learned", "model.pool": "token"},
 }
-if hardware.cpu_multiplies_bfloat16():
+if precision.cpu_multiplies_bfloat16():
     _IN_BOTH["float32"] = {"execution.dtype": "float32"}
 ABLATIONS: dict[str, dict[str, Overrides]] = {
     "fashion_mnist": {
@@ -105,7 +105,7 @@ def timm_row(folder: str, seconds: float, seeds: int) -> str:
         folder,
         f"--seconds={seconds}",
     ]
-    command += ["--autocast"] if hardware.cpu_multiplies_bfloat16() else []
+    command += ["--autocast"] if precision.cpu_multiplies_bfloat16() else []
     runs = [json.loads(subprocess.check_output([*command, f"--seed={seed}"])) for seed in range(seeds)]
     scores = [run["accuracy"] for run in runs]
     return (

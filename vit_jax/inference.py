@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from vit_jax import limits, storage, trees, weights
+from vit_jax import limits, precision, storage, trees, weights
 from vit_jax.data import images
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.features import LOGITS, Extractor, padded
 from vit_jax.forward import precisely
 from vit_jax.models import Classifier, Execution, counting
-from vit_jax.runtime import hardware
 from vit_jax.runtime.stored_weights import read_weights
 from vit_jax.training import capacity, sharding
 from vit_jax.weights.bundle import Weights
@@ -47,7 +46,7 @@ def load(
     `dtype` is any value of the key `execution.dtype`, such as "fastest". Results are always float32.
     `merge_tokens` is how many tokens each block of a ViT merges. None keeps the weights' own number.
     """
-    check_choice("dtype", dtype, hardware.DTYPES)
+    check_choice("dtype", dtype, precision.DTYPES)
     loaded = read_weights(location, num_heads, image_size)
     if merge_tokens is not None:
         if "merge_tokens" not in loaded.spec.used_keys():
@@ -91,7 +90,7 @@ class Model:
         if self._stated:
             preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=self._stated)
             loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
-        self.weights, self.dtype = loaded, hardware.choose_dtype(dtype)
+        self.weights, self.dtype = loaded, precision.choose_dtype(dtype)
         self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
         self._logits = capacity.checked(jax.jit(precisely(self._module.execution, self._module.apply)), _LESS)
         self._scores = jax.jit(lambda logits: loaded.scores(logits))  # The weights have no hash.

@@ -1,12 +1,15 @@
 """The precision that suits each device."""
 
 import ctypes
+import functools
+import logging
 import platform
 import sys
 from typing import Any
 
 from vit_jax.errors import check_choice
 
+log = logging.getLogger(__name__)
 DTYPES = ("auto", "fastest", "float32", "bfloat16", "bfloat16_matmul", "int8")  # What a user may ask for.
 _AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14  # From Linux's headers for arm64.
 
@@ -30,14 +33,25 @@ def default_dtype(device: Any) -> str:
 def choose_dtype(requested: str, device: Any = None) -> str:
     """The precision that one of `DTYPES` stands for on this device, or else on the default one."""
     check_choice("execution.dtype", requested, DTYPES)
-    if requested not in ("auto", "fastest"):
+    if requested not in ("auto", "fastest", "int8"):
         return requested
     import jax  # `launch --help` reads this module, and must not wait for JAX.
 
     device = device or jax.local_devices()[0]
+    if requested == "int8":
+        if device.platform == "cpu" and jax.__version_info__ < (0, 12, 1):
+            _tell_that_int8_is_slow(jax.__version__)
+        return requested
     if requested == "fastest" and device.platform == "cpu" and cpu_multiplies_bfloat16():
         return "bfloat16_matmul"
     return default_dtype(device)
+
+
+@functools.cache
+def _tell_that_int8_is_slow(version: str) -> None:
+    log.info(
+        f"On a CPU, int8 saves no time with jax {version}. Use jax 0.12.1 or later, on Python 3.12 or later."
+    )
 
 
 def cpu_multiplies_bfloat16() -> bool:

@@ -17,12 +17,12 @@ from PIL import Image
 import vit_jax
 from tests import runs
 from tests.trees import assert_close, randomised
-from vit_jax import UserError, analysis, cli, limits, outputs, storage, weights
+from vit_jax import UserError, analysis, cli, limits, outputs, precision, storage, weights
 from vit_jax.data import images
 from vit_jax.data.specs import Preprocessing
 from vit_jax.fitting import head
 from vit_jax.models import Classifier, ModelSpec
-from vit_jax.runtime import checkpoints, hardware
+from vit_jax.runtime import checkpoints
 from vit_jax.runtime.workdir import Workdir
 from vit_jax.studies import protocols
 
@@ -131,7 +131,7 @@ def test_other_weights_or_pixels_do_not_share_features(backbone, photos):
 
 def test_the_processor_decides_the_precision_and_each_has_its_own_features(backbone, photos, monkeypatch):
     for has_bfloat16, dtype in ((True, "bfloat16_matmul"), (False, "float32")):
-        monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda answer=has_bfloat16: answer)
+        monkeypatch.setattr(precision, "cpu_multiplies_bfloat16", lambda answer=has_bfloat16: answer)
         assert vit_jax.fit(backbone, photos, dtype)["fit"]["computed"] == 71
         assert Workdir(photos.parent / dtype).latest().run.machine["dtype"] == dtype
     assert vit_jax.fit(backbone, photos, "asked", {"execution.dtype": "float32"})["fit"]["computed"] == 0

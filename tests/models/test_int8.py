@@ -74,6 +74,15 @@ def test_the_rest_has_the_devices_fastest_precision(either_processor):
     assert Execution("int8", traced_for="tpu").dtype == "bfloat16"
 
 
+@pytest.mark.parametrize(("version", "is_told"), [((0, 10, 2), True), ((0, 12, 2), False)])
+def test_a_cpu_says_if_its_jax_has_no_fast_kernel(version, is_told, monkeypatch, caplog):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    precision._tell_that_int8_is_slow.cache_clear()
+    with caplog.at_level("INFO"):
+        assert precision.choose_dtype("int8") == precision.choose_dtype("int8") == "int8"
+    assert caplog.text.count("saves no time") == is_told
+
+
 def test_eight_devices_match_one():
     one = learners.loss_and_gradients(learners.learner(KEYS))
     eight = learners.loss_and_gradients(learners.learner(KEYS | {"mesh.fsdp": 2, "mesh.tensor": 2}, 8))

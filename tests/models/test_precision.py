@@ -21,7 +21,7 @@ from tests.speed import lowering
 from tests.trees import assert_close, randomised
 from tests.weights.test_onnx_operations import IMAGES as ONNX_IMAGES
 from tests.weights.test_onnx_operations import exported
-from vit_jax import UserError, cli, experiment, weights
+from vit_jax import UserError, cli, experiment, precision, weights
 from vit_jax.data.specs import Preprocessing
 from vit_jax.experiment import plan
 from vit_jax.experiment.build import build as build_run
@@ -29,7 +29,7 @@ from vit_jax.models import Classifier, Execution, ModelSpec, layers
 from vit_jax.models import execution as execution_module
 from vit_jax.models.kernels.rounded_attention import rounded_attention
 from vit_jax.planning import slices
-from vit_jax.runtime import hardware, hosts
+from vit_jax.runtime import hosts
 
 MIXED = "bfloat16_matmul"
 KEYS = {"execution.dtype": MIXED, "model.depth": 2}
@@ -66,7 +66,9 @@ def either_jax(request, monkeypatch):
 
 @pytest.fixture
 def processor(monkeypatch):
-    return lambda has_bfloat16: monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda: has_bfloat16)
+    return lambda has_bfloat16: monkeypatch.setattr(
+        precision, "cpu_multiplies_bfloat16", lambda: has_bfloat16
+    )
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 40), (40, 16)])
@@ -169,7 +171,7 @@ def test_it_lowers_for_accelerators(platform, monkeypatch):
     assert types.count(("f32", "f32", "f32")) == 3  # The head's.
 
 
-@pytest.mark.skipif(not hardware.cpu_multiplies_bfloat16(), reason="this processor has no bfloat16")
+@pytest.mark.skipif(not precision.cpu_multiplies_bfloat16(), reason="this processor has no bfloat16")
 def test_the_cpu_compiler_widens_no_matmul():
     """If it does, the results are the same and the speed is lost."""
     sizes = {
@@ -206,7 +208,7 @@ def test_onnx_export_computes_it_in_float32():
 def test_what_auto_and_fastest_choose(platform, capability, has_bfloat16, auto, fastest, processor):
     processor(has_bfloat16)
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    chosen = [hardware.choose_dtype(name, device) for name in ("auto", "fastest", "float32", MIXED)]
+    chosen = [precision.choose_dtype(name, device) for name in ("auto", "fastest", "float32", MIXED)]
     assert chosen == [auto, fastest, "float32", MIXED]
 
 
@@ -216,9 +218,9 @@ def test_the_instructions_are_found_as_linux_lists_them():
             listed = set(file.read().split())
     except FileNotFoundError:
         pytest.skip("not Linux")
-    if "avx512_bf16" in listed and "AVX512BF16" not in hardware._cpu_features():
+    if "avx512_bf16" in listed and "AVX512BF16" not in precision._cpu_features():
         pytest.skip("this NumPy is too old to tell")
-    assert hardware.cpu_multiplies_bfloat16() == bool(listed & {"avx512_bf16", "bf16"})
+    assert precision.cpu_multiplies_bfloat16() == bool(listed & {"avx512_bf16", "bf16"})
 
 
 def test_a_plan_for_a_tpu_takes_bfloat16(capsys, processor, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import vit_jax
 from tests.learners import with_kernel
 from tests.runs import tiny
+from vit_jax import precision
 from vit_jax.errors import RunFailed, UserError
 from vit_jax.models import Execution, kernels, model_spec
 from vit_jax.planning import memory
@@ -24,7 +25,7 @@ def device(kind, capability=None):
 
 def choose(on, requested="auto", spec=None, size=224, dtype=None):
     mesh = SimpleNamespace(devices=np.array([on]))
-    execution = Execution(dtype or hardware.default_dtype(on), mesh=mesh)
+    execution = Execution(dtype or precision.default_dtype(on), mesh=mesh)
     return kernel_choice.choose_attention(
         requested, spec or model_spec("B/16"), (size, size), execution, verify=False
     )
@@ -52,7 +53,7 @@ V5E = device("TPU v5 lite")
     ids=lambda value: getattr(value, "device_kind", ""),
 )
 def test_defaults(on, dtype, path, teraflops):
-    assert (hardware.default_dtype(on), choose(on)) == (dtype, path)
+    assert (precision.default_dtype(on), choose(on)) == (dtype, path)
     assert hardware.peak_flops(on) == (teraflops and pytest.approx(teraflops * 1e12, rel=0.005))
 
 

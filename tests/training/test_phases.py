@@ -15,7 +15,7 @@ from tests.runs import on_one_device, rows, tiny
 from tests.training.test_processes import finish, start_hosts
 from tests.training.test_runs import everything, steps, stop_after
 from tests.trees import assert_close
-from vit_jax import data, experiment
+from vit_jax import data, experiment, precision
 from vit_jax.errors import Interrupted, RunFailed, UserError
 from vit_jax.experiment import run
 from vit_jax.experiment.phase_input import PhaseInput
@@ -162,7 +162,7 @@ def test_a_run_that_fails_before_its_loop_drops_the_steps_that_wait(tmp_path, mo
 
 @pytest.mark.parametrize(("asked", "kept"), [("fastest", "float32"), ("auto", "auto")])
 def test_only_a_float32_that_fastest_chose_outlasts_a_resume(asked, kept, monkeypatch):
-    monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(precision, "cpu_multiplies_bfloat16", lambda: False)
     built = experiment.abstract_run(tiny({"execution.dtype": asked}), jax.devices()[:1])
     assert (built.task.execution.dtype, built.decisions.dtype) == ("float32", kept)
 

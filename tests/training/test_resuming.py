@@ -10,9 +10,8 @@ from tests.data.test_photos import shot
 from tests.runs import TINY, on_one_device, rows, tiny
 from tests.training.test_runs import everything, stop_after
 from tests.trees import assert_close
-from vit_jax import forward
+from vit_jax import forward, precision
 from vit_jax.errors import Interrupted, UserError
-from vit_jax.runtime import hardware
 from vit_jax.runtime.workdir import Workdir
 from vit_jax.trees import flatten
 
@@ -74,10 +73,10 @@ def test_moco_with_its_monitors_keeps_float32_on_a_faster_processor(tmp_path, mo
         "monitor.gradients": True,
     }
     config, whole, broken = tiny(keys), tmp_path / "whole", tmp_path / "broken"
-    monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(precision, "cpu_multiplies_bfloat16", lambda: False)
     vit_jax.train(config, whole)
     stop_after(3, config, broken, monkeypatch)
-    monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(precision, "cpu_multiplies_bfloat16", lambda: True)
     interrupt_evaluation(config, broken, monkeypatch)
     vit_jax.train(config, broken)
     assert_same(broken, whole)
@@ -117,7 +116,7 @@ def test_the_fast_techniques_on_photos_whose_cache_is_lost(one_device, tmp_path,
     }
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     monkeypatch.setenv("VIT_JAX_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(hardware, "cpu_multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(precision, "cpu_multiplies_bfloat16", lambda: True)
     summary = vit_jax.train(config(), whole)
     assert [phase["last_step"] for phase in summary["phases"]] == [3, 5, 6]
 

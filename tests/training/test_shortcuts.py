@@ -52,7 +52,11 @@ def test_the_weights_run_in_any_precision_and_in_onnx_runtime(whole, tmp_path):
     session = onnxruntime.InferenceSession(
         str(vit_jax.weights.export(exact.weights, "onnx", tmp_path / "m.onnx"))
     )
-    assert_close(session.run(None, {session.get_inputs()[0].name: pixels})[0], exact.logits(pixels), 1e-4)
+    assert_close(
+        session.run(None, {session.get_inputs()[0].name: np.moveaxis(pixels, 3, 1)})[0],
+        exact.logits(pixels),
+        1e-4,
+    )
 
 
 @pytest.mark.usefixtures("one_device")

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax import data, inference, weights
+from vit_jax import data, inference, precision, weights
 from vit_jax.data.sources import audit
 from vit_jax.errors import UserError, check_range
 from vit_jax.evaluation import fewshot, knn, scorecards
 from vit_jax.features import LOGITS, Extractor, padded
 from vit_jax.forward import Rows
 from vit_jax.models import Classifier, Execution
-from vit_jax.runtime import hardware, hosts
+from vit_jax.runtime import hosts
 from vit_jax.training import sharding
 from vit_jax.weights import seen
 from vit_jax.weights.bundle import Weights
@@ -36,7 +36,7 @@ class Frozen:
     def __init__(
         self, loaded: weights.Weights, batch_size: int | None = None, dtype: str = "float32", **changes: Any
     ) -> None:
-        dtype = hardware.choose_dtype(dtype)
+        dtype = precision.choose_dtype(dtype)
         self.mesh = sharding.create_mesh()
         self._batch_size = _IMAGES_A_DEVICE * self.mesh.size if batch_size is None else batch_size
         check_range("batch_size", self._batch_size, 1)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from vit_jax import configs, data
+from vit_jax import configs, data, precision
 from vit_jax.components import is_external
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
@@ -15,7 +15,7 @@ from vit_jax.experiment import phasing
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Objective, Task, objective_class
-from vit_jax.runtime import hardware, hosts, stored_weights
+from vit_jax.runtime import hosts, stored_weights
 from vit_jax.runtime.record import Decisions, settle
 from vit_jax.settings import schema
 from vit_jax.settings.phases import blamed
@@ -69,7 +69,7 @@ def build(
     """
     recipe, spec = recipe.with_default_loss(facts.multi_label), recipe.execution
     chosen_for = device or mesh.devices.flat[0]
-    asked = "auto" if spec.dtype == "fastest" else hardware.choose_dtype(spec.dtype, chosen_for)
+    asked = "auto" if spec.dtype == "fastest" else precision.choose_dtype(spec.dtype, chosen_for)
     dtype = settle(asked, decisions.dtype, lambda: _fastest_dtype(chosen_for, verify))
     plain = Execution(
         dtype, remat=spec.remat, scan=spec.scan, mesh=mesh, traced_for=device and device.platform
@@ -138,7 +138,7 @@ def build(
 
 
 def _fastest_dtype(device: Any, on_every_host: bool) -> str:
-    dtype = hardware.choose_dtype("fastest", device)
+    dtype = precision.choose_dtype("fastest", device)
     hosts_differ = on_every_host and len(set(hosts.gather(dtype))) > 1
     return "float32" if hosts_differ else dtype
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax import configs, lock, logs, outputs, storage
+from vit_jax import configs, lock, logs, outputs, precision, storage
 from vit_jax.components import is_external
 from vit_jax.data import Preprocessing, Source, sources
 from vit_jax.data.sources import audit
@@ -26,7 +26,7 @@ from vit_jax.features import Extractor
 from vit_jax.fitting import head
 from vit_jax.inference import Model
 from vit_jax.models import Classifier, Execution, ModelSpec, counting
-from vit_jax.runtime import checkpoints, compilation, hardware, hosts, stored_weights
+from vit_jax.runtime import checkpoints, compilation, hosts, stored_weights
 from vit_jax.runtime.record import Checkpoint, Decisions, Description, Progress, RunRecord
 from vit_jax.runtime.workdir import Workdir
 from vit_jax.training import sharding
@@ -82,7 +82,7 @@ def fit(
         # With the data's channels, so that weights for other channels are refused as in training.
         with_channels = dataclasses.replace(loaded.preprocessing, channels=preprocessing.channels)
         module, variables = Model(dataclasses.replace(loaded, preprocessing=with_channels)).trainable(0, size)
-        dtype = hardware.choose_dtype(recipe.execution.dtype)
+        dtype = precision.choose_dtype(recipe.execution.dtype)
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
         extractor = _extractor(module.spec, variables, preprocessing, dtype, batch_size)

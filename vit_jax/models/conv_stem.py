@@ -42,6 +42,16 @@ class _Conv(nn.Module):
         return self.execution.matmul(jnp.concatenate(windows, axis=-1), kernel.astype(x.dtype))
 
 
+def _max_pool(x: jax.Array) -> jax.Array:
+    """`max` would look for its result among values that XLA has computed again, and divide by 0 matches."""
+    rows, columns = x.shape[1] // 2, x.shape[2] // 2
+    x = x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1)
+    for axis in (2, 3):
+        one, other = (jax.lax.index_in_dim(x, index, axis, keepdims=False) for index in (0, 1))
+        x = jnp.where(one >= other, one, other)
+    return x
+
+
 class ConvStem(nn.Module):
     """Each layer convolves, halves the grid by its maxima, and applies BatchNorm and a ReLU."""
 
@@ -52,8 +62,6 @@ class ConvStem(nn.Module):
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
         x = images.astype(self.execution.dtype)
         for index, width in enumerate(self.widths):
-            x = _Conv(width, self.execution, whitens=index == 0, name=f"conv_{index}")(x)
-            rows, columns = x.shape[1] // 2, x.shape[2] // 2
-            x = x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, width).max(axis=(2, 4))
+            x = _max_pool(_Conv(width, self.execution, whitens=index == 0, name=f"conv_{index}")(x))
             x = nn.relu(nn.BatchNorm(not train, momentum=0.9, dtype=x.dtype, name=f"norm_{index}")(x))
         return x

@@ -19,7 +19,7 @@ from typing import Annotated, Any
 from flax import traverse_util
 from ml_collections import ConfigDict, FieldReference
 
-from vit_jax import components, limits
+from vit_jax import components, limits, precision
 from vit_jax.components import Between, Count, Key, Kind, Section, as_tuples, keys_of
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError, check_choice, check_range, unknown_key
@@ -27,7 +27,6 @@ from vit_jax.evaluation.built_in import EvaluatorsSpec
 from vit_jax.models import ModelSpec
 from vit_jax.models.execution import ATTENTION_PATHS, REMAT_POLICIES
 from vit_jax.objectives import ObjectiveSpec
-from vit_jax.runtime import hardware
 from vit_jax.training.loop_spec import LoopSpec
 from vit_jax.training.optimizers import OptimizerSpec
 from vit_jax.training.schedules import ScheduleSpec
@@ -101,7 +100,7 @@ class ExecutionSpec:
     attention: str = "auto"  # The implementation of attention: `auto`, `plain`, `pallas` or `cudnn`.
 
     def __post_init__(self) -> None:
-        check_choice("execution.dtype", self.dtype, hardware.DTYPES)
+        check_choice("execution.dtype", self.dtype, precision.DTYPES)
         check_choice("execution.remat", self.remat, REMAT_POLICIES)
         check_choice("execution.attention", self.attention, ("auto", *ATTENTION_PATHS))
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from vit_jax import precision
 from vit_jax.errors import UserError, check_choice
 from vit_jax.models import kernels
 from vit_jax.models.attention import Sequences, attend
@@ -89,7 +90,7 @@ def _first_device(execution: Execution) -> Any:
 def _kernel_for(device: Any) -> str | None:
     if tpu := hardware.tpu_of(device):
         return None if tpu.name == "v3" else "pallas"  # Pallas has no bfloat16 matmul there.
-    return "cudnn" if hardware.is_ampere_or_later(device) else None
+    return "cudnn" if precision.is_ampere_or_later(device) else None
 
 
 def _obstacle(path: str, device: Any, spec: ModelSpec, cases: list[Case], dtype: str) -> str | None:
