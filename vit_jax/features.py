@@ -203,7 +203,7 @@ class Extractor:
 
     def _from_pooled(self, params: trees.Tree, pooled: jax.Array, layer: str | None) -> Any:
         def top(model: Classifier) -> jax.Array:
-            features = model._head_input(pooled)
+            features = model.head_input(pooled)
             return model.head(features) if layer is LOGITS else features
 
         return self._model.apply({"params": params}, method=top)

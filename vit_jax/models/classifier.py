@@ -35,7 +35,7 @@ class Classifier(nn.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """The backbone's pooled output, and what the head reads: the same if there is no tanh layer."""
         pooled = self.backbone(images, train=train, keys=keys).pooled
-        return pooled, self._head_input(pooled)
+        return pooled, self.head_input(pooled)
 
     def outputs(
         self, images: jax.Array, *names: str, train: bool = False, keys: jax.Array | None = None
@@ -57,7 +57,7 @@ class Classifier(nn.Module):
         features, kept = backbone.apply(variables, images, train=train, keys=keys, grid=True, **options)
         if kept.get("batch_stats"):
             self.put_variable("batch_stats", "backbone", kept["batch_stats"])
-        found = {"pooled": features.pooled, "pre_logits": self._head_input(features.pooled)}
+        found = {"pooled": features.pooled, "pre_logits": self.head_input(features.pooled)}
         found |= {} if features.grid is None else {"grid": features.grid}
         for path, calls in traverse_util.flatten_dict(kept.get("intermediates", {})).items():
             found["/".join(path[:-1])] = calls[-1]
@@ -68,7 +68,7 @@ class Classifier(nn.Module):
             )
         return {name: found[name] for name in names}
 
-    def _head_input(self, pooled: jax.Array) -> jax.Array:
+    def head_input(self, pooled: jax.Array) -> jax.Array:
         return jnp.tanh(self.pre_logits(pooled)) if self.spec.pre_logits else pooled
 
     def __call__(self, images: jax.Array, *, train: bool = False, keys: jax.Array | None = None) -> jax.Array:
