@@ -18,10 +18,10 @@ from vit_jax.data import images
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.features import LOGITS, Extractor, padded
-from vit_jax.forward import precisely
+from vit_jax.forward import Program, precisely
 from vit_jax.models import Classifier, Execution, counting
 from vit_jax.runtime.stored_weights import read_weights
-from vit_jax.training import capacity, sharding
+from vit_jax.training import sharding
 from vit_jax.weights.bundle import Weights
 
 log = logging.getLogger(__name__)
@@ -47,12 +47,15 @@ def load(
     `merge_tokens` is how many tokens each block of a ViT merges. None keeps the weights' own number.
     """
     check_choice("dtype", dtype, precision.DTYPES)
-    loaded = read_weights(location, num_heads, image_size)
-    if merge_tokens is not None:
-        if "merge_tokens" not in loaded.spec.used_keys():
-            raise UserError(f"The backbone {loaded.spec.family} cannot merge tokens. Leave out merge_tokens.")
-        loaded = dataclasses.replace(loaded, spec=loaded.spec.replace(merge_tokens=merge_tokens))
-    return Model(loaded, dtype, pixel_range)
+    return Model(merging(read_weights(location, num_heads, image_size), merge_tokens), dtype, pixel_range)
+
+
+def merging(loaded: Weights, merge_tokens: int | None) -> Weights:
+    if merge_tokens is None:
+        return loaded
+    if "merge_tokens" not in loaded.spec.used_keys():
+        raise UserError(f"The backbone {loaded.spec.family} cannot merge tokens. Leave out merge_tokens.")
+    return dataclasses.replace(loaded, spec=loaded.spec.replace(merge_tokens=merge_tokens))
 
 
 def resized(loaded: Weights, size: tuple[int, int]) -> Weights:
@@ -92,7 +95,8 @@ class Model:
             loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
         self.weights, self.dtype = loaded, precision.choose_dtype(dtype)
         self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
-        self._logits = capacity.checked(jax.jit(precisely(self._module.execution, self._module.apply)), _LESS)
+        self._logits = Program(precisely(self._module.execution, self._module.apply), _LESS)
+        self._made: tuple[list[Any], Extractor] | None = None
         self._scores = jax.jit(lambda logits: loaded.scores(logits))  # The weights have no hash.
         self._is_told_of_module = False
 
@@ -234,12 +238,18 @@ class Model:
         """With black and white for these images. A range that does not suit them is refused."""
         return images.scaled_for(pictures, self._trained.preprocessing, self._stated)
 
-    @functools.cached_property
     def _extractor(self) -> Extractor:
-        """Where the variables are."""
-        mesh = sharding.create_mesh(devices=list(jax.tree.leaves(self._variables)[0].devices()))
-        return Extractor(self._module, self._variables, self.weights.preprocessing, mesh, _BATCH_SIZE, _LESS)
+        """Of the variables as they are now, since a caller may have replaced some."""
+        arrays = jax.tree.leaves(self._variables)
+        if not self._made or list(map(id, arrays)) != list(map(id, self._made[0])):
+            own = jax.device_put(self._variables)
+            mesh = sharding.create_mesh(devices=list(jax.tree.leaves(own)[0].devices()))
+            self._made = (
+                arrays,
+                Extractor(self._module, own, self.weights.preprocessing, mesh, _BATCH_SIZE, _LESS),
+            )
+        return self._made[1]
 
     def _outputs(self, items: Sequence[Any], layer: str | None, strict: bool = True) -> Any:
-        batches = self._extractor.of_pictures(items, self.preprocessing_for(items), layer, strict)
+        batches = self._extractor().of_pictures(items, self.preprocessing_for(items), layer, strict)
         return contextlib.closing(batches)

@@ -18,7 +18,13 @@ from vit_jax.models import model_spec
 from vit_jax.settings import provenance, schema, sweep_format
 
 OURS = {"benchmark", "cifar10", "families", "family_member", "fashion_mnist", "finetune", "finetune_adamw"}
-OURS |= {"fast:dataset=fashion_mnist", "fast:dataset=cifar10", "ssl_adapt"}
+OURS |= {
+    "fast:dataset=fashion_mnist",
+    "fast:dataset=cifar10",
+    "fast:dataset=cifar10,conv=short",
+    "fast:dataset=cifar10,conv=long",
+    "ssl_adapt",
+}
 
 
 @pytest.mark.parametrize("text", catalogue.VARIANTS)

@@ -129,6 +129,30 @@ def test_int8_and_merged_tokens_reach_the_model_and_have_their_own_features(path
         vit_jax.load("model", merge_tokens=-1)
 
 
+def test_fit_eval_and_inspect_follow_merging(computed, capsys):
+    spec = random_weights(0).spec.replace(depth=2)
+    shapes = jax.eval_shape(Classifier(spec, 0).init, jax.random.key(0), np.zeros((1, 8, 8, 3)))
+    weights.export(
+        weights.Weights(spec, randomised(shapes["params"], 0), data.Preprocessing((8, 8))), "hf", "model"
+    )
+    folder = write_colours(pathlib.Path("photos"), {"train": 5, "test": 3})
+    fitted = vit_jax.fit("model", folder, "run", {"execution.dtype": "float32", "model.merge_tokens": "1"})
+    assert computed() == 24 and vit_jax.load("run").weights.spec.merge_tokens == 1
+    assert run_eval(capsys, "run", folder)["loss"] == pytest.approx(fitted["eval/loss"], rel=1e-3)
+    assert computed() == 0
+    run_eval(capsys, "run", folder, "--config.model.merge_tokens=0")
+    assert computed() == 9
+    assert main(["inspect", "--weights=run", "--out=figures", "--json", str(folder / "test")]) == 0
+    assert "merged" in json.loads(capsys.readouterr().out)["skipped"]["attention"]
+
+
+def test_edited_variables_are_used_and_leave_the_cache_true(paths):
+    edited, fresh = Model(random_weights(0)), Model(random_weights(0))
+    edited.features(paths[:8])
+    edited.variables["params"]["backbone"]["final_norm"]["bias"] += 100
+    np.testing.assert_allclose(edited.features(paths), fresh.features(paths) + 100, atol=1e-4)
+
+
 def test_a_resnet_has_no_tokens_to_merge(monkeypatch):
     loaded = dataclasses.replace(random_weights(0), spec=model_spec("R50x1"))
     monkeypatch.setattr(inference, "read_weights", lambda *_: loaded)

@@ -7,9 +7,12 @@ import pytest
 from tests import learners
 from tests.models.test_transformers import build
 from tests.trees import assert_close
+from vit_jax.analysis import embeddings
+from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import Execution, conv_stem
 from vit_jax.models.attention import MAPS
+from vit_jax.weights import Weights
 
 IMAGES = np.random.default_rng(0).standard_normal((4, 19, 26, 3), np.float32)
 KEYS = {"model.conv_stem": (4, 6), "model.patch_size": 1, "optimizer.name": "muon"}
@@ -75,6 +78,19 @@ def test_eight_devices_match_one():
 def test_what_cannot_have_it_is_refused(changes, cause):
     with pytest.raises(UserError, match=cause):
         learners.learner({"model.conv_stem": (4,), **changes})
+
+
+def test_a_stem_too_deep_for_the_image_is_refused():
+    with pytest.raises(UserError, match="leaves nothing"):
+        build(images=IMAGES, conv_stem=(2,) * 5, patch_size=1)
+
+
+def test_the_filters_that_are_drawn_are_those_that_read_pixels():
+    model, variables = build(images=IMAGES, conv_stem=(2,), patch_size=1, depth=1)
+    loaded = Weights(model.spec, {"backbone": variables["params"]}, Preprocessing((19, 26)))
+    one, other = (conv_stem.whitening(3) @ variables["params"]["stem"]["conv_0"]["kernel"].reshape(27, 2)).T
+    (drawn,), _ = embeddings.filter_components(loaded)
+    assert abs(drawn.ravel() @ (one - other)) == pytest.approx(np.linalg.norm(one - other), rel=1e-4)
 
 
 def test_a_mirror_changes_only_the_pooled_features_outside_training():

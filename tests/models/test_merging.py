@@ -119,7 +119,7 @@ def test_the_cost_is_counted_block_by_block():
         ({"model.position_at": "each_layer"}, "position_at=each_layer needs every patch"),
         ({"model.name": "Axial-B/4"}, "axial ViT needs every patch"),
         ({"objective.name": "masked_patch"}, "no place in the image"),
-        ({"objective.name": "mae"}, "no place in the image"),
+        ({"objective.name": "mae", "image_size": 16}, "no place in the image"),
         ({"model.family": "tests.extending.mine:Gated"}, "GatedBlock cannot merge"),
     ],
 )
@@ -159,3 +159,12 @@ def test_a_users_block_can_change_the_tokens_between_its_halves():
     x = (tokens[0] + attention(normed, normed, block["attention"]))[:8]
     x = norm(x + mlp(norm(x, block["mlp_norm"]), block["mlp"], "erf"), variables["params"]["final_norm"])
     assert_close(Pruned(model.spec).apply(variables, IMAGES).pooled[0], x.mean(axis=0), 2e-5)
+
+
+def test_a_users_block_that_leaves_out_tokens_trains_but_has_no_grid():
+    keys = {"model.family": f"{__name__}:Pruned", "model.depth": 2, "image_size": 16, "execution.scan": True}
+    learner = learners.learner(keys)
+    learner.step.lower()
+    assert counting.measure(learner.objective.task.model, (16, 16)).macs
+    with pytest.raises(UserError, match=r"no place in the image.*another block"):
+        learners.learner(keys | {"objective.name": "masked_patch"}).step.lower()

@@ -6,7 +6,7 @@ import numpy as np
 
 from vit_jax import trees
 from vit_jax.errors import UserError, check_range
-from vit_jax.models import ModelSpec
+from vit_jax.models import ModelSpec, conv_stem
 from vit_jax.models.positions import PositionTable
 from vit_jax.weights.bundle import Weights
 
@@ -68,6 +68,8 @@ def filter_components(weights: Weights, count: int = 28) -> Components:
     if (kernel := np.asarray(next(kernels, ()), np.float64)).ndim != 4:
         raise UserError(f"{spec.family} does not begin with a convolution, so it has no filters to draw.")
     filters = kernel.reshape(-1, kernel.shape[-1]).T
+    if spec.is_transformer and spec.conv_stem:
+        filters = filters @ conv_stem.whitening(kernel.shape[2])
     if "conv_standardisation" in spec.used_keys():  # These standardise each filter before they use it.
         filters = (filters - filters.mean(1, keepdims=True)) / (filters.std(1, keepdims=True) + 1e-12)
     _, singular, directions = np.linalg.svd(filters - filters.mean(axis=0), full_matrices=False)

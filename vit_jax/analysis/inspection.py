@@ -112,12 +112,14 @@ def _of_weights(weights: Weights, result: dict[str, Any]) -> Files:
 def _of_attention(
     model: inference.Model, pictures: Any, show: int, query: tuple[int, int] | None, result: dict[str, Any]
 ) -> Files:
-    if not tracing.has_attention(model.weights.spec):
-        reason = "only the attention of a ViT or an AxialResNet is traced"
+    spec = model.weights.spec
+    obstacles = {
+        "only the attention of a ViT or an AxialResNet is traced": not tracing.has_attention(spec),
+        "merged tokens have no place in the image": spec.is_transformer and spec.merge_tokens,
+        "no images were given": pictures is None,
+    }
+    if reason := next(filter(obstacles.get, obstacles), None):
         result["skipped"] |= dict.fromkeys(("attention", "heads", "distance"), reason)
-        return
-    if pictures is None:
-        result["skipped"] |= dict.fromkeys(("attention", "heads", "distance"), "no images were given")
         return
     trace = tracing.trace_attention(model, pictures, show=show, query=query)
     by_layer = {

@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "protocols' options",
         "Protocols that train take any --config.KEY=VALUE. The others take --config.data.*,"
-        " --config.preprocess.*, --config.image_size, --config.batch_size and --config.execution.dtype.",
+        " --config.preprocess.*, --config.image_size, --config.batch_size, --config.execution.dtype and"
+        " --config.model.merge_tokens.",
     )
     for name, settings in _OPTIONS.items():
         group.add_argument(f"--{name}", **settings)

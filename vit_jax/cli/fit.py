@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument_group(
         "config keys",
         "It takes --config.data.*, --config.preprocess.*, --config.image_size, --config.batch_size,"
-        " --config.execution.dtype and --config.seed.",
+        " --config.execution.dtype, --config.model.merge_tokens and --config.seed.",
     )
     flags.add_overwrite(parser)
     flags.add_json(parser)

@@ -77,7 +77,7 @@ def _large(dataset: str) -> ConfigDict:
     """The learning rate and the weight decay stay the baseline's, since Muon's are on AdamW's scale."""
     config = _with_muon(big_vision_s16.get_config(dataset))
     config.epochs = 80
-    config.augment.update(fast_randaugment=True, fast_decode=True)
+    config.augment.update(fast_randaugment=True, fast_decode=True)  # Stored runs of this recipe hold both.
     config.schedule.phases = (
         "0.3 image_size=57% augment.randaugment_magnitude=4",
         "0.3 image_size=71% augment.randaugment_magnitude=7",

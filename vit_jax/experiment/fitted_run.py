@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax import configs, lock, logs, outputs, precision, storage
+from vit_jax import configs, inference, lock, logs, outputs, precision, storage
 from vit_jax.components import is_external
 from vit_jax.data import Preprocessing, Source, sources
 from vit_jax.data.sources import audit
@@ -24,7 +24,6 @@ from vit_jax.experiment.build import Run
 from vit_jax.experiment.recipe import Recipe, read_recipe
 from vit_jax.features import Extractor
 from vit_jax.fitting import head
-from vit_jax.inference import Model
 from vit_jax.models import Classifier, Execution, ModelSpec, counting
 from vit_jax.runtime import checkpoints, compilation, hosts, stored_weights
 from vit_jax.runtime.record import Checkpoint, Decisions, Description, Progress, RunRecord
@@ -35,7 +34,7 @@ from vit_jax.weights import exporting
 from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
-_KEYS = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype", "seed")
+_KEYS = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype", "model.merge_tokens", "seed")
 _ONLY_FOR_TRAINING = ("data.shuffle", "data.sampling", "data.cache_")
 _IMAGES_A_CPU, _IMAGES_AN_ACCELERATOR = 8, 64
 
@@ -68,6 +67,7 @@ def fit(
         earlier, origin = _earlier_fit(folder), _origin(recipe)
         stated_size = recipe.image_size if "image_size" in overrides else None
         loaded = stored_weights.read_weights(weights, num_heads, stated_size)
+        loaded = inference.merging(loaded, recipe.model_changes.get("merge_tokens"))
         size = stated_size or loaded.preprocessing.size
         recipe = dataclasses.replace(
             recipe, image_size=size, values=recipe.values | {"image_size": list(size)}
@@ -81,7 +81,9 @@ def fit(
         preprocessing = inputs.preprocessing_of(recipe, source, loaded.preprocessing, Decisions())
         # With the data's channels, so that weights for other channels are refused as in training.
         with_channels = dataclasses.replace(loaded.preprocessing, channels=preprocessing.channels)
-        module, variables = Model(dataclasses.replace(loaded, preprocessing=with_channels)).trainable(0, size)
+        module, variables = inference.Model(
+            dataclasses.replace(loaded, preprocessing=with_channels)
+        ).trainable(0, size)
         dtype = precision.choose_dtype(recipe.execution.dtype)
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None

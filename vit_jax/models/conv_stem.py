@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vit_jax.errors import UserError
 from vit_jax.models.execution import Execution
 
 _WINDOW = np.indices((3, 3)).reshape(2, -1).T
@@ -45,7 +46,7 @@ class _Conv(nn.Module):
 def _max_pool(x: jax.Array) -> jax.Array:
     """`max` would look for its result among values that XLA has computed again, and divide by 0 matches."""
     rows, columns = x.shape[1] // 2, x.shape[2] // 2
-    x = x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1)
+    x = x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, x.shape[-1])
     for axis in (2, 3):
         one, other = (jax.lax.index_in_dim(x, index, axis, keepdims=False) for index in (0, 1))
         x = jnp.where(one >= other, one, other)
@@ -60,6 +61,11 @@ class ConvStem(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
+        if min(images.shape[1:3]) < 2 ** len(self.widths):
+            raise UserError(
+                f"model.conv_stem halves a {images.shape[1]}x{images.shape[2]} input {len(self.widths)}"
+                " times, which leaves nothing. Give it fewer layers, or raise image_size."
+            )
         x = images.astype(self.execution.dtype)
         for index, width in enumerate(self.widths):
             x = _max_pool(_Conv(width, self.execution, whitens=index == 0, name=f"conv_{index}")(x))

@@ -39,15 +39,14 @@ def measure(
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
     short, copies = _abridged(spec)
-    model, has_grid = (
-        Classifier(short, num_classes, Execution()),
-        not (spec.is_transformer and spec.merge_tokens),
-    )
+    model = Classifier(short, num_classes, Execution())
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
     variables = _variables(short, image_size, channels, num_classes)
 
     def encode(variables: Any, images: jax.Array) -> Any:
-        return model.apply(variables, method=lambda bound: bound.backbone(images, grid=has_grid))
+        return model.apply(
+            variables, method=lambda bound: bound.backbone(images, grid=not spec.is_transformer)
+        )
 
     params = traverse_util.flatten_dict(variables["params"], sep="/")
     return Size(

@@ -134,8 +134,9 @@ def run_blocks(
     spec, execution = block.spec, block.execution
     rates = [spec.drop_path * index / max(spec.depth - 1, 1) for index in indices]
     plain = owner.is_initializing() or wants_maps(owner)
-    are_alike = len(indices) > 1 and not spec.merge_tokens  # A loop needs one shape for all of them.
-    if execution.scan and are_alike and not plain and not is_watched(owner):
+    # A loop needs one shape for all the blocks.
+    keeps_tokens = not spec.merge_tokens and type(block).after_attention is Block.after_attention
+    if execution.scan and len(indices) > 1 and keeps_tokens and not plain and not is_watched(owner):
         return _scan(owner, block, indices, rates, x, keys, positions)
     kind: Any = type(block)
     if execution.remat != "none" and not plain:
@@ -215,7 +216,9 @@ class ViT(Backbone):
             z, shape = self.embed(images, edit_patches, train=train)
             z = self.encode_tokens(z, shape, train=train, keys=keys, every_token=grid)
             pooled, z = self.pool(z)
-            return Features(pooled, z[:, -math.prod(shape) :].reshape(len(z), *shape, -1) if grid else None)
+            if not grid or z.shape[1] < math.prod(shape):  # Only `init` lets a block leave out tokens then.
+                return Features(pooled)
+            return Features(pooled, z[:, -math.prod(shape) :].reshape(len(z), *shape, -1))
 
         if train or not self.config.mirror or self.is_initializing():
             return features(images)
@@ -292,25 +295,26 @@ class ViT(Backbone):
         z = self.execution.shard_batch(layers.dropout(z, config.dropout, layers.fold(keys, config.depth)))
         if config.pre_norm:
             z = layers.layer_norm(config, self.execution.dtype, "pre_norm")(z)
-        if config.merge_tokens and not self.is_initializing():
-            self._check_merging(every_token)
-        own_positions = shape if config.position_at == "each_layer" else None
-        block = self.block(config, self.execution, train, own_positions, parent=None)
-        encoded = self.encode(block, z, keys, positions, shape, every_token)
-        return merging.repeated(encoded, z.shape[1]) if isinstance(encoded, Sized) else encoded
-
-    @nn.nowrap
-    def _check_merging(self, every_token: bool) -> None:
-        if every_token or wants_maps(self):
-            raise UserError(
-                "Merged tokens have no place in the image, which a grid, a layer's tokens, attention maps and"
-                " patch objectives need. Set model.merge_tokens=0, or merge_tokens=0 when loading."
-            )
-        if self.block.__call__ is not Block.__call__:
+        if config.merge_tokens and self.block.__call__ is not Block.__call__:
             raise UserError(
                 f"{self.block.__name__} cannot merge tokens, since it overrides __call__. Override"
                 " after_attention instead, or set model.merge_tokens=0."
             )
+        own_positions = shape if config.position_at == "each_layer" else None
+        block = self.block(config, self.execution, train, own_positions, parent=None)
+        encoded = self.encode(block, z, keys, positions, shape, every_token)
+        have_moved = isinstance(encoded, Sized) or encoded.shape[1] != z.shape[1]
+        if have_moved and (every_token or wants_maps(self)) and not self.is_initializing():
+            cure = (
+                "model.merge_tokens=0 (merge_tokens=0 when loading)"
+                if config.merge_tokens
+                else "another block"
+            )
+            raise UserError(
+                "Tokens that were merged or left out have no place in the image, which a grid, a layer's"
+                f" tokens, attention maps and patch objectives need. Use {cure}."
+            )
+        return merging.repeated(encoded, z.shape[1]) if isinstance(encoded, Sized) else encoded
 
     @nn.compact
     def pool(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -88,7 +88,7 @@ class Distill(Supervised):
         spec, theirs = self.teacher.spec, self.teacher.preprocessing
         return [
             Pass(self.task.model, self.seen.size, "backbone"),
-            Pass(spec.for_new_run(), theirs.size, None, theirs),
+            Pass(spec.for_new_run(), theirs.size, None, theirs, train=False),
         ]
 
     def describe(self) -> dict[str, str]:

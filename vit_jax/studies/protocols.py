@@ -21,7 +21,14 @@ from vit_jax.studies.request import Request
 from vit_jax.weights import Weights, exporting
 
 log = logging.getLogger(__name__)
-_KEYS_WITHOUT_TRAINING = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype")
+_KEYS_WITHOUT_TRAINING = (
+    "data.",
+    "preprocess.",
+    "image_size",
+    "batch_size",
+    "execution.dtype",
+    "model.merge_tokens",
+)
 
 
 def evaluate(
@@ -117,7 +124,8 @@ def _frozen(request: Request, **preprocessing: Any) -> Frozen:
     if size := request.overrides.get("image_size"):
         preprocessing["size"] = size if isinstance(size, tuple) else (size, size)
     dtype = request.overrides.get("execution.dtype", "float32")
-    return Frozen(request.weights, request.overrides.get("batch_size"), dtype, **preprocessing)
+    loaded = inference.merging(request.weights, request.overrides.get("model.merge_tokens"))
+    return Frozen(loaded, request.overrides.get("batch_size"), dtype, **preprocessing)
 
 
 def _source_spec(request: Request) -> data.SourceSpec:
