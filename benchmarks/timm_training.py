@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--holdout", type=int, default=0, help="score this many training images, for tuning")
     parser.add_argument("--autocast", action="store_true")
     parser.add_argument("--compile", action="store_true")
-    defaults = dict(seed=0, depth=4, width=64, mlp_dim=256, heads=4, patch=4, batch=64, padding=2)
+    defaults = dict(seed=0, depth=2, width=96, mlp_dim=192, heads=4, patch=8, batch=128, padding=2)
     for name, value in (defaults | dict(rate=2e-3, decay=0.1, smoothing=0.1)).items():
         parser.add_argument(f"--{name}", type=type(value), default=value)
     args = parser.parse_args(argv)

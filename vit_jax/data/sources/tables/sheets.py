@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -46,8 +47,11 @@ class Sheet:
         return _cell(self.header, column) or str(column + 1)
 
     def find(self, given: str) -> int | None:
-        titles = (self.title(column).casefold() for column in range(len(self.columns)))
-        return next((at for at, title in enumerate(titles) if title == given.strip().casefold()), None)
+        return self._first_with_title.get(given.strip().casefold())
+
+    @functools.cached_property
+    def _first_with_title(self) -> dict[str, int]:
+        return {self.title(column).casefold(): column for column in reversed(range(len(self.columns)))}
 
     def column(self, key: str, given: str) -> int:
         if (found := self.find(given)) is None:
