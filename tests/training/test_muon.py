@@ -128,7 +128,7 @@ def compiled_update(shapes, execution):
     params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     inputs = jax.tree.map_with_path(placed, (params, jax.eval_shape(optimizer.init, params)))
     outputs = jax.tree.map(lambda leaf: leaf.sharding, inputs)
-    return jax.jit(optimizer.update, out_shardings=outputs).lower(*inputs).compile()
+    return jax.jit(optimizer.update, out_shardings=outputs).lower(*inputs, inputs[0]).compile()
 
 
 BLOCKS = {f"{i}/mlp/hidden/kernel": (128, 256) for i in range(4)} | {
