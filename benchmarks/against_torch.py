@@ -22,7 +22,7 @@ from benchmarks.turns import Side
 from vit_jax import environment, experiment, precision
 from vit_jax.data import parallel
 from vit_jax.experiment.build import Run
-from vit_jax.models import Classifier
+from vit_jax.models import Classifier, hoisting
 from vit_jax.training import timing
 
 _FAILURE = (
@@ -57,6 +57,8 @@ def inference_step(run: Run) -> Step:
     variables, view = learner.init(0).variables, learner.step.abstract_batch["views"][0]
     images = jax.device_put(np.random.default_rng(0).standard_normal(view.shape, np.float32), view.sharding)
     forward = jax.jit(Classifier(run.task.model, 1000, run.task.execution).apply)
+    if parts := hoisting.split(forward.trace(variables, images)):  # As `vit_jax.load` does.
+        forward, variables = jax.jit(parts.finish), (variables, jax.jit(parts.prepare)(variables))
     compiled = forward.lower(variables, images).compile()
     return Step(compiled, lambda: compiled(variables, images))
 
