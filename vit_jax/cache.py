@@ -23,7 +23,7 @@ _FEATURES_GB = "2"
 _PATIENCE_SECONDS = 60  # For another process that is writing.
 _SEAL_BYTES = 4
 _ROW_OVERHEAD = 100  # Bytes, with its key and its entry in the index.
-_DELETE_OLDEST = "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries ORDER BY rowid LIMIT ?)"
+_DELETE_OLDEST = "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY rowid LIMIT ?)"
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
@@ -68,13 +68,13 @@ class Table:
             self._database = sqlite3.connect(self.path, _PATIENCE_SECONDS, check_same_thread=False)
             self._database.executescript(
                 "PRAGMA auto_vacuum = FULL; PRAGMA synchronous = OFF;"
-                "CREATE TABLE IF NOT EXISTS entries (key BLOB UNIQUE, value BLOB)"
+                "CREATE TABLE IF NOT EXISTS features (key BLOB UNIQUE, value BLOB)"
             )
 
     def get(self, key: bytes) -> bytes | None:
         with self._guarded():
             if self._database:
-                for (value,) in self._database.execute("SELECT value FROM entries WHERE key = ?", [key]):
+                for (value,) in self._database.execute("SELECT value FROM features WHERE key = ?", [key]):
                     # SQLite checks no content, and damage can even change a value's type.
                     if isinstance(value, bytes) and value == _sealed(key, value[:-_SEAL_BYTES]):
                         return value[:-_SEAL_BYTES]
@@ -89,7 +89,7 @@ class Table:
             if database := self._database:
                 with database:
                     rows = [(key, _sealed(key, value)) for key, value in values.items()]
-                    database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
+                    database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
                     while _bytes_in(database) > self._limit:
                         if not database.execute(_DELETE_OLDEST, [len(rows)]).rowcount:
                             break

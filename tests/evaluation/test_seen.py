@@ -138,8 +138,10 @@ def test_a_fit_inherits_and_does_not_score_what_trained_its_weights(fitted):
 def test_a_run_whose_scored_images_all_trained_its_weights_is_refused(exported):
     vit_jax.fit(exported, noise("photos", 0), "all", {"data.holdout": 0})
     with pytest.raises(UserError, match=r"a test split of new images.*data.holdout=0"):
-        vit_jax.fit("all", "photos", "second")
+        vit_jax.fit("all", "photos", "second", {"data.holdout": 0.2})
     assert "eval/count" not in vit_jax.fit("all", "photos", "unscored", {"data.holdout": 0})
+    unasked = vit_jax.fit("all", "photos", "unasked")
+    assert "eval/count" not in unasked and unasked["train_examples"] == 40
     Path("photos").rename(Path(noise("both/test", 1)).with_name("train"))
     assert vit_jax.fit("all", "both", "second")["eval/count"] == 40
 

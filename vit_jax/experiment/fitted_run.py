@@ -73,6 +73,12 @@ def fit(
             recipe, image_size=size, values=recipe.values | {"image_size": list(size)}
         )
         source = inputs.open_source(recipe, loaded.preprocessing, given=given)
+        known = remembering.inherited(loaded, recipe, source)
+        if "data.holdout" not in overrides and remembering.holds_out_in_vain(source, known):
+            log.info("The weights were trained on the images that would be held out, so nothing is scored.")
+            values = recipe.values | {"data": recipe.values["data"] | {"holdout": 0.0}}
+            recipe = dataclasses.replace(recipe, data=recipe.data.replace(holdout=0.0), values=values)
+            source = inputs.open_source(recipe, loaded.preprocessing, given=given)
         recipe = recipe.with_default_loss(source.multi_label)
         head.check(source, source.multi_label)
         if earlier and not overwrite:
@@ -88,7 +94,7 @@ def fit(
         _introduce(recipe, module.spec, preprocessing, source, dtype)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
         extractor = _extractor(module.spec, variables, preprocessing, dtype, batch_size)
-        seen = Seen.of(source.splits["train"], [remembering.inherited(loaded, recipe, source)])
+        seen = Seen.of(source.splits["train"], [known])
         fitted = head.fit(extractor, remembering.to_score(source, seen), source.multi_label, recipe.seed)
 
         directions = scorecards.metric_directions(source.multi_label)

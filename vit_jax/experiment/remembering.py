@@ -39,6 +39,13 @@ def of_run(recipe: Recipe, source: data.Source, before: Seen | None) -> Seen:
     return known
 
 
+def holds_out_in_vain(source: data.Source, known: Seen | None) -> bool:
+    """Whether the only images to score are held out of the training split, and none of them is new."""
+    if not known or not source.held_out or "test" in source.splits:
+        return False
+    return len(known.among(source.splits["validation"])) == source.splits["validation"].count
+
+
 def to_score(source: data.Source, known: Seen) -> data.Source:
     """The source without those images of its "eval/" split that trained the weights before this run.
 
