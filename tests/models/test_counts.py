@@ -81,7 +81,7 @@ def test_list_models(tmp_path, monkeypatch, capsys):
         assert cli.main(["list", "models"]) == 0
     assert "86,567,656" in capsys.readouterr().out
 
-    (cached,) = (tmp_path / "sizes").iterdir()
+    (cached,) = (tmp_path / "lists").iterdir()
     cached.write_text("[{")
     assert cli.main(["list", "models", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == rows

@@ -53,7 +53,7 @@ def _models(chosen: list[str]) -> tuple[Any, str]:
     from vit_jax.models.spec import MODEL_NAMES, model_spec
 
     chosen = chosen or list(MODEL_NAMES)
-    sizes = counting.measure_all([model_spec(name) for name in chosen])
+    sizes = [counting.measure(model_spec(name)) for name in chosen]
     rows = [
         {"name": name, "params": size.params, "gmacs": round(size.macs / 1e9, 3)}
         for name, size in zip(chosen, sizes, strict=True)

@@ -6,10 +6,11 @@ import jax.extend.core
 from packaging.version import Version
 
 from vit_jax.models.backbone import Backbone, Features, Role
+from vit_jax.models.blocks import Block
 from vit_jax.models.classifier import Classifier, create_model
 from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec, create_backbone, model_spec
-from vit_jax.models.vit import Block, ViT
+from vit_jax.models.vit import ViT
 
 __all__ = [
     "Backbone",

@@ -8,8 +8,9 @@ import jax
 
 from vit_jax.errors import UserError
 from vit_jax.models import layers
+from vit_jax.models.blocks import Block, run_blocks
 from vit_jax.models.positions import Grid
-from vit_jax.models.vit import Block, ViT, run_blocks
+from vit_jax.models.vit import ViT
 from vit_jax.models.vit_config import ViTConfig
 
 

@@ -2,11 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
-import logging
 import math
-import pathlib
-from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -15,12 +11,9 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax.extend import core
 
-from vit_jax import cache
 from vit_jax.models.classifier import Classifier
 from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,17 +110,6 @@ def _traced_macs(encode: Any, variables: Any, image: Any, copies: dict[str, int]
         # A position table is interpolated once for the whole batch, and choosing patches is no arithmetic.
         if "/position/" not in place and not (drops and place.endswith(".encode_tokens/"))
     )
-
-
-def measure_all(specs: Sequence[ModelSpec]) -> list[Size]:
-    """`measure` at its defaults, remembered on disk for as long as the models' code stays the same."""
-    code = b"".join(path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")))
-
-    def count() -> list[dict[str, Any]]:
-        log.info("Counting, which takes a few seconds the first time...")
-        return [dataclasses.asdict(measure(spec)) for spec in specs]
-
-    return [Size(**size) for size in cache.remember("sizes", (hashlib.sha256(code).digest(), specs), count)]
 
 
 def count_macs(jaxpr: Any) -> int:
