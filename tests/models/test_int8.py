@@ -30,8 +30,8 @@ def on_255_levels(vector):
 
 
 def on_its_own_range(vector):
-    step = np.ptp(vector) / 255
-    return vector.min() + step * np.round((vector - vector.min()) / step)
+    step = np.ptp([0, *vector]) / 255
+    return step * np.round(vector / step)
 
 
 def test_a_matmul_and_its_gradients_match_loops(either_processor):
@@ -46,6 +46,12 @@ def test_a_matmul_and_its_gradients_match_loops(either_processor):
     assert distance(of_kernel, np.einsum("bti,bto->io", x, slope)) < (
         2**-7 if Execution("int8").rounds_operands else 1e-6
     )
+
+
+def test_zeros_beside_an_outlier_add_no_error():
+    x, kernel = np.zeros((1, 512), np.float32), np.ones((512, 1), np.float32)
+    x[0, :2] = 200, -0.17  # As from a GELU.
+    assert Execution("int8").matmul(x, kernel).item() == pytest.approx(200, abs=0.5)
 
 
 def test_rows_and_columns_without_a_range_are_exact_and_what_is_not_finite_shows():

@@ -43,12 +43,16 @@ def _dot(a: jax.Array, b: jax.Array, axis_of_b: int) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _product(x: jax.Array, kernel: jax.Array, rounded: Kernel, weight_gradient: Contraction) -> jax.Array:
-    """The levels span each row's own range, since a GELU's outputs would waste the negative half."""
+    """The levels span each row's own range, since a GELU's outputs would waste the negative half.
+
+    One level is exactly 0. Beside an outlier most outputs are near it, and would all be off the same way.
+    """
     wide = x.astype(jnp.float32)
-    low, high = wide.min(axis=1, keepdims=True), wide.max(axis=1, keepdims=True)
+    low, high = wide.min(axis=1, keepdims=True, initial=0), wide.max(axis=1, keepdims=True, initial=0)
     step = jnp.maximum((high - low) / 255, _SMALLEST_SCALE)
-    levels = (jnp.round((wide - low) * (1 / step)) - 128).astype(jnp.int8)
-    product = step * _dot(levels, rounded.levels, 0) + (low + 128 * step) * rounded.sums
+    zero = jnp.round(-low / step) - 128
+    levels = jnp.clip(jnp.round(wide * (1 / step)) + zero, -128, 127).astype(jnp.int8)
+    product = step * (_dot(levels, rounded.levels, 0) - zero * rounded.sums)
     return (product * rounded.scales).astype(x.dtype)
 
 
