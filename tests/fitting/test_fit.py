@@ -205,7 +205,7 @@ def test_a_damaged_feature_is_computed_again(backbone, photos):
         first, second = (row for (row,) in database.execute("SELECT value FROM features LIMIT 2"))
         flipped = bytes([*first[:3], first[3] ^ 0x10, *first[4:]])
         for number, row in enumerate([flipped, first, second[:-4], 7], 1):
-            database.execute("UPDATE entries SET value = ? WHERE rowid = ?", [row, number])
+            database.execute("UPDATE features SET value = ? WHERE rowid = ?", [row, number])
     assert vit_jax.fit(backbone, "photos", "run")["train/loss"] == wanted
 
 
