@@ -111,15 +111,15 @@ def test_accelerators_get_int8_for_two_of_three_products(platform, monkeypatch):
     assert types.count(("f32", "f32", "f32")) == 3  # The head's.
 
 
-@pytest.mark.parametrize(("dtype", "stored"), [("int8", "int8"), ("bfloat16_matmul", "bfloat16")])
-def test_inference_rounds_the_weights_apart_from_the_batches(dtype, stored):
+@pytest.mark.parametrize(
+    ("dtype", "stored", "kernels"), [("int8", "int8", 12), ("bfloat16_matmul", "bfloat16", 13)]
+)
+def test_inference_rounds_the_weights_apart_from_the_batches(dtype, stored, kernels):
     model, variables = build(execution=Execution(dtype), depth=2, pool="mean")
     whole = jax.jit(lambda variables, images: {"pooled": model.apply(variables, images).pooled})
     prepare, finish = hoisting.split(whole.trace(variables, IMAGES))
     prepared = jax.jit(prepare)(variables)
-    assert sum(x.dtype == stored for x in prepared) == 12 + (
-        dtype != "int8" or model.execution.rounds_operands
-    )
+    assert sum(x.dtype == stored for x in prepared) == kernels  # The patches' kernel is never int8.
     spoilt = jax.tree_util.tree_map_with_path(
         lambda path, x: x * np.nan if "block" in str(path) and path[-1].key == "kernel" else x, variables
     )

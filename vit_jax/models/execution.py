@@ -105,6 +105,8 @@ class Execution:
             return x @ kernel
         rows = x.reshape(-1, x.shape[-1])
         if self.quantises:
+            if self.platform == "cpu":  # Rounding reads the rows thrice, and XLA would recompute them.
+                rows = jax.lax.optimization_barrier(rows)
             rows = int8.matmul(rows.astype(self.dtype), kernel.astype(self.dtype), self._weight_gradient)
         elif self.rounds_operands:
             rows = _rounded_product(
