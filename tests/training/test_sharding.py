@@ -13,7 +13,8 @@ from vit_jax.errors import UserError
 from vit_jax.training.state import flatten
 
 NOISY = {"augment.flip": True, "model.dropout": 0.1, "model.drop_path": 0.2, "model.depth": 2}
-NARROW = {"model.width_factor": 0.125, "model.groups": 2, "image_size": 32, "model.depth": 1}
+NARROW = {"model.width_factor": 0.125, "image_size": 32}
+GROUPED = {**NARROW, "model.groups": 2}
 RUNS = {
     "supervised": {**NOISY, "augment.mixup": 0.5, "augment.cutmix": 1.0, "augment.erase": 0.5},
     "noisy_moco_v3": {
@@ -35,8 +36,8 @@ RUNS = {
     "dino": {**NOISY, "objective.name": "dino", "objective.local_views": 2, "augment.jitter": 0.8},
     "axial": {"model.name": "Axial-B/4", "model.position": "relative"},
     "vit_bn": {"model.name": "BN-B/4", "objective.name": "moco_v3"},
-    "hybrid": {**NARROW, "model.name": "R14+Ti/16"},
-    "bit": {**NARROW, "model.name": "R14x1", "model.units": (1, 1), "objective.name": "byol"},
+    "hybrid": {**GROUPED, "model.name": "R14+Ti/16"},
+    "bit": {**GROUPED, "model.name": "R14x1", "model.units": (1, 1), "objective.name": "byol"},
     "resnet": {**NARROW, "model.name": "ResNet14", "model.units": (1, 1), "objective.name": "moco_v3"},
     "axial_resnet": {**NARROW, "model.name": "AxialResNet14", "model.units": (1, 1)},
     **{name: {"model.depth": 3, "data.num_classes": 6, **as_overrides(name)} for name in VARIANTS},
@@ -45,7 +46,7 @@ RUNS = {
     "pooled_byol": {**as_overrides("siglip"), "objective.name": "byol", "model.projection": 8},
     "joined_simclr": {**as_overrides("dinov2"), "objective.name": "simclr"},
     "pooled_axial": {"model.name": "Axial-B/4", **as_overrides("siglip"), "model.layer_scale": True},
-    "pooled_hybrid": {**NARROW, "model.name": "R14+Ti/16", **as_overrides("pool_with_registers")},
+    "pooled_hybrid": {**GROUPED, "model.name": "R14+Ti/16", **as_overrides("pool_with_registers")},
 }
 EVERY_AXIS = {"mesh.fsdp": 2, "mesh.tensor": 2}
 MICROBATCHED = {**EVERY_AXIS, "microbatch_size": 8}
