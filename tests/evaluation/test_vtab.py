@@ -10,7 +10,7 @@ from tests.data.samples import write_tfds
 from tests.evaluation.support import refusal, run_eval
 from vit_jax import data
 from vit_jax.data.libraries import tensorflow_datasets
-from vit_jax.data.sources.tfds.tfds_source import Schema
+from vit_jax.data.sources.tfds.schema import Schema
 from vit_jax.data.sources.tfds.vtab import DERIVED_LABELS, GROUPS, TASKS
 from vit_jax.studies import vtab
 
