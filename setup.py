@@ -72,6 +72,8 @@ setup(
             "nbformat",
             "onnx",
             "onnxruntime",
+            "open_clip_torch",
+            "peft",
             "pillow-heif",
             "psutil",
             "pytest",

@@ -145,7 +145,7 @@ def job_script(job: Job, config: str) -> str:
 
 def requirements() -> list[str]:
     """The tested list as well as the declared one, since a checkout's metadata is as old as its install."""
-    tested = (HERE / "constraints.txt").read_text().splitlines()
+    tested = (HERE / "constraints.txt").read_text().partition("# For the tests alone")[0].splitlines()
     wanted = ["jax[tpu]", *(line for line in tested if not line.startswith(("#", "tensorflow==")))]
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         wanted += [line for line in importlib.metadata.requires("vit-jax") or [] if "extra ==" not in line]
