@@ -20,7 +20,7 @@ import PIL
 from jax.sharding import Mesh
 
 from vit_jax import cache, data, limits, meter, storage, trees
-from vit_jax.data import images, parallel
+from vit_jax.data import images, npy, parallel
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.specs import Preprocessing
 from vit_jax.data.splits import Example
@@ -97,7 +97,7 @@ class Extractor:
 
         def read(picture: Any) -> _Image:
             try:
-                if isinstance(picture, str | os.PathLike):
+                if isinstance(picture, str | os.PathLike) and not npy.is_npy(picture):
                     return self._look_up(picture, _read_file(picture, preprocessing), known)
                 return self._look_up(picture, _read_pixels(images.prepare(picture, preprocessing)), known)
             except images.UnreadableImage as error:

@@ -14,6 +14,7 @@ import numpy as np
 
 from vit_jax import inference, outputs, storage, trees
 from vit_jax.analysis import spreadsheet
+from vit_jax.data import npy
 from vit_jax.data.images import UnreadableImage
 from vit_jax.errors import UserError, check_range
 from vit_jax.weights import Weights, require_head
@@ -88,7 +89,7 @@ def _checksum(weights: Weights, dtype: str, paths: Sequence[str], top: int) -> s
     for path in paths:
         digest.update(ascii(path).encode())
         with contextlib.suppress(OSError):  # An image in a bucket is known by its name alone.
-            status = os.stat(path)
+            status = os.stat(npy.file_of(path))
             digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
     return digest.hexdigest()[:12]
 

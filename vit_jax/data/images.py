@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from vit_jax import faults, limits, storage
-from vit_jax.data import depth, parallel
+from vit_jax.data import depth, npy, parallel
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import Refused, RunFailed, UserError
 
@@ -227,6 +227,16 @@ def extremes_of(image: ImageLike | bytes) -> depth.Extremes | None:
     return depth.extremes(array) if is_deep else None
 
 
+def _loaded(image: ImageLike, channels: int) -> ImageLike:
+    """A .npy file's array, or any other image as it is."""
+    if not (isinstance(image, str | os.PathLike) and npy.is_npy(image)):
+        return image
+    try:
+        return npy.read(image, channels)
+    except ValueError as error:
+        raise UnreadableImage(image, f"cannot be read: {str(error).rstrip('.')}") from None
+
+
 def scaled_for(
     pictures: Sequence[ImageLike], preprocessing: Preprocessing, stated: depth.PixelRange | None = None
 ) -> Preprocessing:
@@ -235,11 +245,19 @@ def scaled_for(
         each for each in pictures if not isinstance(each, str) or not each.lower().endswith(_JPEG_NAMES)
     ]
     sample = sample[:: len(sample) // _JUDGED + 1]
-    if not (stated or preprocessing.pixel_range):
-        for array in (each for each in sample if isinstance(each, np.ndarray) and each.size):
-            depth.refuse_normalised(array, "An image", "pixel_range")
+
+    def judge(picture: ImageLike) -> depth.Extremes | None:
+        try:
+            loaded = _loaded(picture, preprocessing.channels)
+        except UnreadableImage:
+            return None
+        if isinstance(loaded, np.ndarray) and loaded.size and not (stated or preprocessing.pixel_range):
+            name, key = ("An image", "pixel_range") if loaded is picture else (str(picture), "--pixel_range")
+            depth.refuse_normalised(loaded, name, key)
+        return extremes_of(loaded)
+
     is_remote = len(sample) > 1 and all(isinstance(each, str) and storage.is_remote(each) for each in sample)
-    found = parallel.map_ahead(extremes_of, sample, remote=True) if is_remote else map(extremes_of, sample)
+    found = parallel.map_ahead(judge, sample, remote=True) if is_remote else map(judge, sample)
     scale = dataclasses.replace(depth.Scale.of(found), stated=stated)
     scale = scale.settle_alone(preprocessing.pixel_range, "--pixel_range")
     return dataclasses.replace(preprocessing, pixel_range=scale.pixel_range)
@@ -248,7 +266,7 @@ def scaled_for(
 def prepare(image: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     """uint8 [H, W, C]: the pixels that evaluation gives a model, from a path, PIL image or array."""
     picture: Picture
-    pixel_range = preprocessing.pixel_range
+    image, pixel_range = _loaded(image, preprocessing.channels), preprocessing.pixel_range
     if isinstance(image, Image.Image):
         picture = as_seen(image, pixel_range=pixel_range)
     elif isinstance(image, str | os.PathLike):

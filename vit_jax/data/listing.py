@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vit_jax import cache, faults, limits, storage
-from vit_jax.data import images, parallel
+from vit_jax.data import images, npy, parallel
 from vit_jax.errors import UserError
 
 _IMAGE_SUFFIXES = tuple(images.EXTENSIONS)
@@ -174,20 +174,21 @@ def _walk_bucket(root: str) -> Iterator[File]:
 
 
 def find_images(paths: Iterable[storage.PathLike] | storage.PathLike) -> list[str]:
-    """The files named, and the images under the folders named, in order."""
+    """The files named, and the images under the folders named, in order. Without images, their .npy files."""
     found = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = str(given) if storage.is_remote(given) else os.path.expanduser(given)
         if storage.as_path(path).is_dir():
-            inside, _ = list_files(path)
+            inside, others = list_files(path)
+            inside = inside or [file for file in others if npy.is_npy(file.path) and not is_hidden(file.path)]
             if not inside:
                 raise no_images(path)
             found += [join(path, file.path) for file in inside]
-        elif storage.as_path(path).exists():
+        elif storage.as_path(npy.file_of(path)).exists():
             found.append(path)
         else:
             raise UserError(f"{path} does not exist.")
-    return found
+    return [name for path in found for name in (npy.images_in(path) if npy.is_npy(path) else [path])]
 
 
 def default_name(source: str) -> str:
