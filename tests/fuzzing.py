@@ -31,7 +31,9 @@ from vit_jax import data, storage
 from vit_jax.data.sources.packed import archives, index, inventory, parquet
 from vit_jax.data.specs import SourceSpec
 from vit_jax.errors import UserError
-from vit_jax.weights.files import containers
+from vit_jax.weights import statements
+from vit_jax.weights.files import containers, leftovers
+from vit_jax.weights.files.tensors import Tensors
 
 NUMBERS = [0, 1, -1, 2, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 10**12, 2**63 - 1, -(2**63), 10**30]
 VALUES = [*NUMBERS, None, True, 0.5, float("nan"), "", "0", "\ud800", "cpu", b"x", (), (1,), [], [[]], {}]
@@ -82,7 +84,10 @@ def write_checkpoints(folder):
     shapes = {"patch_embed.proj.weight": (4, 3, 2, 2), "blocks.0.norm1.weight": (4,), "head.weight": (3, 4)}
     tensors = {name: torch.arange(float(np.prod(shape))).reshape(shape) for name, shape in shapes.items()}
     model = collections.OrderedDict(tensors, cls_token=torch.nn.Parameter(tensors["head.weight"][1:].T))
-    extras = {"args": argparse.Namespace(arch="vit", betas=(0.9, 0.99)), "scores": [np.float32(1), {2}]}
+    extras = {
+        "args": argparse.Namespace(arch="vit", mean=[0.5], classes={"a": 0}, betas=(0.9, 0.99)),
+        "scores": [np.float32(1), {2}],
+    }
     checkpoint = {"state_dict": model, "optimizer": {0: {"step": torch.tensor(1)}}, **extras}
     torch.save(checkpoint, Path(folder) / "zip.pth")
     torch.save(checkpoint, Path(folder) / "legacy.pth", _use_new_zipfile_serialization=False)
@@ -247,7 +252,10 @@ def _tables():
 
 
 def read_weights(path):
-    tensors = containers.open_file(path, path.name).tensors
+    with containers.listed(path, path.name) as listing:
+        arrays = {name: x.read() for name, x in listing.tensors.items() if not name.startswith("optimizer.")}
+        statements.of_entries(path.name, leftovers.entries(listing, "state_dict.", ["state_dict."], ()), {})
+    tensors = Tensors(path.name, arrays)
     return {name: tensors.take(name, array.shape).tobytes() for name, array in tensors.arrays.copy().items()}
 
 

@@ -373,5 +373,6 @@ def test_views_of_one_storage_share_it(tmp_path):
     import torch
 
     torch.save(dict(zip("ab", torch.arange(8.0).reshape(2, 4), strict=True)), tmp_path / "a.pth")
-    tensors = containers.open_file(tmp_path / "a.pth", "a.pth").tensors.arrays
+    with containers.listed(tmp_path / "a.pth", "a.pth") as listing:
+        tensors = {name: stored.read() for name, stored in listing.tensors.items()}
     assert tensors["a"].base is tensors["b"].base and tensors["b"].tolist() == [4, 5, 6, 7]

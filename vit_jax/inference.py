@@ -200,7 +200,7 @@ class Model:
 
     def _predictions(self, items: Sequence[Any], top: int, strict: bool) -> Generator[Any, None, None]:
         check_range("top", top, 1)
-        weights.require_head(self.weights)
+        weights.require_head(self.weights, "images")
         labels = self.labels
 
         def tops(logits: np.ndarray) -> Iterator[list[dict[str, Any]]]:
@@ -220,6 +220,9 @@ class Model:
         "pooled" is the backbone's output and "pre_logits" the head's input, both [images, width]. "grid" is
         [images, rows, columns, width]. A block's name, such as "block_3", gives [images, tokens, width].
         """
+        if layer in ("pooled", "pre_logits"):
+            is_heads_input = layer == "pre_logits" and self.weights.num_classes
+            self.weights.require("images", "features", *["head"] * bool(is_heads_input))
         with self._outputs(self.as_list(pictures), layer) as batches:
             return np.concatenate([features for features, _ in batches])
 
@@ -236,6 +239,7 @@ class Model:
 
     def preprocessing_for(self, pictures: Sequence[Any]) -> Preprocessing:
         """With black and white for these images. A range that does not suit them is refused."""
+        self.weights.require("images")
         return images.scaled_for(pictures, self._trained.preprocessing, self._stated)
 
     def _extractor(self) -> Extractor:

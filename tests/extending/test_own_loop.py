@@ -24,6 +24,7 @@ def pair(tmp_path_factory):
         torch.nn.init.normal_(parameter, std=0.5)
     folder = tmp_path_factory.mktemp("hf")
     theirs.save_pretrained(folder)
+    transformers.ViTImageProcessor(size=12).save_pretrained(folder)
     return theirs, folder
 
 

@@ -179,7 +179,7 @@ def test_what_cannot_work_is_refused(tmp_path, one_device):
     teacher.float().vit.save_pretrained(tmp_path / "bare")
     for config, message in [
         (distilling(tmp_path / "multi"), "set objective.loss=sigmoid"),
-        (distilling(tmp_path / "bare"), "is not a classifier"),
+        (distilling(f"{tmp_path}/bare#normalisation=half"), "is not a classifier"),
         (distilling(tmp_path / "multi", label_weight=0.5), "labels"),
         (distilling(tmp_path / "gone"), "objective.teacher could not be opened: .*gone does not exist"),
         (runs.tiny({"objective.name": "distill"}), "no default for objective.teacher"),

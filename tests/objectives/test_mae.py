@@ -37,6 +37,7 @@ def random_mae(folder, **settings):
         else:
             parameter.data = 0.2 * torch.randn_like(parameter) + ("norm" in name and "weight" in name)
     model.save_pretrained(folder)
+    transformers.ViTImageProcessor(size=16).save_pretrained(folder)
     return model.eval()
 
 

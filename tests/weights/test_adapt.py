@@ -36,7 +36,7 @@ def test_the_head_can_be_kept_if_it_fits():
     variables, report = adapt(source, source.spec, keep_head=True)
     assert_close(variables, source.variables, 0)
     assert report.new == report.dropped == report.resized == []
-    with pytest.raises(UserError, match="has 3 classes, but the data has 5"):
+    with pytest.raises(UserError, match=r"unknown to the model.* Or set keep_head=False"):
         adapt(source, source.spec, num_classes=5, keep_head=True)
     with pytest.raises(UserError, match="is pre_logits and head, but"):
         adapt(source, vit(), keep_head=True)
@@ -54,9 +54,20 @@ def test_another_architecture_is_refused(change):
         adapt(random_weights(vit()), vit(**change))
 
 
-def test_another_channel_count_is_refused():
-    with pytest.raises(UserError, match=r"data\.channels=3"):
-        adapt(random_weights(vit()), vit(), channels=1)
+@pytest.mark.parametrize(
+    "spec",
+    [vit(), vit(conv_stem=(8,), patch_size=2), resnet("ResNet50", units=(1,))],
+    ids=["patches", "stem", "resnet"],
+)
+@pytest.mark.parametrize(("old", "new"), [(3, 1), (3, 2), (3, 4), (3, 6), (1, 3), (6, 3)])
+def test_other_channels_that_show_the_same_image_give_the_same_logits(spec, old, new):
+    source = random_weights(spec, preprocessing=Preprocessing((12, 12), old))
+    variables, report = adapt(source, spec, channels=new, keep_head=True)
+    adapted = weights.Weights(spec, variables["params"], Preprocessing((12, 12), new), source.batch_stats)
+    fewest = pixels(adapted if new < old else source)
+    before, after = (fewest[..., np.arange(count) % min(old, new)] for count in (old, new))
+    np.testing.assert_allclose(outputs(adapted, after), outputs(source, before), atol=1e-4)
+    assert len(report.resized) == 1
 
 
 def test_a_fixed_table_can_start_a_learned_one():
@@ -99,30 +110,33 @@ def test_a_kept_head_is_matched_by_name(labels, names, columns, caplog):
 
 
 @pytest.mark.parametrize(
-    ("labels", "names", "warns"),
+    ("labels", "names", "is_clear"),
     [
-        (("ant", "bee", "cow"), ["fourmi", "abeille", "vache"], True),
-        (("ant", "bee", "cow"), ["ant", "wasp", "cow"], True),
+        (("ant", "bee", "cow"), ["fourmi", "abeille", "vache"], False),
+        (("ant", "bee", "cow"), ["ant", "wasp", "cow"], False),
+        (("0", "1", "2"), ["1", "2", "3"], False),
+        (("LABEL_0", "LABEL_1", "LABEL_2"), ["ant", "bee", "cow"], False),
         (("ant", "bee", "cow"), ["0", "1", "2"], True),
-        (("0", "1", "2"), ["1", "2", "3"], True),
-        (("LABEL_0", "LABEL_1", "LABEL_2"), ["ant", "bee", "cow"], True),
-        (None, ["0", "1", "2"], False),
-        (("crane", "bee", "crane"), ["crane", "bee", "crane"], False),
+        (None, ["0", "1", "2"], True),
+        (("crane", "bee", "crane"), ["crane", "bee", "crane"], True),
     ],
 )
-def test_without_names_to_go_by_a_kept_head_stays_in_order(labels, names, warns, caplog):
+def test_without_names_to_go_by_a_kept_head_needs_its_order(labels, names, is_clear):
     source = random_weights(vit(pre_logits=8), labels=labels)
+    if not is_clear:
+        with pytest.raises(UserError, match="#classes=data"):
+            kept_logits(source, names)
+        source = weights.heads.with_classes(source, "data")
     np.testing.assert_array_equal(kept_logits(source, names)[0], outputs(source, pixels(source)))
-    assert ("in order" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["bee", "ant", "dog"], r"1 of the data's 3 .*: 'dog'\. It has 'ant', 'bee', '蝶'"),
-        (["ant", "bee", "蝶", "dog"], "1 of the data's 4"),
-        (["Ant", "ant"], "'Ant', 'ant'"),
-        (["cat", "dog"], "has 3 classes, but the data has 2"),
+        (["bee", "ant", "dog"], r"1 class.*: 'dog'\. The model has 'ant', 'bee', '蝶'"),
+        (["ant", "bee", "蝶", "dog"], "1 class.*: 'dog'.* location: #classes=NAME"),
+        (["Ant", "ant"], "'Ant', 'ant' share"),
+        (["cat", "dog"], "2 class.* keep_head=False"),
     ],
 )
 def test_names_that_match_in_part_are_refused(names, message):

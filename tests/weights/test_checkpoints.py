@@ -1,5 +1,6 @@
 """A model is found wherever a trainer put it, the customary one is taken, and the log names the rest."""
 
+import argparse
 import collections
 import dataclasses
 import datetime
@@ -25,7 +26,6 @@ from tests.trees import assert_close
 from tests.weights.examples import assert_agrees, random_weights, randomise_torch, vit
 from vit_jax import UserError, weights
 from vit_jax.data.specs import Preprocessing
-from vit_jax.weights.files import containers
 
 TIMM = dict(img_size=12, patch_size=4, embed_dim=16, depth=1, num_heads=2, mlp_ratio=1.5, num_classes=3)
 HF = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=24, patch_size=4)
@@ -207,30 +207,54 @@ def wrapped(**modules):
     return randomise_torch(nn.Sequential(collections.OrderedDict(modules)))
 
 
-def test_a_users_linear_head_is_taken(load, caplog):
+def test_a_users_linear_head_is_taken_once_its_pooling_is_stated(load):
     model = wrapped(backbone=timm_vit(num_classes=0), drop=nn.Dropout(), out=nn.Linear(16, 3, bias=False))
-    assert_agrees(load(model.state_dict()), model)
-    assert "Taking the linear layer 'out'" in warnings(caplog)
+    with pytest.raises(UserError, match=r"layer 'out' reads.* #pool=token .* #pool=patch_mean \([^#]*$"):
+        weights.require_head(load(model.state_dict()))
+    assert_agrees(weights.without_head(load(model.state_dict())), model.backbone)
+    assert_agrees(read := load(model.state_dict(), "#pool=token"), model)
+    weights.require_head(read)
 
     model = wrapped(encoder=timm_vit(num_classes=0), classifier=nn.Linear(16, 3))
-    assert_agrees(load({name: module.state_dict() for name, module in model.named_children()}), model)
+    apart = {name: module.state_dict() for name, module in model.named_children()}
+    assert_agrees(load(apart, "#pool=token"), model)
     live = {name: x + 1 for name, x in model.state_dict().items()}
-    assert_agrees(load({"state_dict": live, "state_dict_ema": model.state_dict()}), model)
+    assert_agrees(load({"state_dict": live, "state_dict_ema": model.state_dict()}, "#pool=token"), model)
 
+
+def test_a_linear_layer_in_the_classifiers_place_has_the_librarys_pooling(load):
     for heads in (nn.Linear(16, 3), nn.Sequential(nn.Dropout(), nn.Linear(16, 3))):
         model = torchvision_vit()
         model.heads = randomise_torch(heads)
-        assert_agrees(load(model.state_dict()), model)
+        assert_agrees(read := load(model.state_dict()), model)
+        weights.require_head(read)
 
-    encoder, head = hf_vit("ViTModel", add_pooling_layer=False), randomise_torch(nn.Linear(16, 3))
-    read = load(under("body.", encoder) | under("fc.", head))
-    assert_agrees(read, encoder, lambda output: head(output.last_hidden_state[:, 0]))
+
+READ_OUTS = {
+    "token": lambda output: output.last_hidden_state[:, 0],
+    "patch_mean": lambda output: output.last_hidden_state[:, 1:].mean(1),
+    "token_and_mean": lambda output: torch.cat([READ_OUTS[x](output) for x in ("token", "patch_mean")], 1),
+    "pooler": lambda output: output.pooler_output,
+}
+
+
+@pytest.mark.parametrize("pool", READ_OUTS)
+@pytest.mark.parametrize(("body", "layer"), [("body.", "fc."), ("vit.", "classifier.")])
+def test_each_pooling_that_a_refusal_offers(pool, body, layer, load):
+    """The second names are those of transformers' classifier, which has no pooler."""
+    encoder, head = hf_vit("ViTModel"), randomise_torch(nn.Linear(32 if "and" in pool else 16, 3))
+    checkpoint = under(body, encoder) | under(layer, head)
+    with pytest.raises(UserError, match=f"#pool={pool} "):
+        weights.require_head(load(checkpoint))
+    assert_agrees(load(checkpoint, f"#pool={pool}"), encoder, lambda output: head(READ_OUTS[pool](output)))
+    with pytest.raises(UserError, match=f"#pool=mean does not fit.* #pool={pool} "):
+        load(checkpoint, "#pool=mean")
 
 
 def test_a_users_head_on_a_resnet(load):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[1])
     encoder, head = randomise_torch(transformers.ResNetModel(config)), randomise_torch(nn.Linear(32, 3))
-    read = load(under("body.", encoder) | under("fc.", head), "#12x12")
+    read = load(under("body.", encoder) | under("fc.", head), "#12x12#pool=mean")
     assert_agrees(read, encoder, lambda output: head(output.pooler_output.flatten(1)))
 
 
@@ -239,42 +263,71 @@ def test_a_users_head_on_a_resnet(load):
     [
         dict(norm=nn.LayerNorm(16), head=nn.Linear(16, 3)),
         dict(head=nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 3))),
-        dict(head=nn.Linear(32, 3)),
+        dict(head=nn.Linear(48, 3)),
         dict(projector=nn.Linear(16, 3)),
     ],
 )
-def test_layers_that_cannot_be_placed_leave_a_backbone(layers, load, caplog):
+def test_layers_that_cannot_be_placed_leave_a_backbone(layers, load):
     model = wrapped(backbone=timm_vit(num_classes=0), **layers)
     read = load(model.state_dict())
     assert_agrees(read, model.backbone)
-    assert read.num_classes == 0 and "without a head" in warnings(caplog)
-    assert all(f"{name}.* (" in warnings(caplog) for name in layers)
+    with pytest.raises(UserError, match=rf"no classification head, and does not say how .*{min(layers)}"):
+        weights.require_head(read)
 
 
-def test_a_backbones_head_does_not_pass_for_the_models(load, caplog):
+def cure(raised):
+    return re.search(r"#ignore=\S+", str(raised.value))[0]
+
+
+def test_a_backbones_head_does_not_pass_for_the_models(load):
     model = wrapped(backbone=timm_vit(), head=nn.Linear(3, 2))
-    assert load(model.state_dict()).num_classes == 0
-    assert "add #backbone" in warnings(caplog)
-    assert_agrees(load(model.state_dict(), "#backbone"), model.backbone)
     apart = {"model": model.backbone.state_dict(), "critic": model.head.state_dict()}
-    assert_agrees(load(apart), model.backbone)
-    assert load(under("body.", hf_vit("ViTModel")) | under("fc.", nn.Linear(16, 3))).num_classes == 0
+    for checkpoint, key in ((model.state_dict(), "#backbone"), (apart, "#model")):
+        with pytest.raises(UserError, match="and the backbone are joined") as raised:
+            weights.require_head(load(checkpoint))
+        for suffix in (cure(raised), key):
+            assert_agrees(read := load(checkpoint, suffix), model.backbone)
+            weights.require_head(read)
 
 
 @pytest.mark.parametrize("make", [timm_vit, torchvision_vit, hf_vit])
-def test_a_tensor_that_may_change_the_predictions_costs_the_head(make, load, caplog):
+@pytest.mark.parametrize("prefix", ["model.", ""])
+def test_a_tensor_that_may_change_the_predictions_stops_the_reading(make, prefix, load):
     model = make()
-    checkpoint = under("model.", model) | {"mean": torch.ones(3), "temperature": torch.tensor(2.0)}
-    assert load(checkpoint).num_classes == 0 and "mean, temperature and the backbone" in warnings(caplog)
-    (key,) = re.findall(r"add (#\S+) to the location", warnings(caplog))
-    assert_agrees(load(checkpoint, key), model)
+    checkpoint = under(prefix, model) | {"mean": torch.ones(3), "temperature": torch.tensor(2.0)}
+    with pytest.raises(UserError, match="mean, temperature") as raised:
+        load(checkpoint)
+    assert_agrees(load(checkpoint, cure(raised)), model)
 
 
-def test_tensors_inside_the_model_that_it_does_not_use(load, caplog):
-    load(hf_vit().state_dict() | under("vit.pooler.dense.", nn.Linear(16, 16)))
-    assert "the pooler" in warnings(caplog)
-    with pytest.raises(UserError, match=r"no place in the model: net\.model\.temperature"):
-        load({"net": under("model.", timm_vit()) | {"model.temperature": torch.tensor(2.0)}})
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"temperature": 1.7},
+        {"temperature": torch.tensor(1.7)},
+        {"calibration": {"scale": torch.ones(3)}},
+        {"transform": torchvision.transforms.Normalize(0.1, 0.2)},
+        {"classes": np.array(["a", "b", "c"])},
+        {"mean": [123.7, 116.3, 103.5]},
+        {"args": argparse.Namespace(interpolation="lanczos")},
+        {"arch": "vit_base_patch16_rpn_224"},
+        {"arch": "vit_base"},
+        {"classes": ["a", "b", "c"], "class_to_idx": {"a": 0, "b": 2, "c": 1}},
+    ],
+    ids=lambda entry: "-".join(entry),
+)
+def test_an_entry_that_is_not_understood_stops_the_reading(entry, load):
+    model = timm_vit(embed_dim=24, num_heads=12)
+    checkpoint = {"model": model.state_dict(), "epoch": 3, "best_acc1": 0.5, "threshold": None, **entry}
+    with pytest.raises(UserError, match=list(entry)[-1]) as raised:
+        load(checkpoint, num_heads=12)
+    assert_agrees(load(checkpoint, cure(raised).rstrip("."), num_heads=12), model)
+
+
+def test_a_variants_tensors_are_not_offered_to_be_ignored(load):
+    with pytest.raises(UserError, match=r"no place in the model: net\.model\.blocks") as raised:
+        load({"net": under("model.", timm_vit(qk_norm=True))})
+    assert "#ignore" not in str(raised.value)
 
 
 @pytest.mark.parametrize("family", ["ViT", "Bit", "ResNet"])
@@ -309,13 +362,3 @@ def test_torchvisions_vit(representation_size, old_names, load):
     fraction = preset.crop_size[0] / preset.resize_size[0]
     mean, std = tuple(preset.mean), tuple(preset.std)
     assert read.preprocessing == Preprocessing((12, 12), 3, "short_side", fraction, "bilinear", mean, std)
-
-
-def test_the_lower_readers_give_the_state_dict(tmp_path):
-    state = timm_vit().state_dict()
-    torch.save(
-        {"model": state, "arch": "mine"}, path := tmp_path / "a.pth", _use_new_zipfile_serialization=False
-    )
-    contents = containers.open_file(path, "a.pth")
-    assert list(contents.tensors.arrays) == list(state)
-    assert contents.extras == {"arch": "mine", "wrapper": "model"}

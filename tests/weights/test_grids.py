@@ -34,7 +34,10 @@ def test_fine_tuning_gives_the_table_the_runs_size(tmp_path):
     model = save(path := tmp_path / "wide.pth", (8, 24))
     shape = {f"model.{key}": None for key in ("name", "width", "depth", "mlp_dim", "patch_size")}
     settings = {**shape, "model.num_heads": 2, "optimizer.learning_rate": 0.0}
-    vit_jax.train(tiny(settings, init_from=str(path), image_size="8x24", total_steps=1), tmp_path / "run")
+    vit_jax.train(
+        tiny(settings, init_from=f"{path}#normalisation=half", image_size="8x24", total_steps=1),
+        tmp_path / "run",
+    )
     table = vit_jax.load(tmp_path / "run").weights.params["backbone"]["position"]
     np.testing.assert_array_equal(table["grid"], model.pos_embed.detach()[0, 1:].reshape(2, 6, 16))
 
@@ -77,7 +80,7 @@ def test_transformers_and_googles_tables(tmp_path):
     torch.save(model.state_dict(), path := tmp_path / "wide.pth")
     with pytest.raises(UserError, match=r"16 rows.* #12x20"):
         weights.read(path, num_heads=2)
-    assert_agrees(read := weights.read(path, num_heads=2, image_size=(12, 20)), model)
+    assert_agrees(read := weights.read(f"{path}#mean=0#std=1", num_heads=2, image_size=(12, 20)), model)
 
     with np.load(weights.export(read, "npz", tmp_path / "ours.npz")) as file:
         np.savez(tmp_path / "bare.npz", **{name: file[name] for name in file if name != weights.notes.KEY})

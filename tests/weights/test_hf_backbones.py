@@ -82,9 +82,9 @@ def in_transformers(folder):
     return model
 
 
-def saved(model, folder):
+def saved(model, folder, suffix="#normalisation=imagenet"):
     model.save_pretrained(folder / "theirs")
-    return weights.read(folder / "theirs")
+    return weights.read(f"{folder}/theirs{suffix}")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -109,6 +109,10 @@ def test_a_state_dict_with_no_config(case, tmp_path):
     torch.save({"model": model.state_dict()}, path := tmp_path / "last.pt")
     with pytest.raises(UserError, match="--num_heads"):
         weights.read(path)
+    if case.startswith("CLIP"):
+        with pytest.raises(UserError, match="#gelu=quick"):
+            weights.read(path, num_heads=2)
+        path = f"{path}#gelu=quick"
     read = weights.read(
         path, num_heads=2, image_size=(8, 12) if case == "DeiTForImageClassification" else None
     )
@@ -120,7 +124,7 @@ def test_the_processor_decides_the_size(case, tmp_path):
     """The table is for 28 px. Its interpolation, and the crop's rounding, are those of transformers."""
     processor = transformers.BitImageProcessor(size={"shortest_edge": 15}, crop_size=12)
     processor.save_pretrained(tmp_path / "theirs")
-    read = saved(model := build(case, image_size=28), tmp_path)
+    read = saved(model := build(case, image_size=28), tmp_path, "")
     assert read.preprocessing.size == (12, 12)
     assert read.spec.position_grid == (() if case == "DINOv3ViTModel" else (7, 7))
     assert_agrees(read, Output(model))
@@ -215,12 +219,19 @@ def test_mixtures_that_no_class_has_are_refused(changes, size, reason, tmp_path)
         weights.export(random_weights(vit(**changes), size), "hf", tmp_path)
 
 
-@pytest.mark.parametrize("case", ["Dinov2Model", "CLIPVisionModelWithProjection", "SiglipVisionModel"])
-def test_a_users_head_reads_the_pooled_features(case, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "suffix"),
+    [
+        ("Dinov2Model", "#pool=token"),
+        ("CLIPVisionModelWithProjection", "#pool=token#gelu=quick"),
+        ("SiglipVisionModel", "#pool=attention"),
+    ],
+)
+def test_a_users_head_reads_the_pooled_features(case, suffix, tmp_path):
     backbone = build(case, **({"hidden_act": "quick_gelu"} if case.startswith("CLIP") else {}))
     model = torch.nn.Sequential(Output(backbone), randomise_torch(torch.nn.Linear(16, 3)))
     safetensors.torch.save_model(model, path := tmp_path / "mine.safetensors")
-    assert_agrees(weights.read(path, num_heads=2), model)
+    assert_agrees(weights.read(f"{path}{suffix}", num_heads=2), model)
 
 
 def test_settings_that_a_released_config_omits(tmp_path):

@@ -84,6 +84,13 @@ def test_a_lasting_fault_fails_as_one_that_may_pass(hub, name, method, status):
     assert mean() == pytest.approx(MEAN)
 
 
+@pytest.mark.parametrize("name", ["adapter_config.json", "processor_config.json"])
+def test_a_rare_file_is_not_taken_for_absent_before_the_weights_are_cached(hub, name):
+    hub.fault = lambda _, asked: asked == name and 503
+    with pytest.raises(RunFailed, match=name):
+        mean()
+
+
 @pytest.mark.parametrize("status", [401, 403])
 def test_a_refusal_is_not_taken_for_an_absent_file(hub, status):
     hub.fault = lambda _, name: name == PROCESSOR and status
@@ -91,12 +98,11 @@ def test_a_refusal_is_not_taken_for_an_absent_file(hub, status):
         mean()
 
 
-def test_a_file_that_is_really_absent_stays_absent_while_the_hub_is_down(hub, caplog):
+def test_a_file_that_is_really_absent_stays_absent_while_the_hub_is_down(hub):
     (hub.folder / PROCESSOR).unlink()
-    first = mean()
-    assert f"has no {PROCESSOR}" in caplog.text
-    hub.fault = lambda *_: 503
-    assert mean() == first
+    for fault in (None, 503):
+        hub.fault = lambda *_, fault=fault: fault
+        assert mean() == pytest.approx(MEAN)  # From the export's note.
 
 
 @pytest.mark.parametrize("offline", [False, True])

@@ -81,7 +81,8 @@ def test_hugging_face_resnets(family, tmp_path):
     processor = {"image_processor_type": "ConvNextImageProcessor", "size": 21, "image_mean": [0.1, 0.2, 0.3]}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
     read = weights.read(tmp_path)
-    assert read.preprocessing == Preprocessing((21, 21), 3, "short_side", 0.875, "bicubic", (0.1, 0.2, 0.3))
+    framing = (21, 21), 3, "short_side", 0.875, "bicubic"
+    assert read.preprocessing == Preprocessing(*framing, (0.1, 0.2, 0.3), crop_rounding="down")
     assert read.labels is None
     assert_agrees(read, model)
 

@@ -1,6 +1,7 @@
 """What comes before and after the model agrees with transformers: its pixels and its scores."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import vit_jax
 from tests.weights.examples import assert_agrees, random_weights, randomise_torch, vit
-from vit_jax import weights
+from vit_jax import UserError, weights
 from vit_jax.data import images
 from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Preprocessing
@@ -26,7 +27,7 @@ TIMM = dict(img_size=12, patch_size=4, embed_dim=16, depth=1, num_heads=2)
 
 def read_processor(kind, values, fixed_size=None):
     settings = Settings("processor", {"image_processor_type": f"{kind}ImageProcessor", **values})
-    return hf_processor.read(settings, "vit", 3, fixed_size)
+    return hf_processor.read(settings, "vit", weights.Weights(vit(), {}, Preprocessing()), fixed_size)
 
 
 @pytest.mark.parametrize(
@@ -38,18 +39,20 @@ def read_processor(kind, values, fixed_size=None):
         ("ViT", {"size": {"shortest_edge": 40}, **CROP, "do_normalize": False}),
         ("ViT", {"size": [24, 40], "rescale_factor": 1 / 127.5, "image_mean": 1.0, "image_std": 1.0}),
         ("Bit", {"size": [40, 40], **CROP, "resample": 2}),
+        ("ViT", {"size": 39, **CROP}),  # The margins are odd.
+        ("Bit", {"size": 39, **CROP}),
         ("ConvNext", {"size": 32, "crop_pct": 0.8}),
         ("ConvNext", {"size": 36, "crop_pct": 0.9, **CROP}),
     ],
 )
-def test_processors_give_our_pixels(kind, values, tmp_path, caplog):
+def test_processors_give_our_pixels(kind, values, tmp_path):
     text = json.dumps({"image_processor_type": f"{kind}ImageProcessor", **values})
     (tmp_path / "preprocessor_config.json").write_text(text)
     theirs = AutoImageProcessor.from_pretrained(tmp_path)(PHOTO, return_tensors="pt").pixel_values[0]
-    preprocessing = read_processor(kind, values)
+    preprocessing = (read := read_processor(kind, values)).preprocessing
     ours = on_device.normalise(images.prepare(PHOTO, preprocessing)[None], preprocessing)[0]
     np.testing.assert_allclose(ours, theirs.permute(1, 2, 0), atol=2.01 / 255 / min(preprocessing.std))
-    assert "may differ" not in caplog.text
+    assert not read.doubts
 
 
 @pytest.mark.parametrize(
@@ -63,9 +66,20 @@ def test_processors_give_our_pixels(kind, values, tmp_path, caplog):
         ("Bit", {"size": {"shortest_edge": 40, "longest_edge": 44}, **CROP}, "longest edge"),
     ],
 )
-def test_a_step_that_we_cannot_repeat_is_a_warning(kind, values, words, caplog):
-    read_processor(kind, values, (32, 32))
-    assert words in caplog.text
+def test_a_step_that_we_cannot_repeat_is_refused(kind, values, words):
+    read = read_processor(kind, values, (32, 32))
+    with pytest.raises(UserError, match=f"{re.escape(words)}.* #resize=squash"):
+        read.require("images")
+    assert [x.keys for x in read.settled(["resize"]).doubts] == [("mean", "std")] * (kind == "MobileViT")
+
+
+def test_a_nested_processor_comes_first_as_in_transformers(tmp_path):
+    folder = weights.export(random_weights(vit()), "hf", tmp_path)
+    nested = {"image_processor_type": "ViTImageProcessor", "size": 12, "image_mean": [0.1, 0.2, 0.3]}
+    for content, mean in (({"image_processor": nested}, (0.1, 0.2, 0.3)), ({"patch_size": 4}, (0.5,) * 3)):
+        (tmp_path / "processor_config.json").write_text(json.dumps(content))
+        assert tuple(AutoImageProcessor.from_pretrained(tmp_path).image_mean) == mean
+        assert np.allclose(weights.read(folder).preprocessing.mean, mean)
 
 
 def test_a_wide_crop_reads_back(tmp_path):
@@ -105,7 +119,7 @@ def test_one_logit_in_a_bare_file_is_a_sigmoid(tmp_path):
     model = randomise_torch(timm.create_model("vit_tiny_patch16_224", **TIMM, num_classes=1))
     torch.save(model.state_dict(), tmp_path / "binary.pth")
     picture = np.asarray(PHOTO)
-    loaded = vit_jax.load(tmp_path / "binary.pth", num_heads=2)
+    loaded = vit_jax.load(f"{tmp_path}/binary.pth#normalisation=half", num_heads=2)
     pixels = torch.tensor(images.prepare(picture, loaded.weights.preprocessing)).permute(2, 0, 1) / 127.5 - 1
     expected = model(pixels[None]).sigmoid().item()
     assert loaded.predict(picture)[0][0]["probability"] == pytest.approx(expected, abs=1e-4)

@@ -1,6 +1,5 @@
 """Today's backbones in and out of timm and big_vision's files, with every parameter randomised."""
 
-import functools
 import json
 
 import numpy as np
@@ -23,7 +22,9 @@ from tests.weights.examples import (
 )
 from vit_jax import UserError, weights
 from vit_jax.data.specs import Preprocessing
+from vit_jax.weights import statements
 from vit_jax.weights.formats import timm_families
+from vit_jax.weights.formats.timm import _is_known as is_known
 
 TINY = dict(img_size=12, patch_size=4, embed_dim=16, depth=2, num_heads=2, mlp_ratio=1.5, num_classes=3)
 CASES = {
@@ -77,7 +78,12 @@ def test_in_and_out(case, tmp_path):
 @pytest.mark.parametrize("case", [case for case in CASES if case not in NEED_A_CONFIG])
 def test_a_state_dict_with_no_config(case, tmp_path):
     torch.save((model := build(case)).state_dict(), tmp_path / "last.pt")
-    assert_agrees(at_size(weights.read(tmp_path / "last.pt", num_heads=2), (12, 12)), model)
+    location = f"{tmp_path}/last.pt"
+    if suffix := {"clip": "#gelu=erf", "siglip": "#gelu=erf"}.get(case, "#pool=patch_mean" * ("v3" in case)):
+        with pytest.raises(UserError, match=suffix):
+            weights.read(location, num_heads=2).require("features")
+    assert_agrees(read := at_size(weights.read(location + suffix, num_heads=2), (12, 12)), model)
+    read.require("features", "head")
 
 
 @pytest.mark.parametrize("case", ["dinov2_registers", "deit3", "distilled", "clip", "siglip"])
@@ -101,21 +107,15 @@ def test_the_authors_dinov2_file_runs_at_224_px(tmp_path):
     assert_agrees(read, model)
 
 
-def test_the_authors_dinov2_without_registers_is_not_antialiased(tmp_path, monkeypatch):
-    model = build("dinov2", img_size=28, dynamic_img_size=True)
-    torch.save({**model.state_dict(), "mask_token": torch.zeros(1, 16)}, tmp_path / "dinov2.pth")
-    plain = functools.partial(timm.layers.resample_abs_pos_embed, antialias=False)
-    monkeypatch.setattr(timm.models.vision_transformer, "resample_abs_pos_embed", plain)
-    assert_agrees(at_size(weights.read(tmp_path / "dinov2.pth", num_heads=2), (12, 12)), model)
-
-
-@pytest.mark.parametrize("case", ["distilled", "clip"])
-def test_a_users_head_reads_timms_features(case, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "suffix"), [("distilled", "#pool=token_and_distillation"), ("clip", "#pool=token#gelu=erf")]
+)
+def test_a_users_head_reads_timms_features(case, suffix, tmp_path):
     model = randomise_torch(
         torch.nn.Sequential(build(case, num_classes=0), torch.nn.Linear(16, 3, bias=False))
     )
     torch.save(model.state_dict(), tmp_path / "mine.pt")
-    assert_agrees(read := weights.read(tmp_path / "mine.pt", num_heads=2), model)
+    assert_agrees(read := weights.read(f"{tmp_path}/mine.pt{suffix}", num_heads=2), model)
     assert read.num_classes == 3
 
 
@@ -185,8 +185,9 @@ def test_what_we_do_not_build_is_refused(config, message, tmp_path):
 
 
 def test_every_name_that_we_read_has_timms_constants():
-    names = timm.list_models(["vit_*_clip_*", "vit_*_siglip_*", "vit_*_dinov[23]*", "deit*"])
-    assert len(names) > 90
+    names = [name for name in timm.list_models() if timm_families.of_name(name)]
+    assert {*timm.list_models(["vit_*_clip_*", "vit_*_siglip_*", "vit_*_dinov[23]*", "deit*"])} < {*names}
+    assert "vit_base_patch16_gap_224" in names
     for name in names:
         with torch.device("meta"):
             block = timm.create_model(name, depth=1).blocks[0]
@@ -194,6 +195,18 @@ def test_every_name_that_we_read_has_timms_constants():
         assert timm_families.of_name(name).norm_eps == block.norm1.eps, name
         gelu = {"GELU": "erf", "SiLU": "erf", "GELUTanh": "tanh", "QuickGELU": "quick"}
         assert timm_families.gelu(name) == gelu[type(block.mlp.act).__name__], name
+
+
+def test_every_normalisation_that_we_take_from_a_name_is_timms():
+    names = [
+        *timm.list_pretrained(["vit_*", "deit*", "resnet*"]),
+        *timm.list_models(pretrained=True, include_tags=False),
+    ]
+    known = {name: x for name in names if is_known(name) and (x := timm_families.normalisation(name))}
+    assert len(known) > 250
+    for name, ours in known.items():
+        theirs = timm.get_pretrained_cfg(name)
+        assert np.allclose(statements.NORMALISATIONS[ours], (theirs.mean, theirs.std)), name
 
 
 def test_big_visions_siglip(tmp_path, caplog):

@@ -48,9 +48,9 @@ def add_weights(parser: argparse.ArgumentParser, default: str | None = None) -> 
         "--weights",
         required=not default,
         default=default,
-        help="a workdir, hf:OWNER/NAME, a Hugging Face folder or a weights file; FILE#KEY chooses among "
-        "several models, and FILE#HEIGHTxWIDTH states the size that it was trained at"
-        + (f" (default: {default})" if default else ""),
+        help="a workdir, hf:OWNER/NAME, a model's or an adapter's folder, or a weights file; FILE#KEY chooses"
+        " among several models, and FILE#NAME=VALUE states what the file does not, as in"
+        " model.pth#normalisation=imagenet" + (f" (default: {default})" if default else ""),
     )
     parser.add_argument("--num_heads", type=int, help="attention heads, for a file that does not say")
 
@@ -142,7 +142,7 @@ def add_pictures(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="merge R tokens in each block of a ViT, for speed; the default is the weights' own number",
     )
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="images or .npy files, or folders of them")
 
 
 def _image_size(text: str) -> tuple[int, int]:

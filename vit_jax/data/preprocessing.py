@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,6 +65,18 @@ class Preprocessing:
         if not min(self.std) > 0:
             raise UserError(f"The pixels' std must be above 0, but is {self.std}.")
         check_pixel_range(self.pixel_range)
+
+    def with_channels(self, channels: int) -> "Preprocessing":
+        """For images with other channels. Each gets the mean and std of those that it stands in for."""
+        if channels == self.channels:
+            return self
+
+        def spread(values: tuple[float, ...]) -> tuple[float, ...]:
+            cycle = min(len(values), channels)
+            shared = [statistics.fmean(values[first::cycle]) for first in range(cycle)]
+            return tuple(shared[index % cycle] for index in range(channels if cycle > 1 else 1))
+
+        return dataclasses.replace(self, channels=channels, mean=spread(self.mean), std=spread(self.std))
 
     def cautions(self, unseen: tuple[int, int] = (0, 0)) -> list[str]:
         """`unseen` is the model's `unseen_edge`."""

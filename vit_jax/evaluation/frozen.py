@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -23,11 +22,11 @@ from vit_jax.models import Classifier, Execution
 from vit_jax.runtime import hosts
 from vit_jax.training import sharding
 from vit_jax.weights import seen
-from vit_jax.weights.bundle import Weights
-from vit_jax.weights.heads import candidates, named_labels
+from vit_jax.weights.heads import match_classes
 
 log = logging.getLogger(__name__)
 _IMAGES_A_DEVICE = 32
+_OTHER_CLASSES = "Or score the model's features on new classes with --protocol=fewshot, knn or linear."
 
 
 class Frozen:
@@ -36,6 +35,8 @@ class Frozen:
     def __init__(
         self, loaded: weights.Weights, batch_size: int | None = None, dtype: str = "float32", **changes: Any
     ) -> None:
+        loaded = loaded.settled(changes)
+        loaded.require("images", "features")
         dtype = precision.choose_dtype(dtype)
         self.mesh = sharding.create_mesh()
         self._batch_size = _IMAGES_A_DEVICE * self.mesh.size if batch_size is None else batch_size
@@ -81,7 +82,9 @@ class Frozen:
         """Scores the head on one split. Predictions range over all of the model's classes."""
         weights.require_head(self.weights)
         split = source.splits[role]
-        model_class_of = match_classes(source.class_names, self.weights, source.name)
+        model_class_of = np.array(
+            match_classes(source.class_names, self.weights, source.name, _OTHER_CLASSES)
+        )
         loss = "sigmoid" if self.weights.sigmoid else "softmax"
         names = self.weights.labels or [str(index) for index in range(self.weights.num_classes)]
 
@@ -150,50 +153,3 @@ def _train_counts(source: data.Source, role: str, model_class_of: np.ndarray, cl
     if role == "train" or (counts := audit.class_counts(source, "train")) is None:
         return {}
     return {"train_counts": np.bincount(model_class_of, counts, classes).astype(int).tolist()}
-
-
-# Finds which of a model's classes each class of a data set is.
-
-
-def match_classes(names: Sequence[str], weights: Weights, where: str = "the data") -> np.ndarray:
-    """The model's class for each of `names`, which may be any of its classes in any order.
-
-    A name matches a label exactly, or but for case and separators, or as one of its comma-separated
-    synonyms. ImageNet's WordNet ids and class numbers work too.
-    """
-    labels = named_labels(weights)
-    if tuple(names) == labels:  # Even if two classes share a name, as ImageNet's cranes do.
-        return np.arange(len(names))
-    found = candidates(names, weights)
-
-    if not all(found):
-        # Where the model's own names are numbers, another number is another class and not a position.
-        numbers = all(name.isdecimal() and int(name) < weights.num_classes for name in names)
-        if numbers and not (labels and all(label.isdecimal() for label in labels)):
-            log.info(f"The classes of {where} are numbers, so taking them as the model's class numbers.")
-            return np.array([int(name) for name in names])
-        if not labels and len(names) == weights.num_classes:
-            log.warning(f"The weights do not name their classes; taking them to be in the order of {where}.")
-            return np.arange(len(names))
-        missing = [name for name, indices in zip(names, found, strict=True) if not indices]
-        raise _unmatched(missing, labels, weights, where)
-    for name, indices in zip(names, found, strict=True):
-        if len(indices) > 1:
-            choices = " or ".join(f"{labels[index]!r} (class {index})" for index in sorted(indices))
-            raise UserError(
-                f"The class {name!r} of {where} could be {choices}. Use the full name, or name every class "
-                "by its number."
-            )
-    return np.array([min(indices) for indices in found])
-
-
-def _unmatched(missing: Sequence[str], labels: Sequence[str], weights: Weights, where: str) -> UserError:
-    shown = ", ".join(map(repr, missing[:5])) + (", ..." if len(missing) > 5 else "")
-    nearest = difflib.get_close_matches(missing[0], labels, n=1)
-    known = f"has {', '.join(map(repr, labels[:10]))}{', ...' if len(labels) > 10 else ''}"
-    return UserError(
-        f"{len(missing):,} class(es) of {where} are unknown to {weights.origin or 'the model'}: {shown}. "
-        f"The model {known if labels else f'has {weights.num_classes:,} classes with no names'}. "
-        + (f"Is {missing[0]!r} its {nearest[0]!r}? " if nearest else "")
-        + "Rename them, or score the model's features on new classes with --protocol=fewshot, knn or linear."
-    )

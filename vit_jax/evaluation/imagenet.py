@@ -12,9 +12,9 @@ from vit_jax.data.sources.files import FileStore
 from vit_jax.data.splits import pad_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
-from vit_jax.evaluation.frozen import Frozen, match_classes
+from vit_jax.evaluation.frozen import Frozen
 from vit_jax.forward import collect
-from vit_jax.weights.heads import imagenet_ids
+from vit_jax.weights.heads import imagenet_ids, match_classes
 
 # BiT's, which the ViT paper follows: the central 480 of a short side of 512.
 OBJECTNET_CROP = {"resize": "short_side", "crop_fraction": 480 / 512}
@@ -25,7 +25,7 @@ def _model_classes(frozen: Frozen) -> np.ndarray:
     """The model's class for each of ImageNet's."""
     weights.require_head(frozen.weights)
     try:
-        return match_classes(imagenet_ids(), frozen.weights)
+        return np.array(match_classes(imagenet_ids(), frozen.weights))
     except UserError:
         raise UserError(
             f"This protocol needs a classifier of ImageNet's 1,000 classes, but {frozen.weights.origin} has "
@@ -53,7 +53,7 @@ def real(frozen: Frozen, spec: data.SourceSpec, labels_file: str | None = None) 
                 f"{source.name} does not have the ReaL labels. Use --data=tfds:imagenet2012_real, or a "
                 "folder of the validation images with --labels=real.json."
             )
-        model_class_of = match_classes(source.class_names, frozen.weights, source.name)
+        model_class_of = np.array(match_classes(source.class_names, frozen.weights, source.name))
 
     rows = collect(frozen.judged(split, lambda logits, _: {"top": jax.lax.top_k(logits, 5)[1]}))
     labels = rows["label"] if listed is None else listed

@@ -55,10 +55,11 @@ class PositionTable(nn.Module):
 
     @nn.nowrap
     def _fitted(self, table: jax.Array, sides: tuple[int, ...]) -> jax.Array:
-        """Interpolates the leading axes to the input's `sides`."""
+        """Interpolates the leading axes to the input's `sides`. An offset moves even an equal axis."""
+        method = self.spec.position_resize
         for axis, (old, new) in enumerate(zip(table.shape, sides, strict=False)):
-            if old != new:
-                shares = stretch(np.eye(old, dtype=np.float32), new, method=self.spec.position_resize)
+            if old != new or (method == "bicubic_offset" and table.shape[:-1] != tuple(sides)):
+                shares = _interpolated(np.eye(old, dtype=np.float32), new, method)
                 table = jnp.moveaxis(jnp.tensordot(shares, table, (1, axis), precision="highest"), 0, axis)
         return table
 
@@ -111,20 +112,25 @@ def stretch(table: Any, length: int, axis: int = 0, method: str = "linear") -> n
     """Interpolates along one axis. "linear" keeps both ends, as the paper does; the rest are PyTorch's."""
     if np.shape(table)[axis] == length:
         return np.asarray(table)
-    table = np.moveaxis(np.asarray(table), axis, 0)
+    return np.moveaxis(_interpolated(np.moveaxis(np.asarray(table), axis, 0), length, method), 0, axis)
+
+
+def _interpolated(table: np.ndarray, length: int, method: str) -> np.ndarray:
     if method == "linear":
-        return np.moveaxis(_sample(table, np.linspace(0, len(table) - 1, length)), 0, axis)
-    shares = _cubic_shares(len(table), length, antialias=method == "bicubic_antialias")
-    return np.moveaxis(np.tensordot(shares, table, 1).astype(table.dtype), 0, axis)
+        return _sample(table, np.linspace(0, len(table) - 1, length))
+    # DINOv2's authors ask PyTorch for a tenth of a cell more, which shifts every sample.
+    offset = 0.1 if method == "bicubic_offset" else 0.0
+    shares = _cubic_shares(len(table), length, method == "bicubic_antialias", offset)
+    return np.tensordot(shares, table, 1).astype(table.dtype)
 
 
-def _cubic_shares(old: int, new: int, antialias: bool) -> np.ndarray:
+def _cubic_shares(old: int, new: int, antialias: bool, offset: float) -> np.ndarray:
     """[new, old] weights of Keys's cubic convolution, with the cells' centres aligned.
 
     Without antialiasing, the edge cells repeat outwards. With it, the kernel has another coefficient, widens
     when the table shrinks, and is normalised over the cells that exist.
     """
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    centres = (np.arange(new) + 0.5) * old / (new + offset) - 0.5
     a, reach, cells = (
         (-0.5, max(old / new, 1), np.arange(old)) if antialias else (-0.75, 1, np.arange(-2, old + 2))
     )

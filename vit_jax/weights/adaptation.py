@@ -9,11 +9,11 @@ import numpy as np
 
 from vit_jax.components import as_tuples
 from vit_jax.errors import UserError
-from vit_jax.models import ModelSpec, Role
+from vit_jax.models import ModelSpec, Role, conv_stem
 from vit_jax.models.vit_config import FIXED_POSITIONS
 from vit_jax.weights import heads, position_tables
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.layout import flatten
+from vit_jax.weights.layout import flatten, unflatten
 
 _HEAD = ("pre_logits", "head")
 _READ_OUT = ("pool", "final_norm", "projection")
@@ -66,8 +66,7 @@ def adapt(
     differences = []
     if weights.spec.position in FIXED_POSITIONS and target_spec.position == "learned":
         differences.append(f"position {weights.spec.position} -> learned, starting from the fixed table")
-        at_new_size = dataclasses.replace(weights.preprocessing, size=image_size)
-        weights = position_tables.as_learned(dataclasses.replace(weights, preprocessing=at_new_size))
+        weights = position_tables.as_learned(weights.prepared(size=image_size))
     target, source = target_variables_shapes["params"], weights
     anew: list[str] = []
     if not keep_head:
@@ -84,6 +83,7 @@ def adapt(
     resizing = {key: getattr(target_spec, key) for key in _TABLE if key in weights.spec.used_keys()}
     backbone = weights.spec.replace(**resizing).backbone
     params = {"backbone": backbone.resized(weights.params["backbone"], *sizes, target["backbone"])}
+    params["backbone"] = _for_channels(params["backbone"], weights, target["backbone"])
     if keep_head:
         params |= _kept_head(origin, weights, target)
         columns = heads.columns_to_keep(weights, class_names or (), target["head"]["bias"].shape[0])
@@ -169,6 +169,29 @@ def _with_read_out(weights: Weights, target: ModelSpec) -> tuple[Weights, list[s
     return dataclasses.replace(weights, spec=spec, params={**weights.params, "backbone": backbone}), anew
 
 
+def _for_channels(backbone: dict[str, Any], weights: Weights, target: Mapping[str, Any]) -> dict[str, Any]:
+    """Shares each channel's filters among the new channels that stand in for it, in turn.
+
+    So an image that repeats its channels, or a grey one, gives what it gave before, unless the layer
+    standardises its filters.
+    """
+    flat, wanted, own = flatten(backbone), flatten(target), weights.preprocessing
+    layers = weights.spec.backbone.layers_by_depth((*own.size, own.channels))
+    name = next((f"{layer}/kernel" for layer in layers if f"{layer}/kernel" in flat), "")
+    if name not in wanted or np.ndim(flat[name]) != 4 or len(wanted[name].shape) != 4:
+        return backbone
+    if (old := flat[name].shape[2]) == (new := wanted[name].shape[2]):
+        return backbone
+    shares = np.arange(new)[:, None] % min(old, new) == np.arange(old) % min(old, new)
+    kernel = np.asarray(flat[name])
+    if whitens := weights.spec.is_transformer and weights.spec.conv_stem:  # That depends on the channels.
+        kernel = (conv_stem.whitening(old) @ kernel.reshape(9 * old, -1)).reshape(kernel.shape)
+    kernel = (shares / shares.sum(0)) @ kernel
+    if whitens:
+        kernel = np.linalg.solve(conv_stem.whitening(new), kernel.reshape(9 * new, -1)).reshape(kernel.shape)
+    return unflatten(flat | {name: kernel.astype(np.float32)})
+
+
 def _differing(ours: ModelSpec, theirs: ModelSpec, fields: Sequence[str]) -> list[str]:
     return [field for field in fields if getattr(ours, field) != getattr(theirs, field)]
 
@@ -213,16 +236,6 @@ def _check_shapes(origin: str, part: str, source: Mapping[str, Any], target: Map
         theirs, ours = found.get(name), wanted.get(name)
         if theirs == ours:
             continue
-        if (
-            theirs
-            and ours
-            and name.endswith(("root_conv/kernel", "patch_embedding/kernel"))
-            and theirs[2] != ours[2]
-        ):
-            raise UserError(
-                f"{origin} takes images of {theirs[2]} channels, but the data has {ours[2]}. "
-                f"Set data.channels={theirs[2]}."
-            )
         raise UserError(
             f"{origin} does not fit the model to train: {part}/{name} is {theirs or 'absent'} there and "
             f"{ours or 'absent'} here. Set model.name and its options to match."

@@ -1,11 +1,13 @@
 """Weights with everything needed to use them: what importers return and exporters take."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import jax
 
 from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import UserError
 from vit_jax.models.spec import ModelSpec
 from vit_jax.weights.seen import Seen
 
@@ -16,6 +18,16 @@ class Pretraining:
 
     keys: dict[str, Any]  # The `objective.*` keys that are known, with its name.
     params: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubt:
+    """Something that a file does not state. Whatever depends on it is refused until the user states it."""
+
+    use: str  # What depends on it: the whole "model", reading "images", its "features", or only its "head".
+    keys: tuple[str, ...]  # A location's keys that together settle it.
+    problem: str
+    choices: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +43,27 @@ class Weights:
     regression: bool = False  # The head gives quantities, so its scores are its logits.
     pretraining: Pretraining | None = None
     seen: Seen | None = None  # None if they do not say which images trained them.
+    doubts: tuple[Doubt, ...] = ()
+    class_order: str = ""  # One of `heads.ORDERS`, if the user has stated it in place of names.
+
+    def require(self, *uses: str) -> None:
+        """Refuses weights that leave open something which one of `uses` depends on."""
+        doubts = [doubt for doubt in self.doubts if doubt.use in uses]
+        lines = [f"{self.origin} {x.problem}. Add to the end of its location: {x.choices}" for x in doubts]
+        if lines:
+            raise UserError("\n".join(lines))
+
+    def settled(self, stated: Container[str]) -> "Weights":
+        """Without the doubts whose keys have been stated."""
+        left = (x for x in self.doubts if not x.keys or not all(key in stated for key in x.keys))
+        return dataclasses.replace(self, doubts=tuple(left))
+
+    def prepared(self, **changes: Any) -> "Weights":
+        """With other values in the preprocessing. The parameters stay as they are."""
+        return dataclasses.replace(self, preprocessing=dataclasses.replace(self.preprocessing, **changes))
+
+    def doubting(self, *doubts: Doubt) -> "Weights":
+        return dataclasses.replace(self, doubts=(*self.doubts, *doubts))
 
     @property
     def num_classes(self) -> int:

@@ -28,6 +28,7 @@ def export(
     `dtype="int8"`, the dense layers of an ONNX model are stored and multiplied in eight bits.
     """
     output = check_target(format, out, weights.origin, overwrite=overwrite, dtype=dtype)
+    weights.require("images", "features", "head")
     check_expressible(weights, format)
     name = output.path.name
     if format in _FOLDER_FORMATS:

@@ -2,22 +2,21 @@
 
 import collections
 import dataclasses
+import difflib
 import functools
 import importlib.util
-import logging
 import pathlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from vit_jax.errors import UserError
-from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files.tensors import Tensors
-
-log = logging.getLogger(__name__)
+from vit_jax.weights import layout
+from vit_jax.weights.bundle import Doubt, Weights
+from vit_jax.weights.files.tensors import Tensors, some
 
 
 def has_head(weights: Weights) -> bool:
@@ -26,7 +25,8 @@ def has_head(weights: Weights) -> bool:
 
 def without_head(weights: Weights) -> Weights:
     params = {"backbone": weights.params["backbone"]}
-    return dataclasses.replace(weights, spec=weights.spec.replace(pre_logits=0), params=params, labels=None)
+    spec, doubts = weights.spec.replace(pre_logits=0), tuple(x for x in weights.doubts if x.use != "head")
+    return dataclasses.replace(weights, spec=spec, params=params, labels=None, doubts=doubts)
 
 
 def for_classes(weights: Weights, names: Sequence[str] | None, count: int, cure: str) -> Weights:
@@ -43,12 +43,13 @@ def for_classes(weights: Weights, names: Sequence[str] | None, count: int, cure:
     return dataclasses.replace(weights, params={**weights.params, "head": head}, labels=labels)
 
 
-def require_head(weights: Weights) -> None:
+def require_head(weights: Weights, *other_uses: str) -> None:
     """Refuses weights whose predictions would mean nothing. Google's 21k releases have a zeroed head."""
     if has_head(weights):
-        return
+        return weights.require("features", "head", *other_uses)
     zeroed = "has a head of zeros, which gives every image the same scores"
     reason = zeroed if weights.num_classes else "has no classification head"
+    reason += "".join(f", and {doubt.problem}" for doubt in weights.doubts if doubt.use == "head")
     raise UserError(
         f"{weights.origin or 'This model'} {reason}. "
         "Fine-tune it (`vit-jax train --config=finetune --config.init_from=...`), or use its features "
@@ -56,7 +57,97 @@ def require_head(weights: Weights) -> None:
     )
 
 
-# Finds which of a head's classes each class of a data set is, by name.
+# A head that a user's own module put on a backbone. The file does not show which pooling it chose.
+
+
+def with_users_layers(
+    weights: Weights, head: tuple[str, dict[str, np.ndarray]] | None, unplaced: Sequence[str]
+) -> Weights:
+    if head:
+        joined = dataclasses.replace(weights, params={**weights.params, "head": head[1]})
+        if (pools := _pools(joined)) and not weights.num_classes:
+            problem = f"does not say what its linear layer {head[0]!r} reads"
+            return joined.doubting(Doubt("head", ("pool",), problem, _pool_choices(pools)))
+        unplaced = [head[0]]
+    problem = f"does not say how {some(unplaced, 12)} and the backbone are joined"
+    cure = f"#ignore={','.join(unplaced)} (to read the backbone alone, with its own head if it has one)"
+    return weights.doubting(Doubt("head", (), problem, cure)) if unplaced else weights
+
+
+_POOLS = {
+    "token": "the class token",
+    "patch_mean": "the mean of the patches",
+    "token_and_mean": "the class token beside the mean of the patches",
+    "token_and_distillation": "the class and distillation tokens",
+    "mean": "the mean of all places",
+    "attention": "the attention pooling",
+    "pooler": "the pooler's output",
+}
+FEATURES_POOL = Doubt("features", ("pool",), "does not say how it pools", "#pool=token or #pool=patch_mean")
+
+
+def _pool_choices(pools: Sequence[str]) -> str:
+    return " or ".join(f"#pool={pool} ({_POOLS[pool]})" for pool in pools)
+
+
+def _pools(weights: Weights) -> list[str]:
+    """The ways of reading the backbone that fit the head."""
+    spec = weights.spec
+    if not spec.is_transformer:
+        bare = layout.variable_shapes(spec.replace(pre_logits=0), weights.preprocessing, 1)
+        widths = {"mean": bare["params"]["head"]["kernel"].shape[0]}
+    else:
+        pools = ["token", "patch_mean"] if spec.has_class_token else [spec.pool, "mean"]
+        pools += ["token_and_mean"] * (spec.has_class_token and not spec.projection)
+        widths = {pool: spec.replace(pool=pool).pooled_width for pool in pools}
+    widths |= {"pooler": spec.pre_logits} if spec.pre_logits else {}
+    inputs = len(weights.params["head"]["kernel"]) if weights.num_classes else 0
+    if spec.is_transformer and spec.distillation_token and inputs in (0, spec.width, 2 * spec.width):
+        widths["token_and_distillation"] = inputs  # A narrow head reads their mean, as timm's features do.
+    return [pool for pool, width in widths.items() if inputs in (0, width)]
+
+
+def with_pool(weights: Weights, pool: str) -> Weights:
+    if pool not in (pools := _pools(weights)):
+        raise UserError(f"#pool={pool} does not fit {weights.origin}. It takes {_pool_choices(pools)}.")
+    if pool == "pooler" or not weights.spec.is_transformer:
+        return weights
+    spec, params = weights.spec.replace(pool=pool), dict(weights.params)
+    if any(doubt.keys == ("pool",) for doubt in weights.doubts):  # Otherwise the head is known to read it.
+        spec, _ = spec.replace(pre_logits=0), params.pop("pre_logits", None)
+    if pool != "attention":
+        params["backbone"] = {name: x for name, x in params["backbone"].items() if name != "attention_pool"}
+    weights = dataclasses.replace(weights, spec=spec, params=params)
+    if (
+        pool == "token_and_distillation"
+        and weights.num_classes
+        and len(params["head"]["kernel"]) == spec.width
+    ):
+        return _with_kernel(weights, np.tile(params["head"]["kernel"], (2, 1)) / 2)
+    return weights
+
+
+# Finds which of a head's classes each class of a data set is.
+
+
+ORDERS = {
+    "sorted": "the names sorted as text, as by torchvision's ImageFolder",
+    "numbers": "each name is its class's number",
+    "data": "the data's own order",
+}
+
+
+def class_choices(orders: Container[str] = ORDERS) -> str:
+    usual = [f"#classes={order} ({meaning}), " for order, meaning in ORDERS.items() if order in orders]
+    return f"{''.join(usual)}#classes=NAME,NAME,... or #classes=FILE (with a name on each line)"
+
+
+def with_classes(weights: Weights, classes: str | tuple[str, ...]) -> Weights:
+    """`classes` is their names, or one of `ORDERS`. A lone logit is for the second of two classes."""
+    if isinstance(classes, str):
+        return dataclasses.replace(weights, labels=None, class_order=classes)
+    is_binary = (weights.num_classes, len(classes)) == (1, 2)
+    return dataclasses.replace(weights, labels=classes[1:] if is_binary else classes)
 
 
 @functools.cache
@@ -100,42 +191,59 @@ def candidates(names: Sequence[str], weights: Weights) -> list[set[int]]:
     return [exact[name] or folded[_fold(name)] or synonyms[_fold(name)] for name in names]
 
 
-def columns_to_keep(weights: Weights, names: Sequence[str], count: int, cure: str = "") -> list[int]:
-    """The head's column for each of the data's `count` classes. `names` is empty if they have none."""
-    origin, labels = weights.origin or "the given weights", named_labels(weights)
-    found = candidates(names, weights)
-    columns = [min(indices) for indices in found if len(indices) == 1]
-    if len(set(columns)) == count:
-        return columns
-
-    by_name = any(found) and not _are_numbers(names) and not _are_numbers(labels)
-    in_place = all(position in indices for position, indices in enumerate(found) if indices)
-    if count == weights.num_classes and (in_place or not by_name):
-        if not all(found) and (labels or not _are_numbers(names)):
-            why = "their names differ" if labels else "it does not name its classes"
-            log.warning(f"The data's classes are taken to be {origin}'s, in order, but {why}.")
+def match_classes(
+    names: Sequence[str], weights: Weights, where: str = "the data", cure: str = ""
+) -> list[int]:
+    """The head's class for each of `names`, which may be any of its classes in any order."""
+    labels, origin, count = named_labels(weights), weights.origin or "the model", weights.num_classes
+    if tuple(names) == labels:  # Even if two classes share a name, as ImageNet's cranes do.
         return list(range(count))
+    if all(found := candidates(names, weights)) and not weights.class_order:
+        for name, indices in zip(names, found, strict=True):
+            if len(indices) > 1:
+                choices = " or ".join(f"{labels[index]!r} (class {index})" for index in sorted(indices))
+                raise UserError(
+                    f"The class {name!r} of {where} could be {choices}. Use the full name, or name every"
+                    " class by its number."
+                )
+        return [min(indices) for indices in found]
 
-    if not by_name:
-        raise UserError(
-            f"The head of {origin} has {weights.num_classes} classes, but the data has {count}."
-            f" {cure or 'Let the head be replaced instead.'}"
+    orders: dict[str, list[int]] = {}
+    if len(names) == count:
+        ranks = {name: rank for rank, name in enumerate(sorted(names))}
+        orders = {"sorted": [ranks[name] for name in names], "data": list(range(count))}
+    if all(name.isdecimal() and len(name) < 10 and int(name) < count for name in names):
+        orders["numbers"] = numbers = [int(name) for name in names]
+        # A head with no names may have been trained on these very folders, which put 10 before 2.
+        is_clear = (
+            not all(label.isdecimal() for label in labels) if labels else orders.get("sorted") == numbers
         )
-    uses = collections.Counter(columns)
-    odd = [name for name, xs in zip(names, found, strict=True) if len(xs) != 1 or uses[min(xs)] > 1]
+        if is_clear and not weights.class_order:
+            return numbers
+    if weights.class_order in orders:
+        return orders[weights.class_order]
+
+    missing = [name for name, indices in zip(names, found, strict=True) if not indices] or names
+    has = some([*map(repr, labels)], 10) or f"{count:,} classes with no names"
+    nearest = [f" Is {missing[0]!r} its {x!r}?" for x in difflib.get_close_matches(missing[0], labels, n=1)]
     raise UserError(
-        f"Classes are matched by name, but {len(odd):,} of the data's {count:,} have no class of their"
-        f" own in the head of {origin}: {_some(odd)}. It has {_some(labels)}. Rename the data's classes."
-        f" {cure or 'Or set keep_head=False.'}"
+        f"{len(missing):,} class(es) of {where} are unknown to {origin}: {some([*map(repr, missing)], 5)}."
+        f" The model has {has}.{''.join(nearest)} Rename them, or state the head's classes by adding to"
+        f" the end of its location: {class_choices(orders)}. {cure}".rstrip()
     )
 
 
-def _are_numbers(names: Sequence[str]) -> bool:
-    return all(re.fullmatch(r"(LABEL_)?\d+", name) for name in names)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
+def columns_to_keep(weights: Weights, names: Sequence[str], count: int, cure: str = "") -> list[int]:
+    """The head's column for each of the data's `count` classes. `names` is empty if they have none."""
+    weights.require("features", "head")
+    if not names and count == weights.num_classes:
+        return list(range(count))
+    names, cure = names or [*map(str, range(count))], cure or "Or set keep_head=False."
+    columns = match_classes(names, weights, cure=cure)
+    uses = collections.Counter(columns)
+    if odd := [repr(name) for name, column in zip(names, columns, strict=True) if uses[column] > 1]:
+        raise UserError(f"The data's classes {some(odd, 8)} share a class of the head. Rename them. {cure}")
+    return columns
 
 
 # Rewrites a linear head for a library that reads a ViT's tokens in another way. The logits stay the same.

@@ -1,153 +1,183 @@
 """Finds out what a location holds, and hands it to that format's importer."""
 
-import contextlib
 import dataclasses
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from vit_jax import storage
-from vit_jax.errors import TemporaryFailure, UserError
+from vit_jax.errors import UserError
 from vit_jax.models.vit_config import FIXED_POSITIONS
-from vit_jax.weights import notes
+from vit_jax.weights import heads, notes, statements
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files import containers, folders
-from vit_jax.weights.files.folders import Folder, Settings
-from vit_jax.weights.files.tensors import Tensors
-from vit_jax.weights.formats import google_bit, google_vit, hf, moco, timm, torchvision_vit
+from vit_jax.weights.files import containers, folders, leftovers, unwrapping
+from vit_jax.weights.files.folders import Folder, Location, Settings
+from vit_jax.weights.files.unwrapping import Contents
+from vit_jax.weights.formats import google_bit, google_vit, hf, open_clip, peft, timm
 from vit_jax.weights.position_tables import Size
+from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
-_EXPORTED = "model.safetensors"
+# The file that describes each kind of folder, and the names of its weights.
+_KINDS = {
+    "config.json": folders.TENSOR_FILES,
+    open_clip.CONFIG: open_clip.TENSOR_FILES,
+    peft.CONFIG: peft.TENSOR_FILES,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    """A model's tensors, and the files that describe them."""
+
+    contents: Contents
+    config: Settings | None = None
+    processor: Settings | None = None
+    seen: Seen | None = None
 
 
 def read(
     location: storage.PathLike, *, num_heads: int | None = None, image_size: tuple[int, int] | None = None
 ) -> Weights:
-    """Reads `hf:OWNER/NAME`, a Hugging Face or timm folder, or a weights file.
+    """Reads `hf:OWNER/NAME`, a model's or an adapter's folder, or a weights file.
 
-    The location may end in `#KEY`, which chooses one of several models, and in `#HEIGHTxWIDTH`, the size
-    that the model was trained at. `num_heads` is for a file that does not say how many attention heads it
-    has. `image_size` is the size at which the model will be used. It gives the grid of a file that states
-    no size, if it has as many patches as the file has positions.
+    The location may end in `#KEY`, which chooses one of several models, in `#HEIGHTxWIDTH`, the size that the
+    model was trained at, and in `#NAME=VALUE` for anything else that the file does not state. `num_heads` is
+    `#num_heads`. `image_size` is the size at which the model will be used. It gives the grid of a file that
+    states no size, if it has as many patches as the file has positions.
     """
     place = folders.parse_location(location)
-    pixels = place.size or image_size
+    if place.path.lower().endswith(".onnx") and storage.as_path(place.path).is_file():
+        from vit_jax.weights.formats import onnx
+
+        return _with_scores(as_stated(onnx.read(storage.as_path(place.path)), place))
+    stated = statements.of_location(place.path, place.stated)
+    found = _open(place, stated)
+    stated = statements.of_entries(place.path, found.contents.entries, stated) | stated
+    pixels = place.size or stated.get("size") or image_size
     size = Size((pixels[0], pixels[1]), is_trained=bool(place.size)) if pixels else None
-    weights = dataclasses.replace(_read(place.path, place.key, num_heads, size), origin=place.path)
+    weights = _read_model(found, stated.get("num_heads") if num_heads is None else num_heads, size)
+    return _with_scores(_stating(dataclasses.replace(weights, origin=place.path), place, stated))
+
+
+def _with_scores(weights: Weights) -> Weights:
+    if weights.regression and weights.num_classes:
+        log.info(f"{weights.origin} is a regression model, so its scores are values and not probabilities.")
+    elif weights.num_classes == 1:  # A softmax of one logit is always 1.
+        log.info(f"{weights.origin} has one logit, so its score is that logit's sigmoid.")
+        weights = dataclasses.replace(weights, sigmoid=True)
+    return weights
+
+
+def as_stated(weights: Weights, place: Location) -> Weights:
+    """For weights that vit-jax stored itself."""
+    if place.key:
+        raise UserError(f"{place.path} holds one model; leave #{place.key} out.")
+    weights = dataclasses.replace(weights, origin=weights.origin or place.path)
+    if not place.stated and not place.size:
+        return weights
+    return _stating(weights, place, statements.of_location(place.path, place.stated))
+
+
+def _stating(weights: Weights, place: Location, stated: Mapping[str, Any]) -> Weights:
+    weights = statements.apply(weights, stated)
+    weights.require("model")
     if weights.labels and len(weights.labels) != weights.num_classes:
         raise UserError(
-            f"{location} names {len(weights.labels)} classes, but its head has {weights.num_classes}. "
-            "They come from different models; fetch or save it again."
+            f"{place.path} names {len(weights.labels)} classes, but its head has {weights.num_classes}."
+            " To name them yourself, add #classes=FILE to the location, with a name on each line."
         )
-    if weights.regression and weights.num_classes:
-        log.info(f"{place.path} is a regression model, so its scores are values and not probabilities.")
-    elif weights.num_classes == 1:  # A softmax of one logit is always 1.
-        log.info(f"{place.path} has one logit, so its score is that logit's sigmoid.")
-        weights = dataclasses.replace(weights, sigmoid=True)
-    return _at_size(weights, place.size) if place.size else weights
+    size, own = place.size or stated.get("size"), weights.preprocessing.size
+    if size and _takes(weights, size):
+        return weights.prepared(size=size)
+    if size and place.size:
+        raise UserError(f"{place.path} is for images of {own[0]}x{own[1]}; leave #{size[0]}x{size[1]} out.")
+    return weights
 
 
-def _at_size(weights: Weights, size: tuple[int, int]) -> Weights:
-    spec, own = weights.spec, weights.preprocessing.size
+def _takes(weights: Weights, size: tuple[int, int]) -> bool:
+    spec, own = weights.spec, weights.preprocessing
     has_tables = spec.family == "axial_resnet"
     if spec.is_transformer:
         has_tables = spec.position not in ("none", "rotary", *FIXED_POSITIONS) and not spec.position_grid
-    grid, own_grid = (spec.backbone.feature_grid((*x, weights.preprocessing.channels)) for x in (size, own))
-    if not all(grid or ()) or (has_tables and grid != own_grid):
-        raise UserError(
-            f"{weights.origin} is for images of {own[0]}x{own[1]}; leave #{size[0]}x{size[1]} out."
-        )
-    return dataclasses.replace(weights, preprocessing=dataclasses.replace(weights.preprocessing, size=size))
+    grid, own_grid = (spec.backbone.feature_grid((*x, own.channels)) for x in (size, own.size))
+    return all(grid or ()) and not (has_tables and grid != own_grid)
 
 
-def _read(location: str, key: str, num_heads: int | None, size: Size | None) -> Weights:
-    if location.startswith("hf:"):
-        return _read_folder(folders.on_hub(location), folders.TENSOR_FILES, key, num_heads, size)
-    path = storage.as_path(location)
+def _open(place: Location, stated: Mapping[str, Any], may_adapt: bool = True) -> _Found:
+    if place.path.startswith("hf:"):
+        return _open_folder(folders.on_hub(place.path), place, stated, may_adapt)
+    path = storage.as_path(place.path)
     if not path.exists():
-        hint = f" For a Hugging Face model, write hf:{location}." if _looks_like_repo(location) else ""
-        raise UserError(f"{location} does not exist.{hint}")
+        hint = f" For a Hugging Face model, write hf:{place.path}." * folders.looks_like_repo(place.path)
+        raise UserError(f"{place.path} does not exist.{hint}")
     if path.is_dir():
-        return _read_folder(folders.stored(path), folders.TENSOR_FILES, key, num_heads, size)
-    if path.name in folders.TENSOR_FILES and (path.parent / "config.json").exists():
-        return _read_folder(folders.stored(path.parent), (path.name,), key, num_heads, size)
-    if path.suffix.lower() == ".onnx":
-        from vit_jax.weights.formats import onnx
-
-        if key:
-            raise UserError(f"{location} holds one model; leave #{key} out.")
-        return onnx.read(path)
-    return _read_file(containers.open_file(path, location, key), num_heads, size)
+        return _open_folder(folders.stored(path), place, stated, may_adapt)
+    if any(path.name in names and (path.parent / config).exists() for config, names in _KINDS.items()):
+        return _open_folder(folders.stored(path.parent, path.name), place, stated, may_adapt)
+    with containers.listed(path, place.path) as listing:
+        contents = unwrapping.unwrap(listing, place.path, place.key, stated.get("ignore", ()))
+    if contents.architecture.library == "open_clip":
+        contents = dataclasses.replace(contents, entries=open_clip.with_run(contents.entries, path))
+    return _Found(contents)
 
 
-def _looks_like_repo(location: str) -> bool:
-    owner, _, name = location.partition("/")
-    return owner[:1].isalnum() and bool(name) and "/" not in name and not storage.as_path(owner).exists()
-
-
-def _read_folder(
-    folder: Folder, tensor_files: tuple[str, ...], key: str, num_heads: int | None, size: Size | None
-) -> Weights:
+def _open_folder(folder: Folder, place: Location, stated: Mapping[str, Any], may_adapt: bool) -> _Found:
+    """An unsupported model is refused before its weights are downloaded."""
+    ignore, files = stated.get("ignore", ()), folders.TENSOR_FILES
     config = folder.settings("config.json")
-    if config is None or not config.values.keys() & {"architecture", "model_type"}:
+    if config and not config.values.keys() & {"architecture", "model_type"}:
+        config = None
+    if (not config or folder.chosen in open_clip.TENSOR_FILES) and (own := folder.settings(open_clip.CONFIG)):
+        config, files = open_clip.as_timm(own, ignore), open_clip.TENSOR_FILES
+    if config:
+        (timm if "architecture" in config.values else hf).check_supported(config)
+    # These come before the weights, so that no cache has weights without them.
+    adapter = folder.settings(peft.CONFIG) if may_adapt and peft.CONFIG not in ignore else None
+    processor = None if config and "architecture" in config.values else _processor(folder)
+    is_export = bool(config and notes.KEY in config.values)
+    if adapter:
+        peft.check_supported(adapter, ignore)
+    elif not config:
         raise UserError(
-            f"{folder.origin} has no config.json from transformers or timm. Give a workdir with a "
-            "checkpoint, a model's folder or a weights file."
+            f"{folder.origin} has no config.json from transformers or timm, and no {open_clip.CONFIG} or"
+            f" {peft.CONFIG}. Give a workdir with a checkpoint, a model's folder or a weights file."
         )
-    weights = _read_model(folder, config, tensor_files, key, num_heads, size)
-    path = None
-    if notes.KEY in config.values and tensor_files[0] == _EXPORTED:
-        with contextlib.suppress(TemporaryFailure):  # Then the tensors came from another, cached file.
-            path = folder.find(_EXPORTED)
-    return dataclasses.replace(weights, seen=notes.seen_in_header(path)) if path else weights
+    has_base = config and (not adapter or any(folder.find(x + y) for x in files for y in ("", ".index.json")))
+    if adapter and ("base" in stated or not has_base):
+        base = Location(stated.get("base") or peft.base_of(adapter), place.key)
+        found = _open(base, stated, may_adapt=False)
+    else:
+        with folder.listed(files) as (listing, origin):
+            seen = notes.seen_in(listing.header, origin) if is_export else None
+            found = _Found(unwrapping.unwrap(listing, origin, place.key, ignore), config, processor, seen)
+    if adapter:  # Its own config and processor come before those of its base.
+        config = peft.merge(found.contents, folder, adapter, config, found.config)
+        found = dataclasses.replace(found, config=config, processor=processor or found.processor)
+    used = (*ignore, place.stated.get("classes", "").rpartition("/")[2], *peft.TENSOR_FILES * bool(adapter))
+    leftovers.check_files(folder.origin, folder.unread(), used, is_export)
+    return found
 
 
-def _read_model(
-    folder: Folder,
-    config: Settings,
-    tensor_files: tuple[str, ...],
-    key: str,
-    num_heads: int | None,
-    size: Size | None,
-) -> Weights:
-    # An unsupported model is refused before its weights are downloaded.
-    if "architecture" in config.values:
-        timm.check_supported(config)
-        return hf.with_problem_type(
-            timm.read(folder.tensors(tensor_files, key), config, num_heads, size), config
-        )
-    hf.check_supported(config)
-    processor = folder.settings("preprocessor_config.json")  # First, so that no cache has weights without it.
-    if not processor and "vision_config" in config.values:  # It may be saved together with the tokenizer's.
-        both = folder.settings("processor_config.json")
-        processor = both.section("image_processor") if both and "image_processor" in both.values else None
-    return hf.read(folder.tensors(tensor_files, key), config, processor, num_heads, size)
+def _processor(folder: Folder) -> Settings | None:
+    """transformers prefers the one that was saved together with a tokenizer."""
+    alone, both = map(folder.settings, ("preprocessor_config.json", "processor_config.json"))
+    return both.section("image_processor") if both and "image_processor" in both.values else alone
 
 
-def _read_file(contents: containers.Contents, num_heads: int | None, size: Size | None) -> Weights:
-    tensors, extras = contents.tensors, contents.extras
-    if google_vit.recognises(tensors):
-        return google_vit.read(tensors, num_heads, size)
-    if google_bit.recognises(tensors):
-        return google_bit.read(tensors)
-    if family := hf.family_of(tensors):
-        return hf.read(tensors, Settings(tensors.origin, {"model_type": family}), None, num_heads, size)
-    if torchvision_vit.recognises(tensors):
-        return torchvision_vit.read(tensors, extras, num_heads, size)
-    if timm.family_of(tensors):
-        reader = moco.read if moco.recognises(tensors, extras) else timm.read_bare
-        return reader(tensors, extras, num_heads, size)
-    raise _unknown(tensors)
-
-
-def _unknown(tensors: Tensors) -> UserError:
-    names = [tensors.prefix + name for name in tensors.arrays]
-    if any("._parameters." in name for name in names):
-        return UserError(
-            f"{tensors.origin} holds a whole pickled module, which only its own code can run. Save "
-            "`model.state_dict()` instead."
-        )
-    return UserError(
-        f"{tensors.origin} is not a model that vit-jax knows: it holds "
-        f"{', '.join(sorted(names)[:4]) or 'no tensors'}{', ...' * (len(names) > 4)}. Give a ViT, hybrid, "
-        "BiT or ResNet from Google's code, big_vision, timm, torchvision, transformers or MoCo v3."
-    )
+def _read_model(found: _Found, num_heads: int | None, size: Size | None) -> Weights:
+    contents, config = found.contents, found.config
+    tensors, known = contents.tensors, contents.architecture
+    if config and "architecture" in config.values:
+        weights = hf.with_problem_type(timm.read(tensors, config, num_heads, size), config)
+    elif config or known.library == "hf":
+        config = config or Settings(tensors.origin, {"model_type": hf.family_of(tensors, known.family)})
+        weights = hf.read(tensors, config, found.processor, num_heads, size)
+    elif known.library != "google":
+        weights = timm.read_bare(contents, num_heads, size)
+    elif known.family == "bit":
+        weights = google_bit.read(tensors)
+    else:
+        weights = google_vit.read(tensors, num_heads, size)
+    weights = dataclasses.replace(weights, seen=found.seen or weights.seen)
+    return heads.with_users_layers(weights, tensors.users_head, contents.unplaced)

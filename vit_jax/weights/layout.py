@@ -68,11 +68,11 @@ class Layout:
 
     def tensor(self, path: str) -> str:
         """The name of their tensor that holds a parameter, alone or fused with others."""
-        return _part(self.name(path))[0]
+        return part_of(self.name(path))[0]
 
     def outputs(self, tensors: Tensors, module: str) -> int:
         """The width of a linear layer in PyTorch's tensors."""
-        whole, _, count = _part(self.name(f"{module}/kernel"))
+        whole, _, count = part_of(self.name(f"{module}/kernel"))
         return tensors.shape(whole, 2)[0] // count
 
     def _place(self, path: str, shape: Shape) -> tuple[str, Shape, Shape]:
@@ -124,10 +124,10 @@ class Layout:
             for path, leaf in shapes.items()
             if path not in flat
         }
-        tensors.check_only([*(_part(name)[0] for name, _, _ in places.values()), *others])
+        tensors.check_only([*(part_of(name)[0] for name, _, _ in places.values()), *others])
         parts: dict[str, list[np.ndarray]] = {}
         for path, (name, axes, shape) in places.items():
-            whole, index, count = _part(name)
+            whole, index, count = part_of(name)
             if whole not in parts:
                 parts[whole] = np.split(tensors.take(whole, (count * shape[0], *shape[1:])), count)
             array = parts[whole][index].reshape([shapes[path].shape[axis] for axis in axes])
@@ -141,7 +141,7 @@ class Layout:
         for path, leaf in {**flatten(weights.params), **flatten(weights.batch_stats)}.items():
             if not path.startswith("backbone/position/"):
                 name, axes, shape = self._place(path, leaf.shape)
-                whole, index, _ = _part(name)
+                whole, index, _ = part_of(name)
                 parts.setdefault(whole, {})[index] = np.asarray(leaf).transpose(axes).reshape(shape)
         if weights.spec.is_transformer and weights.spec.position != "rotary":
             name, table = self.modules["position"], position_tables.as_table(weights)[None]
@@ -154,7 +154,7 @@ class Layout:
         }
 
 
-def _part(name: str) -> tuple[str, int, int]:
+def part_of(name: str) -> tuple[str, int, int]:
     """The whole tensor's name, the part's index, and the number of parts."""
     match = _PART.search(name)
     return (_PART.sub("", name), int(match[1]), int(match[2])) if match else (name, 0, 1)
@@ -184,8 +184,8 @@ def attention_heads(origin: str, stated: int | None, given: int | None, width: i
         if width == 384:
             usual += " MoCo v3's has 12."
         raise UserError(
-            f"{origin} does not say how many attention heads it has. Give --num_heads (for init_from,"
-            f" --config.model.num_heads), or keep the model's config.json beside it.{usual}"
+            f"{origin} does not say how many attention heads it has. Give --num_heads, or add"
+            f" #num_heads=N to its location, or keep the model's config.json beside it.{usual}"
         )
     if heads < 1 or width % heads:
         raise UserError(f"{origin} has width {width}, which {heads} attention heads do not divide.")

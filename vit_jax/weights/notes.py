@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import safetensors.numpy
@@ -56,14 +56,17 @@ def as_safetensors(arrays: dict[str, Any], seen: Seen | None) -> bytes:
     return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
 
 
-def seen_in_header(path: storage.Path) -> Seen | None:
-    """Of a file whose tensors have been read without error."""
-    with path.open("rb") as file:
-        if any((length := file.read(8))[4:]):  # It is not safetensors, whatever its name.
-            return None
-        stored = limits.parse_json(path, file.read(int.from_bytes(length, "little")))
-    text = (stored.get("__metadata__") or {}).get(_SEEN_KEY)
-    return None if text is None else Seen.from_text(text, str(path))
+def seen_in(header: Mapping[str, str], origin: str) -> Seen | None:
+    return Seen.from_text(header[_SEEN_KEY], origin) if _SEEN_KEY in header else None
+
+
+def parse(text: str | bytes, origin: str) -> Weights:
+    """For a format that keeps the note as text."""
+    try:
+        values = dict(limits.parse_json(KEY, text))
+    except (ValueError, TypeError):
+        raise UserError(f"{origin} has a damaged {KEY} entry; export it again.") from None
+    return read(Settings(origin, values))
 
 
 def read(stored: Settings) -> Weights:

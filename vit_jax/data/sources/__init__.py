@@ -37,6 +37,7 @@ def open_source(
     learns: bool = True,
     checked: bool = True,
     data: Mapping[str, Any] | None = None,
+    may_keep_channels: bool = False,
 ) -> Source:
     """Opens `spec.source`, without decoding anything but for the scan of image files.
 
@@ -44,11 +45,14 @@ def open_source(
     one, or if a labelled source has nothing else to evaluate on; `spec.holdout = 0` turns the latter off.
     `verify=False` skips the scan. Only `synthetic` reads `image_size`. `learns=False` is for data that is
     only scored or stored, and `checked=False` for a run that has begun. `data` holds splits to open in
-    place of `spec.source`, as `vit_jax.train` takes them.
+    place of `spec.source`, as `vit_jax.train` takes them. With `may_keep_channels`, `spec.channels` only
+    converts between grey and colour, and any other images keep their own.
     """
     spec = spec if data is None else spec.replace(source=FROM_PYTHON)
     request = Request(spec.source, image_size, need_labels, verify, data, spec.ignore)
     source = _without_holdout(spec).reader_for(request).open(request)
+    if may_keep_channels and not {spec.channels, source.channels} <= {1, 3}:
+        spec = spec.replace(channels=None)
     return with_roles(
         source, spec, need_validation=need_validation, need_labels=need_labels, learns=learns, checked=checked
     )

@@ -1,7 +1,6 @@
 """Opens a weights file by its contents, whatever its name: safetensors, .npz or PyTorch's."""
 
 import contextlib
-import dataclasses
 import mmap
 import shutil
 import struct
@@ -9,32 +8,18 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from vit_jax import faults, limits, storage
 from vit_jax.data import zips
 from vit_jax.errors import UserError
-from vit_jax.weights.files import tensors, torch_pickle, unwrapping
-from vit_jax.weights.files.tensors import Listing, Tensors
+from vit_jax.weights.files import tensors, torch_pickle
+from vit_jax.weights.files.tensors import Listing
 
 _ZIP_MEMBER = b"PK\x03\x04"
-
-
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    tensors: Tensors
-    extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # A checkpoint's other entries.
-
-
-def open_file(path: storage.PathLike, origin: str, key: str = "") -> Contents:
-    """The file's model, or the one of its models that `key` names."""
-    with listed(path, origin) as listing:
-        return Contents(*unwrapping.unwrap(listing, origin, key))
 
 
 @contextlib.contextmanager
@@ -51,7 +36,7 @@ def listed(path: storage.PathLike, origin: str) -> Iterator[Listing]:
             yield torch_pickle.list_legacy(local, origin)
         elif start[4:9] == b"\0\0\0\0{":  # The header's length, then the header.
             limits.check_memory(f"Reading {origin}", size, torch_pickle.LARGER_MACHINE)
-            yield tensors.of_arrays(_open_safetensors(local, origin))
+            yield _list_safetensors(local, origin)
         elif start.startswith(b"version https://git-lfs"):
             raise UserError(f"{origin} is a Git LFS pointer, not the weights; run `git lfs pull`.")
         elif not start:
@@ -130,9 +115,11 @@ def _last_array_begun(path: Path) -> str | None:
     return None
 
 
-def _open_safetensors(path: Path, origin: str) -> dict[str, np.ndarray]:
+def _list_safetensors(path: Path, origin: str) -> Listing:
     try:
-        return safetensors.numpy.load_file(path)
+        with safetensors.safe_open(path, "np") as file:
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (It is no dict.)
+            return Listing(tensors.of_arrays(arrays).tensors, header=file.metadata() or {})
     except safetensors.SafetensorError as error:
         raise _cut_short(origin, _first_tensor_cut(path), error) from None
     except (TypeError, AttributeError) as error:

@@ -5,15 +5,18 @@ import dataclasses
 import functools
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vit_jax import faults, storage
+from vit_jax.data import listing
 from vit_jax.errors import TemporaryFailure, UserError
-from vit_jax.weights.files import containers, unwrapping
-from vit_jax.weights.files.tensors import Listing, Tensors
+from vit_jax.weights.files import containers
+from vit_jax.weights.files.tensors import Listing
 
 TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
+# Few models have these, and whoever fetched a model's weights fetched them first.
+_RARE_FILES = ("adapter_config.json", "processor_config.json")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Settings:
 class Folder:
     origin: str
     find: Callable[[str], storage.Path | None]
+    unread: Callable[[], list[str]] = list  # Its files that nobody has asked for. The Hub's are not listed.
+    chosen: str = ""  # The file of weights that the user named.
 
     def settings(self, name: str) -> Settings | None:
         if (path := self.find(name)) is None:
@@ -76,8 +81,10 @@ class Folder:
             raise UserError(f"{self.origin}/{name} should hold a JSON object.")
         return Settings(f"{self.origin}/{name}", values)
 
-    def tensors(self, candidates: tuple[str, ...] = TENSOR_FILES, key: str = "") -> Tensors:
-        fault = None
+    @contextlib.contextmanager
+    def listed(self, candidates: tuple[str, ...]) -> Iterator[tuple[Listing, str]]:
+        """The first of these files that it has, whole or in shards, and its name for messages."""
+        fault, candidates = None, (self.chosen,) if self.chosen in candidates else candidates
         for name in (form for whole in candidates for form in (whole, f"{whole}.index.json")):
             try:
                 if not self.find(name):
@@ -89,8 +96,10 @@ class Folder:
             files = sorted(set(map(str, index.get("weight_map", {}).values()))) if index else [name]
             with contextlib.ExitStack() as stack:
                 shards = [stack.enter_context(self._listed(file)) for file in files]
-                whole = Listing({tensor: x for shard in shards for tensor, x in shard.tensors.items()})
-                return unwrapping.unwrap(whole, f"{self.origin}/{name}", key)[0]
+                tensors = {tensor: x for shard in shards for tensor, x in shard.tensors.items()}
+                first = shards[0] if shards else Listing({})
+                yield dataclasses.replace(first, tensors=tensors), f"{self.origin}/{name}"
+                return
         raise fault or UserError(f"{self.origin} has no weights: expected {' or '.join(candidates)}.")
 
     def _listed(self, name: str) -> contextlib.AbstractContextManager[Listing]:
@@ -99,8 +108,25 @@ class Folder:
         return containers.listed(path, f"{self.origin}/{name}")
 
 
-def stored(path: storage.Path) -> Folder:
-    return Folder(str(path), lambda name: path / name if (path / name).exists() else None)
+def stored(path: storage.Path, chosen: str = "") -> Folder:
+    asked = set()
+
+    def find(name: str) -> storage.Path | None:
+        asked.add(name)
+        return path / name if (path / name).exists() else None
+
+    def unread() -> list[str]:
+        """With any adapter that peft saved under a name, in a folder of its own."""
+        own = sorted(set(listing.names_in(str(path))) - asked)
+        inner = (f"{name}/{_RARE_FILES[0]}" for name in own if not re.search(r"\.|^checkpoint", name))
+        return [*own, *filter(find, inner)]
+
+    return Folder(str(path), find, unread, chosen)
+
+
+def looks_like_repo(location: str) -> bool:
+    owner, _, name = location.partition("/")
+    return owner[:1].isalnum() and bool(name) and "/" not in name and not storage.as_path(owner).exists()
 
 
 def on_hub(location: str) -> Folder:
@@ -108,7 +134,7 @@ def on_hub(location: str) -> Folder:
     return Folder(location, functools.cache(functools.partial(fetch_from_hub, location)))
 
 
-# A location of weights, and the choices that may follow it: `FILE#KEY` and `FILE#HEIGHTxWIDTH`.
+# A location of weights, and the choices that may follow it: `#KEY`, `#HEIGHTxWIDTH` and `#NAME=VALUE`.
 
 
 _SIZE = re.compile(r"([1-9]\d*)x([1-9]\d*)")
@@ -119,6 +145,7 @@ class Location:
     path: str  # Or hf:OWNER/NAME.
     key: str = ""  # Which of the file's models.
     size: tuple[int, int] | None = None  # Of the images that it was trained on.
+    stated: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def split_step(location: storage.PathLike) -> tuple[str, str]:
@@ -129,18 +156,31 @@ def split_step(location: storage.PathLike) -> tuple[str, str]:
 
 def parse_location(location: storage.PathLike) -> Location:
     """A file whose own name has a # in it is still that file."""
+
+    def exists(path: str) -> bool:
+        is_short = all(len(part.encode(errors="replace")) < 256 for part in path.split("/"))
+        return (
+            bool(path) and is_short and any(storage.as_path(x).exists() for x in {path, split_step(path)[0]})
+        )
+
     path, keys, sizes = str(location), [], []
-    while "#" in path and (path.startswith("hf:") or not storage.as_path(path).exists()):
+    stated: dict[str, str] = {}
+    while "#" in path and (path.startswith("hf:") or not exists(path)):
         path, _, choice = path.rpartition("#")
+        name, equals, value = choice.partition("=")
         if size := _SIZE.fullmatch(choice):
             sizes.append((int(size[1]), int(size[2])))
-        else:
+        elif not equals:
             keys.append(choice)
-    if path != str(location) and not path.startswith("hf:") and not (path and storage.as_path(path).exists()):
+        elif name == "ignore":
+            stated[name] = f"{value},{stated.get(name, '')}"
+        else:
+            stated.setdefault(name, value)
+    if path != str(location) and not path.startswith("hf:") and not exists(path):
         return Location(str(location))
     if len(keys) > 1 or len(sizes) > 1:
         raise UserError(f"{location} may end in one key and one size, as in {path}#teacher#224x448.")
-    return Location(path, keys[0] if keys else "", sizes[0] if sizes else None)
+    return Location(path, keys[0] if keys else "", sizes[0] if sizes else None, stated)
 
 
 # One file from the Hugging Face Hub. "It does not exist" and "the Hub did not say" are kept apart.
@@ -168,7 +208,10 @@ def fetch_from_hub(location: str, name: str) -> storage.Path | None:
             raise UserError(f"{location} is not a Hugging Face name; write hf:OWNER/NAME.") from None
         except errors.LocalEntryNotFoundError as error:
             # In offline mode the user has said that the cache is all there is.
-            if cached(name) or (constants.HF_HUB_OFFLINE and cached("config.json")):
+            configs = ("config.json", "adapter_config.json", "open_clip_config.json")
+            if cached(name) or (constants.HF_HUB_OFFLINE and any(map(cached, configs))):
+                return None
+            if name in _RARE_FILES and any(isinstance(cached(file), str) for file in TENSOR_FILES):
                 return None
             if constants.HF_HUB_OFFLINE:
                 raise UserError(

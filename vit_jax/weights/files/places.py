@@ -2,9 +2,10 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from vit_jax.errors import UserError
+from vit_jax.weights.files.leftovers import OPTIMIZER
 from vit_jax.weights.files.tensors import Listing, dotted, has_word, parts, shared_start
 
 log = logging.getLogger(__name__)
@@ -21,14 +22,19 @@ class Architecture:
     beside: tuple[str, ...] = ()  # Those classes' layers that its reader takes, apart from the head.
     unread: str = ""  # A pattern for their parts that have no effect on an image's features.
 
-    @property
-    def is_transformer(self) -> bool:
-        return self.family not in ("bit", "resnet")
 
-
+_TEXT = (  # The rest of an open_clip model.
+    "text|transformer|token_embedding|positional_embedding|ln_final|text_projection|attn_mask|logit_(scale|bias)"
+    "|input_resolution|context_length|vocab_size"
+)
 ARCHITECTURES = (
     Architecture("google", "vit", "embedding/kernel", ("Transformer/",), homes=("img",), unread="txt|t|b"),
-    Architecture("timm", "vit", "patch_embed.proj.weight", ("blocks.",), "head"),
+    Architecture(
+        "timm", "vit", "patch_embed.proj.weight", ("blocks.",), "head", ("visual.trunk",), ("visual",), _TEXT
+    ),
+    Architecture(
+        "open_clip", "vit", "conv1.weight", ("transformer.resblocks.",), "head", ("visual",), (), _TEXT
+    ),
     Architecture("timm", "bit", "stem.conv.weight", ("stages.0.blocks.0.conv1.",), "head.fc"),
     Architecture("timm", "resnet", "conv1.weight", ("layer1.0.",), "fc"),
     Architecture("torchvision", "vit", "class_token", ("encoder.layers.encoder_layer_",), "heads.head"),
@@ -66,7 +72,6 @@ ARCHITECTURES = (
     Architecture("google", "bit", "resnet/group_norm/gamma", ("resnet/block",)),
 )
 HYBRID_STEM = "patch_embed.backbone."  # A BiT that is part of a timm ViT, and no model of its own.
-OPTIMIZER = r"opt|optim|optimi[sz]ers?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,18 +87,12 @@ class Place:
     @property
     def owner(self) -> str | None:
         """The prefix of the library's larger class, if the model lies in one."""
-        last = parts(self.prefix)[-1:]
-        return self.prefix[: -len(last[0]) - 1] if last and last[0] in self.architecture.homes else None
+        homes = (home for home in self.architecture.homes if dotted(self.prefix).endswith(dotted(home)))
+        return next((self.prefix[: -len(home) - 1] for home in homes), None)
 
 
 def first_tensors(library: str) -> dict[str, str]:
     return {known.family: known.first for known in ARCHITECTURES if known.library == library}
-
-
-def family_of(names: Collection[str], library: str, prefix: str = "") -> str | None:
-    """Which of a library's models lies right under `prefix`."""
-    fitting = (known for known in ARCHITECTURES if known.library == library and _lies(names, prefix, known))
-    return next((known.family for known in fitting), None)
 
 
 def find(listing: Listing) -> list[Place]:
@@ -103,13 +102,8 @@ def find(listing: Listing) -> list[Place]:
         for known in ARCHITECTURES
         if (prefix := name.removesuffix(known.first)) != name
         and not prefix.endswith(HYBRID_STEM)
-        and _lies(listing.tensors, prefix, known)
+        and any(other.startswith(prefix + block) for block in known.blocks for other in listing.tensors)
     ]
-
-
-def _lies(names: Collection[str], prefix: str, known: Architecture) -> bool:
-    blocks = tuple(prefix + block for block in known.blocks)
-    return prefix + known.first in names and any(name.startswith(blocks) for name in names)
 
 
 def choose(listing: Listing, places: list[Place], key: str, origin: str) -> Place:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +34,8 @@ class Tensors:
         self.arrays = dict(arrays)
         self.prefix = prefix  # What the file's own names have in front.
         self.in_file = dict(in_file or {})  # The file's own names, where they differ by more than that.
+        # The name and parameters of a linear layer beside the model, which may read it in any way.
+        self.users_head: tuple[str, dict[str, np.ndarray]] | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self.arrays
@@ -48,7 +51,9 @@ class Tensors:
         self.arrays = {name: x for name, x in self.arrays.items() if not re.fullmatch(pattern, name)}
 
     def rename(self, pattern: str, replacement: str) -> None:
-        self.arrays = {re.sub(pattern, replacement, name): x for name, x in self.arrays.items()}
+        new = {name: re.sub(pattern, replacement, name) for name in self.arrays}
+        self.in_file = {new[name]: self._in_file(name) for name in new}
+        self.arrays = {new[name]: x for name, x in self.arrays.items()}
 
     def count(self, pattern: str, first: int = 0) -> int:
         """How many layers there should be, going by the highest number that `pattern` captures."""
@@ -92,9 +97,13 @@ class Tensors:
         if unknown := self.arrays.keys() - expected:
             absent = expected - self.arrays.keys()
             lacks = f" It lacks {self._some(absent)}." if absent else ""
+            names = ",".join(sorted(map(self._in_file, unknown)))
+            # A variant has its tensors in every block.
+            is_stray = expected and not absent and not re.search(r"[./]\d", names)
+            cure = f" If they change nothing, add #ignore={names} to the location." if is_stray else ""
             raise UserError(
                 f"{self.origin} has tensors with no place in the model: {self._some(unknown)}.{lacks} "
-                f"{_VARIANT}, and ignoring them would give wrong answers."
+                f"{_VARIANT}, and ignoring them would give wrong answers.{cure}"
             )
 
     def error(self, name: str, problem: str, advice: str = _MISSHAPEN) -> UserError:
@@ -104,13 +113,16 @@ class Tensors:
         return self.in_file.get(name, self.prefix + name)
 
     def _some(self, names: Iterable[str]) -> str:
-        shown = sorted(map(self._in_file, names))
-        return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
+        return some(sorted(map(self._in_file, names)), 3)
 
     def _find(self, name: str) -> np.ndarray:
         if name not in self:
             raise self.error(name, "is missing", _MISSING)
         return self.arrays[name]
+
+
+def some(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def _squeezed(shape: Shape) -> Shape:
@@ -132,7 +144,9 @@ class Listing:
     """A name starts with the keys of the dicts around it, so a wrapper is only one more prefix."""
 
     tensors: dict[str, Stored]
-    strings: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Every dict in a checkpoint, by the name that its items start with.
+    dicts: dict[str, Mapping[Any, Any]] = dataclasses.field(default_factory=dict)
+    header: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The metadata of safetensors.
 
 
 def of_arrays(arrays: Mapping[str, np.ndarray]) -> Listing:

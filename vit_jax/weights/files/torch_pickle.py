@@ -239,7 +239,7 @@ def list_legacy(path: Path, origin: str) -> Listing:
 
 
 def _list(checkpoint: Any, size: int, read_storage: Callable[[str], bytes], origin: str) -> Listing:
-    """Every tensor and string, in dicts and lists within each other. `size` is the pickle's, in bytes."""
+    """Every tensor and dict, in dicts and lists within each other. `size` is the pickle's, in bytes."""
     if not isinstance(checkpoint, Mapping | list | tuple):
         raise UserError(f"{origin} holds no state dict; save `model.state_dict()`.")
 
@@ -254,6 +254,8 @@ def _list(checkpoint: Any, size: int, read_storage: Callable[[str], bytes], orig
         wrapper, holder, depth = waiting.popleft()
         is_new = id(holder) not in seen  # Objects may refer to each other in a circle.
         seen.add(id(holder))
+        if isinstance(holder, dict):
+            listing.dicts[wrapper] = holder
         for key, value in dict.items(holder) if isinstance(holder, dict) else enumerate(holder):
             is_plain = isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**64)
             name = f"{wrapper}{key if is_plain else f'<{type(key).__name__} {room}>'}"
@@ -264,8 +266,6 @@ def _list(checkpoint: Any, size: int, read_storage: Callable[[str], bytes], orig
                     origin, f" at tensor {name!r}", functools.partial(_Tensor.checked, value)
                 ).shape
                 listing.tensors[name] = Stored(shape, functools.partial(read, name, value), wrapper)
-            elif isinstance(value, str):
-                listing.strings[name] = value
             elif is_new and isinstance(value, Mapping | list | tuple):
                 waiting.append((f"{name}.", value, depth + 1))
     return listing

@@ -28,10 +28,6 @@ _LAYOUT = Layout(
 )
 
 
-def recognises(tensors: Tensors) -> bool:
-    return bool(tensors.under("resnet/").arrays)
-
-
 def read(tensors: Tensors) -> Weights:
     noted = npz.take_note(tensors)
     tensors.rename(r"standardized_conv2d_\d+", "standardized_conv2d")

@@ -67,10 +67,6 @@ def _layout(names: tuple[str, str, str], table: str, num_heads: int) -> Layout:
     return Layout(modules, FLAX_LEAVES, first=(1, 1), reshape=reshape)
 
 
-def recognises(tensors: Tensors) -> bool:
-    return bool(tensors.under("Transformer/").arrays)
-
-
 def read(tensors: Tensors, num_heads: int | None, size: Size | None = None) -> Weights:
     noted = npz.take_note(tensors)
     _unstack(tensors)

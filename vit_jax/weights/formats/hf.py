@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-import logging
 from typing import Any
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
 from vit_jax.models.resnet import EXPANSION, root_width
-from vit_jax.weights import epsilons, layout, notes
+from vit_jax.weights import epsilons, layout, notes, statements
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import places
 from vit_jax.weights.files.folders import Settings
@@ -18,7 +17,6 @@ from vit_jax.weights.formats import hf_families, hf_processor, hf_vit, mae_decod
 from vit_jax.weights.layout import Layout, inexpressible, nested
 from vit_jax.weights.position_tables import Size
 
-log = logging.getLogger(__name__)
 _BIT_UNIT = {
     **{f"{kind}{i}": f"{kind}{i}" for kind in ("conv", "norm") for i in (1, 2, 3)},
     "shortcut_conv": "downsample.conv",
@@ -45,7 +43,7 @@ _MODULES = {
 _RESNETS = tuple(_MODULES)
 
 
-def _resnet_layout(family: str, prefix: str) -> Layout:
+def _resnet_layout(family: str, prefix: str = "") -> Layout:
     return Layout({**nested("", prefix, _MODULES[family]), "head": "classifier.1"})
 
 
@@ -59,17 +57,9 @@ _MAE_KEYS = {
 }
 
 
-def family_of(tensors: Tensors) -> str | None:
-    """Which model a file without its config.json holds, if it is one of these."""
-    prefix = _prefix(tensors)
-    found = places.family_of(tensors.arrays, "hf", prefix)
-    return hf_vit.family_of(tensors, prefix) if found and found not in _RESNETS else found
-
-
-def _prefix(tensors: Tensors) -> str:
-    """Where a larger class keeps the backbone, unless that is taken off already."""
-    homes = (f"{home}." for known in places.ARCHITECTURES if known.library == "hf" for home in known.homes)
-    return next((home for home in homes if tensors.under(home).arrays), "")
+def family_of(tensors: Tensors, found: str) -> str:
+    """The `model_type` of a file without its config.json. `found` is its architecture's family."""
+    return found if found in _RESNETS else hf_vit.family_of(tensors)
 
 
 def check_supported(config: Settings) -> str:
@@ -85,30 +75,26 @@ def read(
     num_heads: int | None,
     size: Size | None = None,
 ) -> Weights:
-    family, prefix = check_supported(config), _prefix(tensors)
+    family = check_supported(config)
     decoder = mae_decoder.split_off(tensors, "decoder.")
-    tensors.discard(r".*\.(num_batches_tracked|mask_token|position_ids)")
     if vit := hf_families.FAMILIES.get(family):
-        weights = hf_vit.read(tensors, prefix, vit, config, num_heads, size)
+        weights = hf_vit.read(tensors, vit, config, num_heads, size)
         stated = {ours: config.values[key] for key, ours in _MAE_KEYS.items() if key in config.values}
         if not stated.get("mask_ratio", 1):  # Saved for features, so it says nothing about pre-training.
             del stated["mask_ratio"]
         weights = mae_decoder.attach(weights, decoder, hf_families.MAE.block, **stated)
     else:
-        weights = _read_resnet(tensors, prefix, config, family)
-    num_classes, preprocessing = weights.num_classes, weights.preprocessing
+        weights = _read_resnet(tensors, config, family)
 
     noted = notes.read(config.section(notes.KEY)) if notes.KEY in config.values else None
-    fixed_size = preprocessing.size if vit and not vit.takes_any_size else None
-    if noted and processor and hf_processor.describes(processor, noted.preprocessing, fixed_size):
-        preprocessing = noted.preprocessing
+    fixed_size = weights.preprocessing.size if vit and not vit.takes_any_size else None
+    if noted and (not processor or hf_processor.describes(processor, noted.preprocessing, fixed_size)):
+        weights = dataclasses.replace(weights, preprocessing=noted.preprocessing)
     elif processor or not vit:
-        preprocessing = hf_processor.read(
-            processor or Settings("", {}), family, preprocessing.channels, fixed_size
-        )
-    if processor is None:
-        log.warning("%s has no preprocessor_config.json; assuming %s.", tensors.origin, preprocessing)
-    weights = dataclasses.replace(weights, preprocessing=preprocessing, labels=_labels(config, num_classes))
+        weights = hf_processor.read(processor or Settings("", {}), family, weights, fixed_size)
+    if not noted and not processor:
+        weights = weights.doubting(statements.NORMALISATION)
+    weights = dataclasses.replace(weights, labels=_labels(config, weights.num_classes))
     weights = with_problem_type(weights, config)
     if not noted:
         return weights
@@ -124,17 +110,17 @@ def with_problem_type(weights: Weights, config: Settings) -> Weights:
     return dataclasses.replace(weights, sigmoid=problem == _MULTI_LABEL, regression=problem == _REGRESSION)
 
 
-def _read_resnet(tensors: Tensors, prefix: str, config: Settings, family: str) -> Weights:
-    plan = _resnet_layout(family, prefix)
+def _read_resnet(tensors: Tensors, config: Settings, family: str) -> Weights:
+    plan = _resnet_layout(family)
     head = plan.name("head/kernel")
     num_classes = tensors.shape(head, 2)[0] if tensors.first_of((head, plan.name("head/bias"))) else 0
-    width, channels, *_ = tensors.shape(prefix + _FIRST_TENSORS[family], 4)
-    spec = _resnet_spec(tensors, prefix, config, family, width)
+    width, channels, *_ = tensors.shape(_FIRST_TENSORS[family], 4)
+    spec = _resnet_spec(tensors, config, family, width)
     return plan.read(tensors, spec, Preprocessing(channels=channels), num_classes)
 
 
-def _resnet_spec(tensors: Tensors, prefix: str, config: Settings, family: str, width: int) -> ModelSpec:
-    units = layout.unit_counts(tensors, prefix + r"encoder\.stages\.{}\.layers\.{}\.")
+def _resnet_spec(tensors: Tensors, config: Settings, family: str, width: int) -> ModelSpec:
+    units = layout.unit_counts(tensors, r"encoder\.stages\.{}\.layers\.{}\.")
     spec = ModelSpec(family, units=config.get("depths", units, list), width_factor=width / 64)
     config.require(hidden_act="relu")
     if family == "resnet":

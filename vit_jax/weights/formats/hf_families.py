@@ -1,7 +1,9 @@
 """transformers' ViTs. One description of each family serves reading and writing."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vit_jax.data.specs import Preprocessing
@@ -272,3 +274,14 @@ FAMILIES = {
 }
 # Every `model_type` of config.json, to its family's.
 MODEL_TYPES = {kind.model_type or name: name for name, family in FAMILIES.items() for kind in family.classes}
+
+
+def spellings(name: str) -> Iterator[str]:
+    """A tensor's name, and its other names on disk and in memory."""
+    yield name
+    if match := re.fullmatch(r"(.+?)\.(\d+)\.(.+)(\.\w+)", name):
+        for family in FAMILIES.values():
+            for row in (*family.block.values(), *family.gated.values()):
+                blocks, layers = family.blocks.split("|"), row.split("|")
+                if match[1] in blocks and match[3] in layers:
+                    yield from (f"{x}.{match[2]}.{y}{match[4]}" for x, y in itertools.product(blocks, layers))

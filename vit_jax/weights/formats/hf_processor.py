@@ -1,15 +1,14 @@
 """Hugging Face's preprocessor_config.json, to and from `Preprocessing`."""
 
 import dataclasses
-import logging
 from typing import Any
 
 from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
+from vit_jax.weights import statements
+from vit_jax.weights.bundle import Doubt, Weights
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.formats import pixels
-
-log = logging.getLogger(__name__)
 
 _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic", 4: "area"}
 
@@ -44,14 +43,13 @@ _USUAL_CLASSES = {
     "clip": "CLIP",
     "siglip": "Siglip",
 }
-# transformers rounds a crop's offset down. These types keep the pixels that the first release gave them.
-_ROUND_TO_NEAREST = ("vit", "bit", "resnet")
 
 
 def read(
-    settings: Settings, model_type: str, channels: int, fixed_size: tuple[int, int] | None
-) -> Preprocessing:
-    """`fixed_size` is the only size that the model takes. A step that we cannot repeat gets a warning."""
+    settings: Settings, model_type: str, weights: Weights, fixed_size: tuple[int, int] | None
+) -> Weights:
+    """`fixed_size` is the only size that the model takes. A step that we cannot repeat is a doubt."""
+    channels = weights.preprocessing.channels
     usual = _USUAL_CLASSES.get(model_type, "ViT")
     name = settings.get("image_processor_type", settings.get("feature_extractor_type", usual))
     kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
@@ -85,7 +83,7 @@ def read(
         interpolation=settings.choose("resample", defaults.resample, _PILLOW_FILTERS),
         mean=tuple(value / unit for value in mean),
         std=tuple(value / unit for value in std),
-        crop_rounding="down" if crops and model_type not in _ROUND_TO_NEAREST else "nearest",
+        crop_rounding="down" if crops else "nearest",
     )
     sides = settings.values.get("size")
     steps = {
@@ -98,11 +96,12 @@ def read(
         ),
     }
     if unmatched := [step for step, applies in steps.items() if applies]:
-        log.warning(
-            f"{settings.origin} {', and '.join(unmatched)}. The pixels may differ from transformers', as"
-            f" vit-jax uses {preprocessing}."
-        )
-    return preprocessing
+        problem = f"has an image processor that {', and '.join(unmatched)}, so vit-jax cannot repeat it"
+        choices = "#resize=squash (the whole image) or #resize=short_side (its centre)"
+        weights = weights.doubting(Doubt("images", ("resize",), problem, choices))
+    if kind not in _CLASSES and not settings.values.keys() >= {"image_mean", "image_std"}:
+        weights = weights.doubting(statements.NORMALISATION)
+    return dataclasses.replace(weights, preprocessing=preprocessing)
 
 
 def describes(settings: Settings, preprocessing: Preprocessing, fixed_size: tuple[int, int] | None) -> bool:

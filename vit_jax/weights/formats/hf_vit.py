@@ -1,14 +1,13 @@
 """Reads and writes transformers' ViTs, as `hf_families` describes them."""
 
 import dataclasses
-import logging
 from typing import Any
 
 import numpy as np
 
 from vit_jax.models import ModelSpec
 from vit_jax.models.vit_config import FIXED_POSITIONS
-from vit_jax.weights import heads, layout, position_tables
+from vit_jax.weights import heads, layout, position_tables, statements
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Shape, Tensors
@@ -17,8 +16,6 @@ from vit_jax.weights.formats import pixels
 from vit_jax.weights.formats.hf_families import Family, ModelClass
 from vit_jax.weights.layout import Layout, inexpressible
 from vit_jax.weights.position_tables import Size
-
-log = logging.getLogger(__name__)
 
 # Exports have the first name of each kind.
 _GELUS = {
@@ -36,10 +33,11 @@ _MARKS = {
     "embeddings.patch_embedding.weight": families.SIGLIP,
 }
 _HEAD = "classifier"
+_READ_OUTS = ("pooler.dense", "visual_projection")  # No classifier reads these.
 
 
-def family_of(tensors: Tensors, prefix: str) -> str:
-    return next((kind for mark, kind in _MARKS.items() if prefix + mark in tensors), families.VIT).model_type
+def family_of(tensors: Tensors) -> str:
+    return _MARKS.get(tensors.first_of(_MARKS) or "", families.VIT).model_type
 
 
 def _layout(family: Family, prefix: str, swiglu: bool, tensors: Tensors | None = None) -> Layout:
@@ -62,22 +60,22 @@ def _layout(family: Family, prefix: str, swiglu: bool, tensors: Tensors | None =
 
 
 def read(
-    tensors: Tensors, prefix: str, family: Family, config: Settings, num_heads: int | None, size: Size | None
+    tensors: Tensors, family: Family, config: Settings, num_heads: int | None, size: Size | None
 ) -> Weights:
     """With the family's usual preprocessing. The tensors decide the class, and which options are on."""
-    config = _vision_config(config, family)
-    gated = _layout(family, prefix, True, tensors)
+    is_bare, named = config.values.keys() <= {"model_type"}, config.get("architectures", [])
+    config = _vision_config(config, family, is_bare)
+    gated = _layout(family, "", True, tensors)
     swiglu = bool(family.gated) and gated.tensor("block_0/mlp/gate/kernel") in tensors
-    plan = gated if swiglu else _layout(family, prefix, False, tensors)
+    plan = gated if swiglu else _layout(family, "", False, tensors)
     layout.check_not_naflex(tensors, plan.name("patch_embedding/kernel"))
     width, channels, patch_size, _ = tensors.shape(plan.name("patch_embedding/kernel"), 4)
 
-    kind = next(kind for kind in family.classes if _is_instance(tensors, prefix, plan, kind, width))
+    kind = next(kind for kind in family.classes if _is_instance(tensors, plan, kind, width, named))
     if len(kind.heads) > 1:
         heads.join_heads(tensors, kind.heads, _HEAD, width)
-    has_head = tensors.first_of((f"{_HEAD}.weight", f"{_HEAD}.bias"))
-    num_classes = tensors.shape(f"{_HEAD}.weight", 2)[0] if has_head else 0
-    _drop_unread(tensors, prefix, plan, kind, bool(has_head))
+    _set_aside_unread(tensors, plan, kind)
+    num_classes = tensors.shape(f"{_HEAD}.weight", 2)[0] if tensors.under(f"{_HEAD}.").arrays else 0
 
     width, stated_heads = config.get("hidden_size", width), config.get("num_attention_heads", 0)
     hidden = plan.tensor("block_0/mlp/hidden/kernel").replace(".0.", r".(\d+).")
@@ -97,7 +95,7 @@ def read(
         **_options(tensors, plan, family, config),
     )
     stated = config.sides("image_size", ()) if "image_size" in config.values else None
-    usual = pixels.with_channels(family.preprocessing, channels)
+    usual = family.preprocessing.with_channels(channels)
     weights = plan.read(
         tensors,
         spec,
@@ -107,6 +105,8 @@ def read(
         size=None if family.takes_any_size or (family.keeps_grid and stated) else size,
         zeros=_absent_biases(tensors, plan, family, config),
     )
+    if family is families.CLIP and is_bare:
+        weights = weights.doubting(statements.GELU)
     if family is families.MAE:
         weights = position_tables.recognise_fixed(weights, FIXED_POSITIONS)
     if not family.keeps_grid:
@@ -115,47 +115,36 @@ def read(
     return pixels.at_usual_size(weights) if family.takes_any_size else weights
 
 
-def _vision_config(config: Settings, family: Family) -> Settings:
+def _vision_config(config: Settings, family: Family, is_bare: bool) -> Settings:
     """The vision tower's settings, with those that the file omits."""
     defaults = dict(family.defaults)
-    if config.values.keys() <= {"model_type"}:  # There is no config.json, so the model may have any size.
+    if is_bare:  # The model may have any size.
         defaults.pop("num_attention_heads", None)
-        if family is families.CLIP:
-            log.warning(
-                f"{config.origin} does not say which GELU it uses; assuming OpenAI's QuickGELU. Most of"
-                " LAION's models use another. Keep the model's config.json beside it."
-            )
     tower = next((key for key in ("vision_config_dict", "vision_config") if config.get(key, {})), None)
     return Settings(config.origin, {**defaults, **(config.section(tower) if tower else config).values})
 
 
-def _is_instance(tensors: Tensors, prefix: str, plan: Layout, kind: ModelClass, width: int) -> bool:
-    """A linear layer that a user put beside a backbone reads its pooled output, whatever the classes do."""
+def _is_instance(tensors: Tensors, plan: Layout, kind: ModelClass, width: int, named: list[str]) -> bool:
+    """A user's module may have a classifier's names, but then it keeps layers that the class has not."""
     if not kind.heads:
         return not kind.needs or plan.name(f"{kind.needs}/kernel") in tensors
-    home, head = tensors.prefix + prefix, f"{kind.heads[0]}.weight"
-    if head not in tensors or not home.endswith(kind.prefix) or plan.name("projection/kernel") in tensors:
+    head = f"{kind.heads[0]}.weight"
+    if head not in tensors or not tensors.prefix.endswith(kind.prefix):
         return False
-    is_own = tensors.in_file.get(head, tensors.prefix + head) == home.removesuffix(kind.prefix) + head
-    return is_own and (kind.pool != "token_and_mean" or tensors.shape(head, 2)[1] != width)
+    is_narrow = kind.pool == "token_and_mean" and tensors.shape(head, 2)[1] == width
+    return not is_narrow and (kind.name in named or not tensors.first_of(f"{x}.weight" for x in _READ_OUTS))
 
 
-def _drop_unread(tensors: Tensors, prefix: str, plan: Layout, kind: ModelClass, has_head: bool) -> None:
-    unread = [f"{plan.modules[module]}." for module in kind.unused]
-    if kind.pool == "mean":
-        unread.append(f"{prefix}head.")  # SigLIP's classifier may hold the attention pooling.
-    if has_head and tensors.under(f"{prefix}pooler.").arrays:
-        log.warning(
-            f"Dropped from {tensors.origin}: the pooler, as transformers' classifier reads the class token."
-            " If your model reads pooler_output, its outputs differ from those of vit-jax."
-        )
-        unread.append(f"{prefix}pooler.")
-    registers = plan.modules.get("registers")
-    tensors.arrays = {
-        name: x
-        for name, x in tensors.arrays.items()
-        if not name.startswith(tuple(unread)) and (x.size or name != registers)
-    }
+def _set_aside_unread(tensors: Tensors, plan: Layout, kind: ModelClass) -> None:
+    if not kind.heads and (outputs := tensors.rows(f"{_HEAD}.weight")):
+        kernel = tensors.take(f"{_HEAD}.weight", shape := tensors.shape(f"{_HEAD}.weight", 2))
+        bias = tensors.take(f"{_HEAD}.bias", (outputs,)) if f"{_HEAD}.bias" in tensors else 0 * kernel[:, 0]
+        tensors.users_head = _HEAD, {"kernel": np.ascontiguousarray(kernel.reshape(shape).T), "bias": bias}
+    unread = [plan.modules[module] for module in kind.unused] + [*_READ_OUTS] * bool(kind.heads)
+    unread += ["head"] * (kind.pool == "mean")  # SigLIP's classifier may hold the attention pooling.
+    tensors.discard(rf"({'|'.join(unread)})\..*")
+    if (registers := plan.modules.get("registers", "")) in tensors and not tensors.arrays[registers].size:
+        del tensors.arrays[registers]
 
 
 def _mlp_dim(tensors: Tensors, plan: Layout, family: Family, config: Settings) -> int:

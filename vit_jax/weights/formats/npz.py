@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax import limits
 from vit_jax.weights import epsilons, notes
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
 
 IMAGENET_21K_CLASSES = 21_843  # Every published head of this size was trained with a sigmoid loss.
@@ -22,13 +20,8 @@ def outputs(tensors: Tensors, kernel: str, ndim: int) -> int:
 
 
 def take_note(tensors: Tensors) -> Weights | None:
-    if notes.KEY not in tensors:
-        return None
-    try:
-        values = dict(limits.parse_json(notes.KEY, tensors.arrays.pop(notes.KEY).tobytes()))
-    except (ValueError, TypeError):
-        raise tensors.error(notes.KEY, "is not the JSON that an export writes", "Export it again.") from None
-    return notes.read(Settings(tensors.origin, values))
+    note = tensors.arrays.pop(notes.KEY, None)
+    return None if note is None else notes.parse(note.tobytes(), tensors.origin)
 
 
 def finish(weights: Weights, noted: Weights | None) -> Weights:

@@ -15,7 +15,6 @@ from vit_jax.errors import UserError
 from vit_jax.models import Classifier
 from vit_jax.weights import heads, layout, notes
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
 
 try:
@@ -88,11 +87,7 @@ def read(path: storage.Path) -> Weights:
     properties = {entry.key: entry.value for entry in model.metadata_props}
     if notes.KEY not in properties:
         raise UserError(f"{path} is not a whole export from vit-jax, and no other ONNX file can be read.")
-    try:
-        values = dict(limits.parse_json(notes.KEY, properties[notes.KEY]))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} has a damaged {notes.KEY} entry; export it again.") from None
-    noted = notes.read(Settings(str(path), values))
+    noted = notes.parse(properties[notes.KEY], str(path))
     arrays = {tensor.name: _array(tensor, path) for tensor in model.graph.initializer}
     tensors = Tensors(str(path), arrays | onnx_int8.restored(arrays))
     num_classes = tensors.shape("params/head/bias", 1)[0] if "params/head/bias" in tensors else 0

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import numpy as np
-
 from vit_jax.data.specs import Preprocessing
 from vit_jax.weights.bundle import Weights
 
@@ -21,16 +19,6 @@ CLIP = Preprocessing(
 )
 
 
-def with_channels(preprocessing: Preprocessing, channels: int) -> Preprocessing:
-    if channels == preprocessing.channels:
-        return preprocessing
-    mean, std = ((float(np.mean(values)),) for values in (preprocessing.mean, preprocessing.std))
-    return dataclasses.replace(preprocessing, channels=channels, mean=mean, std=std)
-
-
 def at_usual_size(weights: Weights) -> Weights:
     """DINOv2's released table is made for 518 px, and the model is used at 224."""
-    if weights.preprocessing.size != (518, 518):
-        return weights
-    preprocessing = dataclasses.replace(weights.preprocessing, size=STANDARD.size)
-    return dataclasses.replace(weights, preprocessing=preprocessing)
+    return weights.prepared(size=STANDARD.size) if weights.preprocessing.size == (518, 518) else weights

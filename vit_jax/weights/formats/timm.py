@@ -1,11 +1,10 @@
-"""timm's folders (config.json and model.safetensors) and bare state dicts."""
+"""timm's folders (config.json and model.safetensors), and checkpoints of models with its layers."""
 
 import dataclasses
 import json
 import logging
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,14 @@ from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
-from vit_jax.weights import epsilons, layout, notes, position_tables
+from vit_jax.weights import epsilons, heads, layout, notes, position_tables, statements
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files import places
+from vit_jax.weights.files import leftovers, places
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
+from vit_jax.weights.files.unwrapping import Contents
 from vit_jax.weights.formats import pixels, timm_families, timm_vit
+from vit_jax.weights.formats.timm_families import Family
 from vit_jax.weights.layout import Layout, inexpressible, nested
 from vit_jax.weights.position_tables import Size
 
@@ -33,10 +34,6 @@ _BATCH_NORM_UNIT = {
 _FIRST_TENSORS = places.first_tensors("timm")
 
 
-def family_of(tensors: Tensors) -> str | None:
-    return places.family_of(tensors.arrays, "timm")
-
-
 def _layout(spec: ModelSpec) -> Layout:
     if spec.family == "bit":
         modules = {"root_conv": "stem.conv", "final_norm": "norm", "head": "head.fc"}
@@ -47,35 +44,6 @@ def _layout(spec: ModelSpec) -> Layout:
     modules = {"root_conv": "conv1", "root_norm": "bn1", "head": "fc"}
     # Its stages count from 1 and its units from 0.
     return Layout(modules | nested("stage_{}/unit_{}/", "layer{}.{}.", _BATCH_NORM_UNIT), first=(1, 0))
-
-
-def read_tensors(
-    tensors: Tensors,
-    preprocessing: Preprocessing,
-    *,
-    size_is_stated: bool,
-    stated_heads: int | None,
-    given_heads: int | None,
-    size: Size | None = None,
-    stated: timm_vit.Stated | None = None,
-) -> Weights:
-    """Unless the size is stated, a ViT's comes from its position table."""
-    family = family_of(tensors) or "vit"
-    tensors.discard(r".*\.num_batches_tracked")
-    if family == "vit":
-        stated_size = preprocessing.size if size_is_stated else None
-        stated = stated or timm_vit.Stated(timm_families.of_tensors(tensors))
-        return timm_vit.read(tensors, preprocessing, stated, stated_size, size, stated_heads, given_heads)
-    width, channels, *_ = tensors.shape(_FIRST_TENSORS[family], 4)
-    plan = _layout(spec := _resnet_spec(tensors, family, width))
-    num_classes = tensors.rows(plan.name("head/kernel"))
-    return plan.read(tensors, spec, pixels.with_channels(preprocessing, channels), num_classes)
-
-
-def pooled_beside_token(origin: str) -> UserError:
-    return UserError(
-        f"{origin} averages its class token together with its patches, which vit-jax does not build."
-    )
 
 
 def _resnet_spec(tensors: Tensors, family: str, width: int) -> ModelSpec:
@@ -115,81 +83,117 @@ _BITS = {
 }
 _FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "box": "area"}
 _USUAL = {"bit": Preprocessing(resize="short_side", crop_fraction=0.875), "resnet": pixels.IMAGENET}
-_DEIT_WRAPPERS = ("model", "model_ema", "teacher", "student")  # DeiT's and DINO's, which prepare alike.
+# Without its arguments, timm's saver writes the name of the model's class.
+_CLASSES = ("visiontransformer", "visiontransformerdistilled", "eva", "resnet", "resnetv2")
+
+
+def _is_known(tagged: str) -> bool:
+    name = tagged.partition(".")[0]
+    return bool(timm_families.of_name(name) or _RESNET.fullmatch(name))
 
 
 def check_supported(config: Settings) -> None:
     name = config.get("architecture", "")
     if name.startswith("naflexvit") or config.section("model_args").get("use_naflex", False):
         raise layout.naflex(config.origin)
-    if not (timm_families.of_name(name) or _RESNET.fullmatch(name)):
+    if name and not _is_known(name):
         raise config.error(
             "architecture",
             "is not a plain ViT, DeiT, DINOv2, DINOv3, SigLIP, CLIP, hybrid, BiT or bottleneck ResNet",
         )
     arguments = config.section("model_args")
     for key in arguments.values:
-        if key not in _MODEL_ARGS and not key.endswith("_rate"):
+        if key not in _MODEL_ARGS and not str(key).endswith("_rate"):
             raise arguments.error(key, "in model_args changes the model in a way that vit-jax does not build")
     if arguments.get("pool_include_prefix", False):
-        raise pooled_beside_token(config.origin)
+        raise UserError(
+            f"{config.origin} averages its class token together with its patches, which is not built."
+        )
 
 
-def read_bare(
-    tensors: Tensors, extras: Mapping[str, Any], num_heads: int | None, size: Size | None = None
-) -> Weights:
-    """A state dict with no config.json. timm's training script saves the architecture's name with it."""
-    architecture = extras.get("arch", "")
-    if architecture:
-        check_supported(Settings(tensors.origin, {"architecture": architecture}))
-    family = timm_families.of_name(architecture) or timm_families.of_tensors(tensors)
-    if family is timm_families.DINOV2 and "mask_token" in tensors and "register_tokens" not in tensors:
-        family = timm_families.AUTHORS_DINOV2
-    is_deit = extras.get("wrapper") in _DEIT_WRAPPERS or architecture.startswith("deit")
-    usual = pixels.STANDARD if is_deit and family is timm_families.PLAIN else family.preprocessing
-    weights = read_tensors(
-        tensors,
-        _USUAL.get(family_of(tensors) or "", usual),
-        size_is_stated=False,
-        stated_heads=timm_families.attention_heads(architecture),
-        given_heads=num_heads,
-        size=size,
-        stated=timm_vit.Stated(family, timm_families.gelu(architecture)),
-    )
+def _config_of(origin: str, entries: leftovers.Entries) -> Settings:
+    """The architecture and the arguments that a checkpoint's entries name."""
+
+    def names(values: list[Any]) -> set[str]:
+        return {name.rpartition("/")[2] for name in values if isinstance(name, str)} - {"", *_CLASSES}
+
+    if own := names([entries.outer.get("arch")]):
+        if not _is_known(name := min(own)):
+            leftovers.refuse(origin, ["arch"], f" vit-jax does not build the architecture {name}.")
+    else:  # Several names may be a student's and a teacher's. Elsewhere than in MoCo, vit_small has 6 heads.
+        own = names(entries.named("model|model_name|backbone|arch|architecture"))
+        own = {name for name in own if _is_known(name) and not re.fullmatch(timm_families.MOCO.names, name)}
+    values: dict[str, Any] = {"global_pool": min(names(entries.named("gp|global_pool")), default="")}
+    if len(own) == 1:
+        values |= {"architecture": own.pop(), "model_args": next(iter(entries.named("model_kwargs")), {})}
+    return Settings(origin, values)
+
+
+def read_bare(contents: Contents, num_heads: int | None, size: Size | None) -> Weights:
+    """A checkpoint with no config.json."""
+    tensors, entries = contents.tensors, contents.entries
+    check_supported(config := _config_of(tensors.origin, entries))
+    tagged = config.get("architecture", "")
+    # The authors' models for satellite images are among those with this norm, and have other statistics.
+    has_other_pixels = "local_cls_norm.weight" in tensors
+    is_moco = tensors.prefix.endswith(("base_encoder.", "momentum_encoder."))
+    family, weights = _read(tensors, config, num_heads, size, timm_families.MOCO if is_moco else None)
+    if family is timm_families.MOCO and weights.spec.is_transformer:
+        if not is_moco and weights.spec.position != "sincos":
+            leftovers.refuse(tensors.origin, ["arch"], f" Only MoCo v3's {tagged} is known.")
+        weights = dataclasses.replace(weights, spec=weights.spec.replace(init="moco"))
     if family.keeps_grid:
         weights = pixels.at_usual_size(weights)
-    if family.doubt and (not architecture or family.is_eva):  # No name says how Eva pools.
-        log.warning(f"{tensors.origin} {family.doubt} If that is wrong, save it with timm's config.json.")
-    log.warning("%s does not say how to prepare images; assuming %s.", tensors.origin, weights.preprocessing)
-    return weights if timm_vit.has_users_head(tensors) else timm_vit.as_published(weights)
+    if family.doubt and not tagged and not (family.is_eva and config.get("global_pool", "")):
+        weights = weights.doubting(family.doubt)
+    if tensors.prefix.endswith("visual.trunk.") and "class_token" in weights.params["backbone"]:
+        weights = weights.doubting(heads.FEATURES_POOL)  # open_clip may have changed it.
+    weights = timm_vit.as_published(weights)
+    if entries.settings.get("args.mean", ()) is None and (usual := timm_families.normalisation(tagged)):
+        return statements.apply(weights, statements.of_location("", {"normalisation": usual}))
+    is_as_published = family.is_authors and not (tensors.users_head or contents.unplaced or has_other_pixels)
+    if is_as_published and (not weights.num_classes or family is timm_families.MOCO):
+        return weights
+    return weights.doubting(statements.NORMALISATION)
 
 
 def read(tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None = None) -> Weights:
-    arguments = config.section("model_args")
-    data = config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
-    preprocessing = _read_preprocessing(data)
-    if "img_size" in arguments.values:
-        preprocessing = dataclasses.replace(preprocessing, size=arguments.sides("img_size", ()))
-    name = config.get("architecture", "")
-    if family := timm_families.of_name(name):
-        stated = timm_vit.stated_in(config, family)
-    else:
-        stated = None
-        arguments.require(act_layer="relu")
-        arguments.choose("global_pool", config.get("global_pool", ""), dict.fromkeys(("", "avg")))
-    weights = read_tensors(
-        tensors,
-        preprocessing,
-        size_is_stated=True,
-        stated_heads=arguments.get("num_heads", timm_families.attention_heads(name), int),
-        given_heads=num_heads,
-        size=size,
-        stated=stated,
-    )
+    _, weights = _read(tensors, config, num_heads, size)
     weights = dataclasses.replace(weights, labels=_labels(config) if weights.num_classes else None)
     if notes.KEY in config.values:
         return _undo_export(weights, config.section(notes.KEY))
+    if not _data(config).values.keys() >= {"mean", "std"}:
+        weights = weights.doubting(statements.NORMALISATION)
     return timm_vit.as_published(weights)
+
+
+def _data(config: Settings) -> Settings:
+    return config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
+
+
+def _read(
+    tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None, family: Family | None = None
+) -> tuple[Family, Weights]:
+    name, arguments = config.get("architecture", "").partition(".")[0], config.section("model_args")
+    family = family or timm_families.of_tensors(tensors, name)
+    is_vit = "class_embedding" in tensors or not tensors.first_of(_FIRST_TENSORS[kind] for kind in _USUAL)
+    kind = "vit" if is_vit else "bit" if _FIRST_TENSORS["bit"] in tensors else "resnet"
+    preprocessing, stated_size = _USUAL.get(kind, family.preprocessing), None
+    if (data := _data(config)).values.keys() & {"input_size", "mean"}:
+        preprocessing = _read_preprocessing(data)
+        stated_size = preprocessing.size
+    if "img_size" in arguments.values:
+        preprocessing = dataclasses.replace(preprocessing, size=arguments.sides("img_size", ()))
+        stated_size = preprocessing.size
+    if is_vit:
+        untagged = Settings(config.origin, {**config.values, "architecture": name})
+        return family, timm_vit.read(tensors, family, untagged, preprocessing, stated_size, num_heads, size)
+    arguments.require(act_layer="relu")
+    arguments.choose("global_pool", config.get("global_pool", ""), dict.fromkeys(("", "avg")))
+    width, channels, *_ = tensors.shape(_FIRST_TENSORS[kind], 4)
+    plan = _layout(spec := _resnet_spec(tensors, kind, width))
+    num_classes = tensors.rows(plan.name("head/kernel"))
+    return family, plan.read(tensors, spec, preprocessing.with_channels(channels), num_classes)
 
 
 def _labels(config: Settings) -> tuple[str, ...] | None:

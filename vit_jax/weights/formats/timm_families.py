@@ -1,12 +1,18 @@
-"""timm's ViTs. Its tensors show most options, so a family states only what a name alone decides."""
+"""ViTs with timm's layers. The tensors show most options, so a family states only the rest."""
 
 import dataclasses
 import re
+from collections.abc import Mapping
+from typing import TypeVar
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import ModelSpec
+from vit_jax.weights import heads, statements
+from vit_jax.weights.bundle import Doubt
 from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.formats import pixels
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +26,10 @@ class Family:
     keeps_grid: bool = False  # The stored table is interpolated for every image size, and never replaced.
     is_eva: bool = False  # Its class is `Eva`, which has rotary positions and its own names.
     may_be_gated: bool = False  # Its larger models have a SwiGLU.
-    doubt: str = ""  # What must be guessed for a state dict with no config.json.
+    doubt: Doubt | None = None  # What only its name or its settings tell.
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From its tensors' names to timm's.
+    token_row: bool = False  # Its position table always has a row for the class token.
+    is_authors: bool = False  # Only its authors' code writes such files, and that has `preprocessing`.
 
 
 _HEADS = {
@@ -28,13 +37,24 @@ _HEADS = {
     **dict.fromkeys(("large", "so400m", "huge", "giant", "giantopt", "gigantic"), 16),
     "7b": 32,
 }
-_OTHER_HEADS = {r"vit_giant_\w+_dinov2": 24, r"vit_base_patch16_plus_clip_\d+": 14}
+_OTHER_HEADS = {
+    r"vit_giant_\w+_dinov2": 24,
+    r"vit_base_patch16_plus_clip_\d+": 14,
+    r"vit_base_patch16_gap_224|vit_[lh]_\d+": 16,
+    r"vit_b_\d+|vit_small|vit_base": 12,  # MoCo v3's ViT-S has twice the usual number.
+}
 _SIZE = f"({'|'.join(_HEADS)})"
 _PAPER_SIZE = "(tiny|small|base|large|huge|giant|gigantic)"
 # All of SigLIP's weights were trained with the tanh form, but timm gives it only to these.
 _GELUS = {
     r"\w+_quickgelu_\d+": "quick",
     r"vit_(base_patch32|so400m_patch16|giantopt_patch16)_siglip\w+|vit_large_patch16_siglip\w*_512": "tanh",
+}
+# What timm's training script takes for a name and its tag, unless its arguments give a mean and a std.
+_NORMALISATIONS = {
+    r"deit.*|resnet\d+(\..*)?|.*dinov2.*|.*dinov3[^.]*(\.\w*lvd.*)?|.*\.(dino|mae)|.*\.\w*ijepa": "imagenet",
+    r".*_siglip.*|resnetv2.*|.*\.(augreg|orig).*|vit_(tiny|small|base)_patch(16|32)_\d+": "half",
+    r".*_clip_.*\.(openai|metaclip|dfn|datacomp).*": "clip",
 }
 
 PLAIN = Family(
@@ -56,8 +76,16 @@ DINOV2 = Family(
     keeps_grid=True,
     may_be_gated=True,
 )
-# The authors' files have a mask token. Unlike timm, their code antialiases only if there are registers.
-AUTHORS_DINOV2 = dataclasses.replace(DINOV2, position_resize="bicubic")
+_AUTHORS_NAMES = {
+    r"^blocks\.\d+\.(?=\d)": "blocks.",  # Their training groups the blocks, which keep their numbers.
+    r"^(register|storage)_tokens$": "reg_token",
+    r"\.mlp\.w12\.": ".mlp.fc1.",
+    r"\.mlp\.w1\.": ".mlp.fc1_g.",
+    r"\.mlp\.w2\.": ".mlp.fc1_x.",
+    r"\.mlp\.w3\.": ".mlp.fc2.",
+}
+AUTHORS_DINOV2_WITH_REGISTERS = dataclasses.replace(DINOV2, renames=_AUTHORS_NAMES, is_authors=True)
+AUTHORS_DINOV2 = dataclasses.replace(AUTHORS_DINOV2_WITH_REGISTERS, position_resize="bicubic_offset")
 GATED_DINOV2 = dataclasses.replace(DINOV2, exported_as="vit_giant_patch14_dinov2")
 DINOV3 = Family(
     rf"vit_{_SIZE}_patch16_dinov3(?:_qkvb)?",
@@ -67,30 +95,88 @@ DINOV3 = Family(
     position_resize="linear",  # It has no table.
     is_eva=True,
     may_be_gated=True,
-    doubt="is taken to be a DINOv3 that averages its patches, as timm's does by default.",
+    doubt=heads.FEATURES_POOL,
+)
+AUTHORS_DINOV3 = dataclasses.replace(
+    DINOV3, doubt=None, renames=_AUTHORS_NAMES | {r"\.ls(\d)\.gamma": r".gamma_\1"}, is_authors=True
 )
 CLIP = Family(
     rf"vit_{_SIZE}_patch\d+_(?:plus_)?clip_(?:quickgelu_)?\d+",
     "vit_base_patch16_clip_224",
     pixels.CLIP,
     norm_eps=1e-5,
-    doubt="is taken to be a CLIP with the usual GELU, and not with OpenAI's QuickGELU.",
+    doubt=statements.GELU,
+)
+OPEN_CLIP = dataclasses.replace(
+    CLIP,
+    renames={
+        r"^conv1\.": "patch_embed.proj.",
+        r"^class_embedding$": "cls_token",
+        r"^positional_embedding$": "pos_embed",
+        r"^ln_pre\.": "norm_pre.",
+        r"^ln_post\.": "norm.",
+        r"^transformer\.resblocks\.": "blocks.",
+        r"\.ln_(\d)\.": r".norm\1.",
+        r"\.ls_(\d)\.": r".ls\1.",
+        r"\.in_proj_": ".qkv.",
+        r"\.out_proj\.": ".proj.",
+        r"\.c_fc\.": ".fc1.",
+        r"\.c_proj\.": ".fc2.",
+    },
+    token_row=True,
 )
 SIGLIP = Family(
     rf"vit_{_SIZE}_patch\d+_siglip_(?:gap_)?\d+",
     "vit_base_patch16_siglip_224",
     pixels.SIGLIP,
-    doubt="is taken to be a SigLIP with the erf GELU, as timm's first ones are.",
+    doubt=statements.GELU,
 )
-FAMILIES = (PLAIN, DISTILLED, DEIT3, DINOV2, DINOV3, CLIP, SIGLIP)
+TORCHVISION = dataclasses.replace(
+    PLAIN,
+    names=r"vit_([blh])_\d+",
+    preprocessing=pixels.IMAGENET,
+    renames={
+        r"^conv_proj\.": "patch_embed.proj.",
+        r"^class_token$": "cls_token",
+        r"^encoder\.pos_embedding$": "pos_embed",
+        r"^encoder\.ln\.": "norm.",
+        r"^encoder\.layers\.encoder_layer_": "blocks.",
+        r"\.ln_(\d)\.": r".norm\1.",
+        r"\.self_attention\.in_proj_": ".attn.qkv.",
+        r"\.self_attention\.out_proj\.": ".attn.proj.",
+        r"\.mlp\.(0|linear_1)\.": ".mlp.fc1.",  # The published files have the second.
+        r"\.mlp\.(3|linear_2)\.": ".mlp.fc2.",
+        r"^heads\.pre_logits\.": "pre_logits.fc.",
+        r"^heads\.": "",
+    },
+    token_row=True,
+)
+MOCO = dataclasses.replace(PLAIN, names="vit_(small|base)", preprocessing=pixels.IMAGENET, is_authors=True)
+MAE = dataclasses.replace(
+    PLAIN, names=r"(?:mae_)?vit_(base|large|huge)_patch1[46]", preprocessing=pixels.STANDARD, is_authors=True
+)
+FAMILIES = (PLAIN, DISTILLED, DEIT3, DINOV2, DINOV3, CLIP, SIGLIP, TORCHVISION, MOCO, MAE)
+# Tensors that only one library's files have, the most telling first.
+_LIBRARIES = {
+    ("class_token",): TORCHVISION,
+    ("class_embedding",): OPEN_CLIP,
+    ("rope_embed.periods",): AUTHORS_DINOV3,
+    ("register_tokens",): AUTHORS_DINOV2_WITH_REGISTERS,
+    ("mask_token", "blocks.0.ls1.gamma"): AUTHORS_DINOV2,
+    ("blocks.0.0.norm1.weight",): AUTHORS_DINOV2,
+    ("mask_token", "decoder_pred.weight"): MAE,
+}
 
 
 def of_name(architecture: str) -> Family | None:
     return next((family for family in FAMILIES if re.fullmatch(family.names, architecture)), None)
 
 
-def of_tensors(tensors: Tensors) -> Family:
-    """For a state dict that does not name its architecture."""
+def of_tensors(tensors: Tensors, architecture: str) -> Family:
+    """`architecture` is empty if the file names none."""
+    own = (family for marks, family in _LIBRARIES.items() if tensors.arrays.keys() >= {*marks})
+    if family := next(own, None) or of_name(architecture):
+        return family
     if {"blocks.0.gamma_1", "cls_token", "reg_token"} <= tensors.arrays.keys() and "pos_embed" not in tensors:
         return DINOV3
     marks = {"dist_token": DISTILLED, "norm_pre.weight": CLIP, "attn_pool.latent": SIGLIP}
@@ -118,11 +204,19 @@ def of_spec(spec: ModelSpec) -> Family:
     return next((family for applies, family in marks if applies), PLAIN)
 
 
-def attention_heads(architecture: str) -> int | None:
+def _first(table: Mapping[str, _T], architecture: str, otherwise: _T) -> _T:
+    return next((value for names, value in table.items() if re.fullmatch(names, architecture)), otherwise)
+
+
+def attention_heads(architecture: str) -> int:
+    """0 if the name does not tell."""
     match = next(filter(None, (re.fullmatch(family.names, architecture) for family in FAMILIES)), None)
-    usual = _HEADS[match[1]] if match else None
-    return next((heads for names, heads in _OTHER_HEADS.items() if re.fullmatch(names, architecture)), usual)
+    return _first(_OTHER_HEADS, architecture, _HEADS.get(match[1], 0) if match else 0)
 
 
 def gelu(architecture: str) -> str:
-    return next((kind for names, kind in _GELUS.items() if re.fullmatch(names, architecture)), "erf")
+    return _first(_GELUS, architecture, "erf")
+
+
+def normalisation(tagged: str) -> str:
+    return _first(_NORMALISATIONS, tagged, "")

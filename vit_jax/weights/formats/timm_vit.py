@@ -1,19 +1,19 @@
 """Reads and writes timm's ViTs: its `VisionTransformer`, and its `Eva` for DINOv3."""
 
-import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
 from vit_jax.data.specs import Preprocessing
+from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
 from vit_jax.weights import epsilons, heads, layout, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import places
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
-from vit_jax.weights.formats import mae_decoder, pixels, timm_families
+from vit_jax.weights.formats import mae_decoder, timm_families
 from vit_jax.weights.formats.timm_families import Family
 from vit_jax.weights.layout import QKV_LAYERS, Layout, fused, inexpressible, nested
 from vit_jax.weights.position_tables import Size
@@ -41,12 +41,8 @@ _BLOCK = {
     **_MLP,
     "mlp_scale/gain": "ls2.gamma",
 }
-_EVA_BLOCK = {
-    "attention/query/bias": "attn.q_bias",
-    "attention/value/bias": "attn.v_bias",
-    "attention_scale/gain": "gamma_1",
-    "mlp_scale/gain": "gamma_2",
-}
+_EVA_BLOCK = {"attention_scale/gain": "gamma_1", "mlp_scale/gain": "gamma_2"}
+_NO_KEY_BIAS = {"attention/query/bias": "attn.q_bias", "attention/value/bias": "attn.v_bias"}
 _FUSED_GATE = fused(("mlp/gate", "mlp/hidden"), "mlp.fc1")
 _SEPARATE_GATE = {"mlp/gate": "mlp.fc1_g", "mlp/hidden": "mlp.fc1_x"}
 _POOL = {
@@ -57,6 +53,7 @@ _POOL = {
     "mlp_norm": "norm",
     **_MLP,
 }
+_PROJECTION = "visual.head.proj"  # Where open_clip keeps it beside a tower from timm.
 _TWO_HEADS = ("head", "head_dist")
 _GELUS = {"gelu": "erf", "gelu_tanh": "tanh", "quick_gelu": "quick"}
 _GLOBAL_POOLS = {
@@ -66,35 +63,10 @@ _GLOBAL_POOLS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Stated:
-    """What the tensors do not show."""
-
-    family: Family
-    gelu: str = "erf"
-    global_pool: str = ""  # Empty if it is not known.
-    rotary_base: float = 100.0
-    rotary_rescale: float = 1.0
-
-
-def stated_in(config: Settings, family: Family) -> Stated:
-    arguments, gelu = config.section("model_args"), timm_families.gelu(name := config.get("architecture", ""))
-    if name.startswith("vit_giant_") and family is timm_families.DINOV2:
-        arguments.require(act_layer="silu")
-    elif "act_layer" in arguments.values:
-        gelu = arguments.choose("act_layer", "gelu", _GELUS)
-    pools = {pool: pool for pool in ("", *_GLOBAL_POOLS.values())}
-    return Stated(
-        family,
-        gelu,
-        arguments.choose("global_pool", config.get("global_pool", ""), pools),
-        float(arguments.get("rope_temperature", 100.0)),
-        float(arguments.get("rope_rescale_coords", 1.0)),
+def _layout(spec: ModelSpec, gate_is_fused: bool, token_row: bool = False) -> Layout:
+    block = (
+        _BLOCK | (_EVA_BLOCK if spec.position == "rotary" else {}) | ({} if spec.key_bias else _NO_KEY_BIAS)
     )
-
-
-def _layout(spec: ModelSpec, gate_is_fused: bool) -> Layout:
-    block = _BLOCK | (_EVA_BLOCK if spec.position == "rotary" else {})
     if spec.swiglu:
         block |= _FUSED_GATE if gate_is_fused else _SEPARATE_GATE
     root = _STEM + ("stem." if spec.units else "")
@@ -112,9 +84,11 @@ def _layout(spec: ModelSpec, gate_is_fused: bool) -> Layout:
             **nested("block_{}/", "blocks.{}.", block),
             "final_norm": "fc_norm" if _pools_first(spec) else "norm",
             **nested("attention_pool/", "attn_pool.", _POOL),
+            "projection": _PROJECTION,
             "pre_logits": "pre_logits.fc",
             "head": "head",
-        }
+        },
+        token_row=token_row,
     )
 
 
@@ -125,41 +99,56 @@ def _pools_first(spec: ModelSpec) -> bool:
 
 def read(
     tensors: Tensors,
+    family: Family,
+    config: Settings,
     preprocessing: Preprocessing,
-    stated: Stated,
     stated_size: tuple[int, int] | None,
+    num_heads: int | None,
     size: Size | None,
-    stated_heads: int | None,
-    given_heads: int | None,
 ) -> Weights:
-    family = stated.family
+    """Unless the size is stated, it comes from the position table."""
+    if "conv_proj.conv_last.weight" in tensors:
+        raise UserError(
+            f"{tensors.origin} has torchvision's convolutional stem, which vit-jax does not build."
+        )
     decoder = mae_decoder.split_off(tensors)
-    _as_timm_names_them(tensors)
+    for pattern, replacement in family.renames.items():
+        tensors.rename(pattern, replacement)
     layout.check_not_naflex(tensors, "patch_embed.proj.weight")
     width, channels, patch_size, _ = tensors.shape("patch_embed.proj.weight", 4)
-    num_heads = layout.attention_heads(tensors.origin, stated_heads, given_heads, width)
-    spec = _spec(tensors, stated, width, patch_size, num_heads)
+    arguments = config.section("model_args")
+    stated_heads = arguments.get("num_heads", timm_families.attention_heads(config.get("architecture", "")))
+    if family is timm_families.OPEN_CLIP:
+        _from_open_clip(tensors, arguments)
+    elif family is timm_families.AUTHORS_DINOV3:
+        arguments = _from_dinov3(tensors, width)
+        stated_heads = arguments.get("num_heads", 0)
+    elif family.is_authors and family.keeps_grid and num_heads is None and width % 64 == 0:
+        stated_heads = width // 64  # As in each of DINOv2's sizes.
+    num_heads = layout.attention_heads(tensors.origin, stated_heads, num_heads, width)
+    spec = _spec(tensors, family, config, arguments, width).replace(
+        patch_size=patch_size, num_heads=num_heads
+    )
     if root := tensors.first_of((f"{_STEM}stem.conv.weight", f"{_STEM}conv.weight")):
         width, channels, *_ = tensors.shape(root, 4)
         units = layout.unit_counts(tensors, _STEM + r"stages\.{}\.blocks\.{}\.")
         spec = spec.replace(hybrid=True, units=units, width_factor=width / 64, **epsilons.TORCH_CONVOLUTIONS)
     if family.keeps_grid and (stated_size or not (size and size.is_trained and _fits(tensors, spec, size))):
         size = None  # It is the size to run at, and says nothing of the table.
-    if spec.position == "learned" and (family is not timm_families.PLAIN or spec.registers):
+    may_lack_rows = family.position_resize != "linear" and not family.token_row
+    if spec.position == "learned" and (may_lack_rows or spec.registers):
         spec = _settle_token_rows(tensors, spec, stated_size or (size.pixels if size else None))
     if spec.distillation_token and "head.weight" in tensors:
-        if has_users_head(tensors):  # It reads timm's features, which are the mean of the two tokens.
-            tensors.arrays |= {f"head_dist.{x}": tensors.arrays[f"head.{x}"] for x in ("weight", "bias")}
         heads.join_heads(tensors, _TWO_HEADS, "head", spec.width)
     if spec.final_norm == "after_pool" and not _pools_first(spec):
         tensors.rename(r"^fc_norm\.", "norm.")
         spec = spec.replace(final_norm="before_pool")
 
     has_bias = any(name.endswith((".attn.qkv.bias", ".attn.q_bias")) for name in tensors.arrays)
-    weights = _layout(spec, "blocks.0.mlp.fc1.weight" in tensors).read(
+    weights = _layout(spec, "blocks.0.mlp.fc1.weight" in tensors, family.token_row).read(
         tensors,
         spec,
-        pixels.with_channels(preprocessing, channels),
+        preprocessing.with_channels(channels),
         tensors.rows("head.weight"),
         size_is_stated=bool(stated_size),
         size=size,
@@ -167,12 +156,6 @@ def read(
     )
     weights = mae_decoder.attach(weights, decoder, _BLOCK)
     return position_tables.keep_grid(weights) if family.keeps_grid else weights
-
-
-def has_users_head(tensors: Tensors) -> bool:
-    """Whether the head lay beside the model in the file, and not in it."""
-    own = f"{tensors.prefix}head.weight"
-    return tensors.in_file.get("head.weight", own) != own
 
 
 def as_published(weights: Weights) -> Weights:
@@ -185,15 +168,44 @@ def as_published(weights: Weights) -> Weights:
     return heads.head_as_projection(weights)
 
 
-def _as_timm_names_them(tensors: Tensors) -> None:
-    """DINOv2's authors use timm's names, but for a few."""
-    tensors.rename(r"^register_tokens$", "reg_token")
-    tensors.rename(r"\.mlp\.w12\.", ".mlp.fc1.")
-    tensors.rename(r"\.mlp\.w3\.", ".mlp.fc2.")
+def _from_open_clip(tensors: Tensors, arguments: Settings) -> None:
+    if "norm_pre.weight" not in tensors and "global_pool" not in arguments.values:
+        raise UserError(f"{tensors.origin} may be a CLIPA. Keep the model's open_clip_config.json beside it.")
+    if "proj" in tensors:
+        tensors.arrays[f"{_PROJECTION}.weight"] = tensors.arrays.pop("proj").T
+    if arguments.get("fc_norm", False):
+        tensors.rename(r"^norm\.", "fc_norm.")
 
 
-def _spec(tensors: Tensors, stated: Stated, width: int, patch_size: int, num_heads: int) -> ModelSpec:
-    family, pools_first = stated.family, "fc_norm.weight" in tensors
+def _from_dinov3(tensors: Tensors, width: int) -> Settings:
+    """Takes the authors' buffers, and gives the `model_args` that they stand for."""
+    (count,) = tensors.shape(name := "rope_embed.periods", 1)
+    periods = tensors.take(name, (count,))
+    # They may be stored in bfloat16, which blurs the base's third digit.
+    base = float(f"{abs(periods[-1]) ** (count / (count - 1)):.2g}") if count > 1 else 100.0
+    if width % (4 * count) or not np.allclose(periods, base ** (np.arange(count) / count), rtol=0.02):
+        raise tensors.error(name, "does not hold the powers of one base")
+    for mask in [name for name in tensors.arrays if name.endswith(".attn.qkv.bias_mask")]:
+        bias = tensors.take(mask.removesuffix("_mask"), (3 * width,)) * tensors.take(mask, (3 * width,))
+        query, key, value = np.split(bias, 3)
+        if key.any():
+            raise tensors.error(mask, "does not hide the keys' bias")
+        attention = mask.removesuffix("qkv.bias_mask")
+        tensors.arrays |= {f"{attention}q_bias": query, f"{attention}v_bias": value}
+    tensors.discard(r"local_cls_norm\..*")  # Only pre-training's small crops pass through it.
+    stated = dict(num_heads=width // (4 * count), rope_temperature=base, rope_rescale_coords=2.0)
+    return Settings(tensors.origin, {**stated, "global_pool": "token"})
+
+
+def _spec(tensors: Tensors, family: Family, config: Settings, arguments: Settings, width: int) -> ModelSpec:
+    name, pools_first = config.get("architecture", ""), "fc_norm.weight" in tensors
+    gelu = timm_families.gelu(name)
+    if name.startswith("vit_giant_") and family is timm_families.DINOV2:
+        arguments.require(act_layer="silu")
+    elif "act_layer" in arguments.values:
+        gelu = arguments.choose("act_layer", "gelu", _GELUS)
+    pools = {pool: pool for pool in ("", *_GLOBAL_POOLS.values())}
+    pool = arguments.choose("global_pool", config.get("global_pool", ""), pools)
     hidden = tensors.first_of(("blocks.0.mlp.fc1_x.weight",)) or "blocks.0.mlp.fc1.weight"
     mlp_dim = tensors.shape(hidden, 2)[0]
     is_fused = mlp_dim == 2 * tensors.shape("blocks.0.mlp.fc2.weight", 2)[1]
@@ -204,37 +216,40 @@ def _spec(tensors: Tensors, stated: Stated, width: int, patch_size: int, num_hea
         width=width,
         depth=tensors.count(r"blocks\.(\d+)\."),
         mlp_dim=mlp_dim // 2 if swiglu and is_fused else mlp_dim,
-        num_heads=num_heads,
-        patch_size=patch_size,
-        pool=_pool(tensors, stated),
+        num_heads=1,
+        pool=_pool(tensors, pool or ("avg" if pools_first or family.is_eva else "token")),
         final_norm="after_pool" if pools_first else "before_pool" if "norm.weight" in tensors else "none",
         position="learned" if "pos_embed" in tensors else "none",
         position_resize=family.position_resize,
-        gelu=stated.gelu,
+        gelu=gelu,
         norm_eps=family.norm_eps,
         pre_logits=tensors.rows("pre_logits.fc.weight"),
         distillation_token="dist_token" in tensors,
         registers=tensors.shape("reg_token", 3)[1] if "reg_token" in tensors else 0,
         pre_norm=has_pre_norm,
-        patch_bias=not has_pre_norm,
+        patch_bias=not has_pre_norm and family is not timm_families.OPEN_CLIP,
+        projection=tensors.rows(f"{_PROJECTION}.weight"),
         swiglu=swiglu,
         layer_scale=("blocks.0.gamma_1" if family.is_eva else "blocks.0.ls1.gamma") in tensors,
     )
     if not family.is_eva:
         return spec
-    rotary = dict(rotary_base=stated.rotary_base, rotary_rescale=stated.rotary_rescale)
-    return spec.replace(position="rotary", key_bias=False, **rotary)
+    return spec.replace(
+        position="rotary",
+        key_bias="blocks.0.attn.qkv.bias" in tensors,
+        rotary_base=float(arguments.get("rope_temperature", 100.0)),
+        rotary_rescale=float(arguments.get("rope_rescale_coords", 1.0)),
+    )
 
 
-def _pool(tensors: Tensors, stated: Stated) -> str:
+def _pool(tensors: Tensors, global_pool: str) -> str:
     if "attn_pool.latent" in tensors:
         return "attention"
     if "cls_token" not in tensors:
         return "mean"
     if "dist_token" in tensors:
         return "token_and_distillation"
-    usual = "avg" if "fc_norm.weight" in tensors or stated.family.is_eva else "token"
-    return "patch_mean" if (stated.global_pool or usual) == "avg" else "token"
+    return "patch_mean" if global_pool == "avg" else "token"
 
 
 def _fits(tensors: Tensors, spec: ModelSpec, size: Size) -> bool:
