@@ -16,7 +16,7 @@ LAYERS = [
     *("evaluation", "analysis", "inference", "features", "forward", "planning", "training", "runtime"),
     *("objectives", "weights", "data", "models", "components"),
     *("meter", "logs", "outputs", "lock", "cache", "uploads", "storage", "buckets", "faults"),
-    *("user_code", "migrations", "trees", "precision", "environment", "limits", "errors"),
+    *("user_code", "migrations", "frequencies", "trees", "precision", "environment", "limits", "errors"),
 ]
 
 

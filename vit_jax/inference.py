@@ -19,6 +19,7 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.features import LOGITS, Extractor, padded
 from vit_jax.forward import Program, precisely
+from vit_jax.frequencies import Choice
 from vit_jax.models import Classifier, Execution, counting
 from vit_jax.runtime.stored_weights import read_weights
 from vit_jax.training import sharding
@@ -37,6 +38,7 @@ def load(
     pixel_range: tuple[float, ...] | None = None,
     dtype: str = "float32",
     merge_tokens: int | None = None,
+    frequencies: Choice | None = None,
 ) -> "Model":
     """Opens a workdir, one of its checkpoints, `hf:OWNER/NAME`, a Hugging Face folder or a weights file.
 
@@ -45,9 +47,27 @@ def load(
     white in images of more than 8 bits, in the place of the range that the weights were trained with.
     `dtype` is any value of the key `execution.dtype`, such as "fastest". Results are always float32.
     `merge_tokens` is how many tokens each block of a ViT merges. None keeps the weights' own number.
+    `frequencies` is how common to expect each class: "equal", "data" for the training data's, or numbers.
     """
     check_choice("dtype", dtype, precision.DTYPES)
-    return Model(merging(read_weights(location, num_heads, image_size), merge_tokens), dtype, pixel_range)
+    loaded = merging(read_weights(location, num_heads, image_size), merge_tokens)
+    return Model(expecting(loaded, frequencies), dtype, pixel_range)
+
+
+def expecting(loaded: Weights, frequencies: Choice | None) -> Weights:
+    """With the biases at which the head's probabilities hold for classes that are this common."""
+    if frequencies is None:
+        return loaded
+    weights.require_head(loaded)
+    if not (old := loaded.frequencies):
+        raise UserError(
+            f"{loaded.origin} does not say which class frequencies its probabilities assume, so they cannot"
+            " be changed. Leave the frequencies out, or give it a new head with `vit-jax fit`."
+        )
+    new = old.expecting(frequencies, loaded.labels or [*map(str, range(loaded.num_classes))], loaded.sigmoid)
+    head, shift = loaded.params["head"], new.log_odds(loaded.sigmoid) - old.log_odds(loaded.sigmoid)
+    head = head | {"bias": (head["bias"] + shift).astype(np.float32)}
+    return dataclasses.replace(loaded, params=loaded.params | {"head": head}, frequencies=new)
 
 
 def merging(loaded: Weights, merge_tokens: int | None) -> Weights:

@@ -43,9 +43,7 @@ def config(stored: Mapping[str, Any], changed: list[str]) -> dict[str, Any]:
 def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     """Version 1 kept everything at one level, and left out the fields that were newer than its run."""
     if stored["format_version"] > 1:
-        if isinstance(run := stored.get("run"), dict) and isinstance(run.get("inputs"), dict):
-            return stored | {"run": run | {"inputs": {"pixels": None} | run["inputs"]}}
-        return stored
+        return _with_later_fields(stored)
     arrays, config = (
         {name: x | {"copy_of": None} for name, x in stored["arrays"].items()},
         stored.get("config", {}),
@@ -66,14 +64,28 @@ def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
         "params": "average" if is_averaged else "params",
         "batch_stats": "average_stats" if is_averaged else "objective/batch_stats",
     }
-    return {
-        "format_version": 2,
-        "step": stored["step"],
-        "arrays": arrays,
-        "is_best": stored.get("is_best", False),
-        "weights": weights or None,
-        "run": _run_record(stored) if "data" in stored else None,
-    }
+    return _with_later_fields(
+        {
+            "format_version": 2,
+            "step": stored["step"],
+            "arrays": arrays,
+            "is_best": stored.get("is_best", False),
+            "weights": weights or None,
+            "run": _run_record(stored) if "data" in stored else None,
+        }
+    )
+
+
+def _with_later_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """`fit` has always weighted its classes equally, but did not record how common they were."""
+    run, weights = stored.get("run"), stored.get("weights")
+    if isinstance(run, dict) and isinstance(run.get("inputs"), dict):
+        stored = stored | {"run": run | {"inputs": {"pixels": None} | run["inputs"]}}
+    if not isinstance(weights, dict) or "frequencies" in weights:
+        return stored
+    count = len(weights["labels"]) if run and run["command"] == "fit" else 0
+    equal = count and {"assumed": [0.5 if weights["sigmoid"] else 1 / count] * count, "data": None}
+    return stored | {"weights": weights | {"frequencies": equal or None}}
 
 
 def _architecture(stored: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +111,6 @@ def _run_record(stored: dict[str, Any]) -> dict[str, Any]:
         },
         "inputs": {
             "data": stored["data"]["fingerprint"],
-            "pixels": None,
             "code": {},
             "weights": {},
             "frozen": (stored.get("frozen") or {}).get("checksum"),
@@ -188,8 +199,8 @@ def prepare_plan(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def export_note(stored: dict[str, Any]) -> dict[str, Any]:
-    """The first exports could hold only classifiers, and did not list their training images."""
-    return {"regression": False, "seen": None} | stored
+    """The first exports could hold only classifiers, and said nothing of their training images."""
+    return {"regression": False, "seen": None, "frequencies": None} | stored
 
 
 def scores(stored: dict[str, Any]) -> dict[str, Any]:

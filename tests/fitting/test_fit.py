@@ -3,12 +3,10 @@
 import contextlib
 import json
 import os
-import shlex
 import shutil
 import sqlite3
 import tempfile
 
-import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,48 +14,14 @@ from PIL import Image
 
 import vit_jax
 from tests import runs
-from tests.trees import assert_close, randomised
-from vit_jax import UserError, analysis, cli, limits, outputs, precision, storage, weights
+from tests.fitting.examples import COLOURS, add_photos, export_backbone
+from tests.trees import assert_close
+from vit_jax import UserError, analysis, cli, limits, outputs, precision, storage
 from vit_jax.data import images
-from vit_jax.data.specs import Preprocessing
 from vit_jax.fitting import head
-from vit_jax.models import Classifier, ModelSpec
 from vit_jax.runtime import checkpoints
 from vit_jax.runtime.workdir import Workdir
 from vit_jax.studies import protocols
-
-COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "=blue": (90, 90, 170)}
-SPEC = ModelSpec(width=16, depth=1, mlp_dim=16, num_heads=2, patch_size=4)
-
-
-def export_backbone(folder, seed=0):
-    shapes = jax.eval_shape(Classifier(SPEC, 7).init, jax.random.key(0), np.zeros((1, 8, 8, 3)))
-    params = randomised(shapes, seed)["params"]
-    return str(weights.export(weights.Weights(SPEC, params, Preprocessing((8, 8))), "hf", folder))
-
-
-def add_photos(folder, counts, seed=0):
-    random = np.random.default_rng(seed)
-    for (name, colour), count in zip(COLOURS.items(), counts, strict=True):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        for number in range(count):
-            pixels = random.normal(random.normal(colour, 25), 10, (12, 10, 3)).clip(0, 255)
-            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{seed}-{number}.png")
-
-
-@pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    return export_backbone(tmp_path_factory.mktemp("weights") / "hf")
-
-
-@pytest.fixture
-def photos(tmp_path, monkeypatch):
-    monkeypatch.setenv("VIT_JAX_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("VIT_JAX_FEATURES_GB")
-    monkeypatch.chdir(tmp_path)
-    add_photos(tmp_path / "photos/train", (30, 12, 5))
-    add_photos(tmp_path / "photos/test", (8, 8, 8), seed=1)
-    return tmp_path / "photos"
 
 
 def test_the_workdir_serves_every_command(backbone, photos, capsys):
@@ -280,7 +244,7 @@ def preset(backbone, **changes):
 
 def test_the_preset_starts_from_the_fitted_head_and_resumes_without_fitting(backbone, photos, monkeypatch):
     fitted = vit_jax.fit(backbone, photos, "fitted")
-    config = vit_jax.load_config("finetune_adamw", preset(backbone, keep_best=False))
+    config = vit_jax.load_config("finetune_adamw", preset(backbone, keep_best=False, refit_head=False))
     whole = vit_jax.train(config, "whole")
     assert whole["fit"]["computed"] == 0 and whole["fit"]["scores"]["eval/loss"] == fitted["eval/loss"]
     start, end = (vit_jax.load(name).weights.params for name in ("fitted", "whole"))
@@ -294,24 +258,33 @@ def test_the_preset_starts_from_the_fitted_head_and_resumes_without_fitting(back
     assert_close(vit_jax.load("broken").weights.params, end, 0)
 
 
-@pytest.mark.parametrize("flags", [[], ["--config.image_size=8x12"]])
-def test_the_suggested_fine_tuning_starts_from_the_same_head(backbone, photos, capsys, monkeypatch, flags):
-    add_photos(photos / "validation", (4, 4, 4), seed=2)  # Or fine-tuning would hold some out.
-    assert cli.main(["fit", f"--weights={backbone}", "--data=photos", *flags]) == 0
-    _, *suggested = shlex.split(capsys.readouterr().out.splitlines()[-1])
-    heads, real = [], head.fit
+@pytest.mark.parametrize("changes", [{}, {"optimizer.polyak": 0.5, "mesh.fsdp": 2, "model.lora_rank": 2}])
+def test_the_preset_ends_with_the_head_that_fits_its_features(backbone, photos, monkeypatch, changes):
+    add_photos(photos / "validation", (4, 4, 4), seed=2)
+    settings = preset(backbone, keep_best=False, **changes, **{"optimizer.learning_rate": 0.01})
+    config = vit_jax.load_config("finetune_adamw", settings)
+    summary = vit_jax.train(config, "run")
+    again = vit_jax.fit("run", photos, "again")
+    ours, theirs = (vit_jax.load(name).weights.params["head"] for name in ("run", "again"))
+    factor = np.linalg.norm(ours["kernel"]) / np.linalg.norm(theirs["kernel"])  # Validation images chose it.
+    assert_close(ours, {name: factor * part for name, part in theirs.items()}, 1e-4)
+    assert summary["eval/accuracy"] == again["eval/accuracy"] and again["fit"]["computed"] == 24
 
-    def fit_and_stop(*arguments):
-        heads.append(real(*arguments).head)
-        raise KeyboardInterrupt
+    def stop_in_the_second(*arguments, real=head.fit, is_tuned):
+        if is_tuned:
+            raise KeyboardInterrupt
+        return real(*arguments)
 
-    monkeypatch.setattr(head, "fit", fit_and_stop)
-    assert cli.main(suggested) == 75
-    assert_close(heads[0]._asdict(), vit_jax.load("runs/fit").weights.params["head"], 0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(head, "fit", stop_in_the_second)
+        vit_jax.train(config, "stopped")
+    assert Workdir("stopped").steps() == [3]
+    vit_jax.train(config, "stopped")
+    assert_close(vit_jax.load("stopped").weights.params, vit_jax.load("run").weights.params, 0)
 
 
 def test_a_run_that_ends_below_its_fitted_head_hands_that_over(backbone, photos, capsys):
-    settings = preset(backbone, **{"optimizer.learning_rate": 3.0})
+    settings = preset(backbone, refit_head=False, **{"optimizer.learning_rate": 3.0})
     assert (
         cli.main(["train", "--config=finetune_adamw", *(f"--config.{k}={x}" for k, x in settings.items())])
         == 0
@@ -323,6 +296,7 @@ def test_a_run_that_ends_below_its_fitted_head_hands_that_over(backbone, photos,
 def test_keep_best_never_ends_below_the_fitted_head(backbone, photos):
     ruinous = {"optimizer.learning_rate": 3.0, "keep_best": True, "eval_every": 2, "keep_checkpoints": 1}
     only_train = {"data.source": "photos/train", "select_by": "validation/loss", "log_every": 1}
+    ruinous["refit_head"] = False
     config = vit_jax.load_config("finetune_adamw", preset(backbone, **ruinous, **only_train))
     with pytest.raises(ZeroDivisionError):
         vit_jax.train(config, "run", callbacks=[lambda row: 1 / 0])
@@ -359,3 +333,5 @@ def test_two_hosts_start_from_one_head(backbone, photos):
         assert host.returncode == 0, errors
     vit_jax.fit(backbone, photos, "fitted")
     assert_close(vit_jax.load("two").weights.params, vit_jax.load("fitted").weights.params, 2e-4)
+    start, last = (vit_jax.load(name).weights.params["head"]["kernel"] for name in ("fitted", "two@last"))
+    assert np.corrcoef(start.ravel(), last.ravel())[0, 1] > 0.99 and abs(start - last).max() > 1e-3

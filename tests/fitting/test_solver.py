@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 from sklearn import linear_model, metrics, model_selection, pipeline, preprocessing
 
-from vit_jax.fitting import head, logistic
+from vit_jax.fitting import cross_validation, head, logistic
 from vit_jax.fitting.table import FeatureTable
 
 SIZES = (60, 25, 9, 5)
@@ -16,6 +16,11 @@ def table_of(features, labels):
     for row in np.random.default_rng(0).permutation(len(features)):
         table.put(row, features[row])
     return table
+
+
+def fit_table(*arguments, **options):
+    fitted, choice, _ = head.fit_table(*arguments, **options)
+    return fitted, vars(choice)
 
 
 def blobs(sizes=SIZES, noise=1.5, seed=0):
@@ -79,10 +84,10 @@ def test_the_sigmoid_head_is_one_of_scikit_learns_for_each_label():
 
 def test_cross_validation_scores_images_that_were_left_out(monkeypatch):
     features, labels = blobs()
-    folds = logistic.deal(labels, np.random.default_rng(3))
+    folds = cross_validation.deal(labels, np.random.default_rng(3))
     assert all(np.ptp(np.bincount(folds[labels == k], minlength=5)) <= 1 for k in range(4))
-    monkeypatch.setattr(logistic, "deal", lambda *_: folds)
-    _, record = head.fit_table(table_of(features, labels), 4, False, seed=0)
+    monkeypatch.setattr(cross_validation, "deal", lambda *_: folds)
+    _, record = fit_table(table_of(features, labels), 4, False, seed=0)
     standard, split = preprocessing.scale(features.astype(float)), model_selection.PredefinedSplit(folds)
     assert len(record["tried"]) >= 3
     for tried in record["tried"]:
@@ -95,32 +100,33 @@ def test_copies_share_a_fold_so_noise_scores_as_chance():
     random = np.random.default_rng(0)
     kin = random.permutation(np.repeat(np.arange(60), 3))
     table = table_of(np.float32(random.normal(size=(60, 100)))[kin], kin % 2)
-    assert head.fit_table(table, 2, False, 0)[1]["score"] > 0.9
-    assert head.fit_table(table, 2, False, 0, kin)[1]["score"] < 0.7
+    assert fit_table(table, 2, False, 0)[1]["score"] > 0.9
+    assert fit_table(table, 2, False, 0, kin)[1]["score"] < 0.7
 
 
 def test_patients_with_several_classes_are_spread_by_their_rarest():
     patients = np.repeat(np.arange(21), 2) * 7
     labels = np.int32([[0, 0]] * 15 + [[0, 1]] * 5 + [[0, 2]]).ravel()
-    folds = logistic.deal(labels, np.random.default_rng(0), patients).reshape(21, 2)
+    folds = cross_validation.deal(labels, np.random.default_rng(0), patients).reshape(21, 2)
     assert (folds[:, 0] == folds[:, 1]).all()
     assert np.bincount(folds[:15, 0]).tolist() == [3] * 5 and sorted(folds[15:20, 0]) == [0, 1, 2, 3, 4]
     assert folds[20, 0] == -1  # No other patient could teach its class.
 
 
 def test_probabilities_match_how_often_the_head_is_right():
-    fitted, _ = head.fit_table(table_of(*blobs((200, 80, 40, 20), noise=2)), 4, False, seed=0)
+    fitted, _ = fit_table(table_of(*blobs((200, 80, 40, 20), noise=2)), 4, False, seed=0)
     features, labels = blobs((500,) * 4, noise=2, seed=1)
     scores = special.softmax(fitted(features), axis=1)
     assert scores.max(axis=1).mean() == pytest.approx((scores.argmax(axis=1) == labels).mean(), abs=0.08)
 
 
 def test_probabilities_hold_when_the_cross_validation_saw_a_small_share(monkeypatch):
-    monkeypatch.setattr(logistic, "MOST_IMAGES", 160)
-    monkeypatch.setattr(logistic, "PENALTIES", (100.0,))  # Strong for 160 images, and weak for all.
+    monkeypatch.setattr(cross_validation, "MOST_IMAGES", 160)
+    monkeypatch.setattr(cross_validation, "PENALTIES", (100.0,))  # Strong for 160 images, and weak for all.
+    monkeypatch.setattr(cross_validation, "_beyond", lambda *_: [])
     monkeypatch.setattr("vit_jax.fitting.table._CHUNK_ROWS", 1024)
     monkeypatch.setattr(logistic, "_BLOCK_LOGITS", 4096)
-    fitted, _ = head.fit_table(table_of(*blobs((1000,) * 4, noise=2)), 4, False, seed=0)
+    fitted, _ = fit_table(table_of(*blobs((1000,) * 4, noise=2)), 4, False, seed=0)
     features, labels = blobs((500,) * 4, noise=2, seed=1)
     scores = special.softmax(fitted(features), axis=1)
     assert scores.max(axis=1).mean() == pytest.approx((scores.argmax(axis=1) == labels).mean(), abs=0.06)
@@ -128,31 +134,74 @@ def test_probabilities_hold_when_the_cross_validation_saw_a_small_share(monkeypa
 
 def test_several_labels_are_chosen_for_by_average_precision():
     features, labels, targets = tagged()
-    fitted, record = head.fit_table(table_of(features, labels), 4, True, seed=0)  # No image has the fourth.
+    fitted, record = fit_table(table_of(features, labels), 4, True, seed=0)  # No image has the fourth.
     logits = fitted(features)
-    assert record["metric"] == "map" and 0.5 < record["score"] < 1 and (logits[:, 3] < 0).all()
+    assert 0.5 < record["score"] < 1 and (logits[:, 3] < 0).all()
     expected = metrics.average_precision_score(targets, logits[:, :3])
-    assert logistic.score(logits, labels) == pytest.approx(expected)
+    assert cross_validation.score(logits, labels) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (30, 2, 1), (20, 0, 5)])
 def test_tiny_and_empty_classes_and_constant_features(sizes):
     features, labels = blobs(sizes, noise=0.1)
     features[:, 3] = 7.0
-    fitted, record = head.fit_table(table_of(features, labels), 3, False, seed=0)
+    fitted, record = fit_table(table_of(features, labels), 3, False, seed=0)
     assert (fitted(features).argmax(axis=1) == labels).all() and not fitted.kernel[3].any()
     assert record["images"] == sum(size for size in sizes if size > 1)
-    assert ("untested" in head.describe(record)) == (max(sizes) == 1)
+    assert ("untested" in head.describe(record | {"metric": "balanced_accuracy"})) == (max(sizes) == 1)
 
 
 def test_a_large_table_is_thinned_for_cross_validation_but_keeps_its_rare_classes(monkeypatch):
     features, labels = blobs()
-    kept = logistic.sample(labels, 40, np.random.default_rng(0))
+    kept = cross_validation.sample(labels, 40, np.random.default_rng(0))
     assert np.bincount(labels[kept]).tolist() == [13, 13, 9, 5]
     table = table_of(features, labels)
     np.testing.assert_array_equal(table.select(kept)[0], features[kept])
-    monkeypatch.setattr(logistic, "MOST_IMAGES", 40)
-    fitted, record = head.fit_table(table, 4, False, seed=0)
+    monkeypatch.setattr(cross_validation, "MOST_IMAGES", 40)
+    fitted, record = fit_table(table, 4, False, seed=0)
     on_all = solved(table, 4, False, record["l2"])
     assert record["images"] == 40
     np.testing.assert_allclose(fitted.kernel, record["scale"] * on_all.kernel, rtol=0.02)
+
+
+@pytest.mark.parametrize("grid", [(1e3,), (1e3, 1e2), (1e-2, 1e-3)])
+def test_a_best_penalty_at_an_edge_extends_the_grid(monkeypatch, grid):
+    features, labels = blobs((120,) * 4, noise=2)
+    table = table_of(
+        features @ (np.eye(12) / features.std(0)[:, None] + np.tri(12) / features.std(0)[:, None]), labels
+    )
+    monkeypatch.setattr(cross_validation, "PENALTIES", grid)
+    _, record = fit_table(table, 4, False, seed=0)
+    tried = [each["l2"] for each in record["tried"]]
+    assert len(tried) > len(grid) and tried[0] > record["l2"] > tried[-1]
+    np.testing.assert_allclose(np.diff(np.log10(tried)), -1)
+
+
+def test_flipped_labels_are_the_most_doubted():
+    features, labels = blobs((100,) * 4, noise=0.3)
+    flipped, noisy = np.arange(0, 400, 25), labels.copy()
+    noisy[flipped] = (labels[flipped] + 1) % 4
+    doubts = head.fit_table(table_of(features, noisy), 4, False, seed=0)[2]
+    worst = np.argsort(doubts.margin)[: len(flipped)]
+    assert sorted(doubts.row[worst]) == flipped.tolist()
+    assert (doubts.rival[worst] == labels[doubts.row[worst]]).all() and doubts.probability[worst].min() > 0.5
+
+
+def test_a_missing_and_a_surplus_label_are_the_most_doubted():
+    features, labels = blobs((100,) * 3, noise=0.15)
+    tags = np.stack([labels, np.full(300, -1)], axis=1)
+    tags[[0, 2]], tags[1, 1] = -1, (labels[1] + 1) % 3
+    doubts = head.fit_table(table_of(features, tags), 3, True, seed=0)[2]
+    worst = np.sort(np.argsort(doubts.margin)[:3])[:2]
+    assert doubts.row[worst].tolist() == [0, 1]
+    assert (doubts.label[worst].tolist(), doubts.rival[worst].tolist()) == ([-1, tags[1, 1]], [labels[0], -1])
+
+
+def test_new_images_set_the_scale_if_the_features_flatter_the_training_images():
+    train, (features, labels) = blobs((100,) * 4, noise=0.3), blobs((200,) * 4, noise=2, seed=1)
+    gaps = []
+    for calibration in (None, table_of(*blobs((50,) * 4, noise=2, seed=2))):
+        fitted, _ = fit_table(table_of(*train), 4, False, seed=0, calibration=calibration)
+        scores = special.softmax(fitted(features), axis=1)
+        gaps.append(abs(scores.max(axis=1).mean() - (scores.argmax(axis=1) == labels).mean()))
+    assert gaps[1] < 0.07 and gaps[0] > 0.15

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vit_jax import migrations
+from vit_jax.frequencies import UNEVEN
 
 Entries = Sequence[Mapping[str, Any]]  # "per_class"
 
 _SMALL = 2000  # With this many images, an interval reaches at most 2.2 points each way.
-_UNEVEN = 1.5  # The largest class's images over the smallest's.
 _MOST_NAMES = 10
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -31,7 +31,7 @@ def is_uneven(result: Mapping[str, Any]) -> bool:
     """In the images that were scored, or in those that were trained on."""
     scored = [entry["count"] for entry in result.get("per_class", ())]
     sizes = ([count for count in counts if count] for counts in (scored, result.get("train_counts", ())))
-    return any(counts and max(counts) >= _UNEVEN * min(counts) for counts in sizes)
+    return any(counts and max(counts) >= UNEVEN * min(counts) for counts in sizes)
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:

@@ -17,7 +17,7 @@ from vit_jax import components, environment, errors, faults, logs
 from vit_jax.cli import flags, streams
 
 COMMANDS = {
-    "fit": "Make a classifier from a folder in minutes, with a linear head on frozen features.",
+    "fit": "Make a classifier from a folder in minutes. With --tune, the most accurate one.",
     "train": "Train or fine-tune a model. Rerun the same command to resume.",
     "eval": "Score weights on a data set, by any protocol.",
     "predict": "Classify images, on the screen or into a table.",
@@ -74,7 +74,7 @@ def _dispatch(argv: list[str]) -> int:
     if overrides and "config" not in args:
         raise errors.UserError(f"`vit-jax {name}` takes no --config.KEY flags.")
     flags.check_numbers(args)
-    args.overrides = overrides
+    args.overrides, args.words = overrides, argv
     logs.show()
     for module in args.imports or ():
         # As `from module import *` would, for weights whose class was made in a notebook.

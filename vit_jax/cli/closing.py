@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vit_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from vit_jax.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,12 @@ def against_fitted_head(summary: Mapping[str, Any]) -> str:
                 last = summary.get("last", summary)[key]
                 return f"Training took the {images} {name} from {began[key]:.2%} to {last:.2%}."
     return ""
+
+
+def say_frequencies(weights: "Weights") -> None:
+    """On stderr, so that a list of predictions stays one."""
+    if weights.frequencies and (sentence := weights.frequencies.describe(weights.sigmoid)):
+        log.info(sentence)
 
 
 def try_next(*commands: str) -> str:

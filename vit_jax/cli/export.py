@@ -2,7 +2,7 @@
 
 import argparse
 
-from vit_jax.cli import flags
+from vit_jax.cli import closing, flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", default="float32", metavar="float32|int8", help="int8 makes onnx smaller and faster"
     )
+    flags.add_frequencies(parser)
     flags.add_overwrite(parser)
     flags.add_json(parser)
 
@@ -21,6 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from vit_jax.weights import exporting
 
     exporting.check_target(args.format, args.out, args.weights, overwrite=args.overwrite, dtype=args.dtype)
-    loaded = inference.read_weights(args.weights, num_heads=args.num_heads)
+    loaded = inference.expecting(inference.read_weights(args.weights, args.num_heads), args.frequencies)
     written = exporting.export(loaded, args.format, args.out, overwrite=args.overwrite, dtype=args.dtype)
+    closing.say_frequencies(loaded)
     flags.print_result(args, {"format": args.format, "path": str(written)}, f"Wrote {written}")

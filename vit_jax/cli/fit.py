@@ -7,7 +7,6 @@ from typing import Any
 from vit_jax.cli import closing, flags
 
 _WEIGHTS = "hf:facebook/dinov2-small"
-_PRESET = "finetune_adamw"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--workdir", default="runs/fit", help="a folder or gs:// path for the model (%(default)s)"
+    )
+    parser.add_argument(
+        "--tune", action="store_true", help="also tune the backbone, for the most accurate classifier"
     )
     parser.add_argument_group(
         "config keys",
@@ -38,31 +40,27 @@ def run(args: argparse.Namespace) -> None:
         args.overrides,
         num_heads=args.num_heads,
         overwrite=args.overwrite,
+        tune=args.tune,
     )
     flags.print_result(args, summary, _closing_words(summary, args))
 
 
 def _closing_words(summary: dict[str, Any], args: argparse.Namespace) -> str:
-    from vit_jax import components, configs, storage
+    from vit_jax import components
+    from vit_jax.experiment import tuning
     from vit_jax.fitting import head
-    from vit_jax.runtime.workdir import Workdir
 
     where, model = shlex.quote(args.workdir), summary["model"]
     imports = f" --import={model.partition(':')[0]}" if components.is_external(model) else ""
-    same_data = {"data.source": args.data} | {k: x for k, x in args.overrides.items() if k != "batch_size"}
-    # The preset has a size and a precision of its own, at which it could fit another head than this one.
-    used, preset = storage.read_json(Workdir(args.workdir).config), configs.load_config(_PRESET)
-    (height, width), dtype = used["image_size"], used["execution"]["dtype"]
-    if dtype != preset.execution.dtype:
-        same_data["execution.dtype"] = dtype
-    if not height == width == preset.image_size:
-        same_data["image_size"] = height if height == width else f"{height}x{width}"
-    suggestions = closing.try_next(
+    commands = [
         f"report {where}",
         f"predict --weights={where}{imports} IMAGE",
         f"export --weights={where}{imports} --format=onnx --out=model.onnx",
-        f"train --config={_PRESET} --config.init_from={where}{imports} "
-        + shlex.join(f"--config.{key}={value}" for key, value in same_data.items()),
-    )
-    lines = head.describe(summary["fit"]), closing.run_scores(summary, args.workdir)
+    ]
+    about = tuning.describe(summary["tuning"]) if args.tune else head.describe(summary["fit"])
+    lines = about, closing.run_scores(summary, args.workdir), summary["frequencies"]
+    suggestions = closing.try_next(*commands)
+    if not args.tune:
+        again = shlex.join(word for word in args.words if word != "--overwrite")
+        suggestions += f"\nFor a more accurate model, in about three times as long:\n  vit-jax {again} --tune"
     return "\n".join(filter(None, lines)) + f"\n\n{suggestions}"

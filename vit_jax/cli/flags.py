@@ -68,6 +68,14 @@ def add_pixel_range(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_frequencies(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--frequencies",
+        metavar="equal|data|LIST",
+        help="how common to expect each class: equally, as in the training data, or as in cat=9,dog=1",
+    )
+
+
 def add_hosts(parser: argparse.ArgumentParser) -> None:
     """The arguments of `hosts.start`."""
     parser.add_argument("--platform", choices=("cpu", "gpu", "tpu"), help="fail if JAX finds another")
@@ -171,5 +179,6 @@ def load_model(args: argparse.Namespace) -> "Model":
         pixel_range=args.pixel_range,
         dtype=args.dtype,
         merge_tokens=args.merge_tokens,
+        frequencies=getattr(args, "frequencies", None),
     )
     return model.at_size(size) if size else model

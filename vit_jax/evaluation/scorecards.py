@@ -25,6 +25,7 @@ from vit_jax.runtime import hosts
 
 _MISTAKES = 24
 _THUMBNAIL_PIXELS = 96
+_BINS = 10
 
 
 def judge(
@@ -91,23 +92,42 @@ def breakdown(rows: Rows, names: Sequence[str]) -> dict[str, Any]:
 
 
 def mistakes(rows: Rows, names: Sequence[str], split: data.Split, thumbnails: bool) -> list[dict[str, Any]]:
-    """The most confident errors, which is where wrong labels show. A thumbnail is a JPEG in base64."""
+    """The most confident errors, which is where wrong labels show."""
     truth = _true_class(rows)
     wrong = np.flatnonzero((truth != rows["top"][:, 0]) & (truth >= 0))
     worst = wrong[np.argsort(-rows["probability"][wrong], kind="stable")[:_MISTAKES]]
     found = [
         {
-            "name": split.name_of(rows["index"][row]),
             "label": names[truth[row]],
             "predicted": names[rows["top"][row, 0]],
             "probability": float(rows["probability"][row]),
         }
         for row in worst
     ]
+    return pictured(found, split.select(rows["index"][worst]), thumbnails)
+
+
+def pictured(entries: Sequence[Mapping[str, Any]], split: data.Split, thumbnails: bool = True) -> list[Any]:
+    """An entry for each image of `split`, with its name. The first few get a thumbnail: a JPEG in base64."""
+    found = [{"name": split.name_of(index), **entry} for index, entry in enumerate(entries)]
     if thumbnails and found:
-        for example, thumbnail in eval_input.map_pictures(split.select(rows["index"][worst]), _thumbnail):
+        first = split.select(range(min(split.count, _MISTAKES)))
+        for example, thumbnail in eval_input.map_pictures(first, _thumbnail):
             found[example.position]["thumbnail"] = thumbnail
     return found
+
+
+def reliability(rows: Rows) -> list[dict[str, Any]]:
+    """The images by the probability of their likeliest class, and how often that class is right."""
+    bins = np.minimum(np.nan_to_num(rows["probability"]) * _BINS, _BINS - 1).astype(int)
+    counts, stated, right = (
+        np.bincount(bins, x, _BINS) for x in (None, rows["probability"], hits(rows)[:, 0])
+    )
+    return [
+        {"count": int(n), "probability": float(stated[at] / n), "accuracy": float(right[at] / n)}
+        for at, n in enumerate(counts)
+        if n
+    ]
 
 
 def _thumbnail(picture: images.Picture) -> str:
@@ -254,6 +274,7 @@ def run_details(cards: Mapping[str, Scorecard], source: data.Source) -> dict[str
     card, split = cards[role], source.splits[role]
     details = card.breakdown()
     details["mistakes"] = mistakes(card.rows, card.names, split, hosts.is_lead())
+    details["reliability"] = reliability(card.rows)
     if (trained := audit.class_counts(source, "train")) is not None:
         details["train_counts"] = trained.tolist()
     return {f"eval/{key}": value for key, value in details.items()}

@@ -5,13 +5,15 @@ import importlib.metadata
 from typing import Any
 
 import jax
+import numpy as np
 
 import vit_jax
-from vit_jax import data
+from vit_jax import data, frequencies
 from vit_jax.components import is_external
 from vit_jax.data.sources import audit
 from vit_jax.data.specs import Preprocessing
 from vit_jax.experiment.build import Run
+from vit_jax.frequencies import Frequencies
 from vit_jax.models import counting
 from vit_jax.runtime import stored_weights
 from vit_jax.runtime.record import Decisions, Description, Inputs, Progress, RunRecord
@@ -43,7 +45,25 @@ def machine(run: Run) -> dict[str, Any]:
     }
 
 
-def weights_of(run: Run) -> Description:
+def frequencies_of(run: Run, source: data.Source) -> Frequencies | None:
+    """None unless all of the run's checkpoints assume the same."""
+    recipe, objective = run.recipe, run.learner.objective
+    counts, total = run.task.class_counts or audit.class_counts(source, "train"), source.splits["train"].count
+    if counts is None or (
+        source.multi_label and (recipe.loss != "sigmoid" or recipe.data.sampling != "uniform")
+    ):
+        return None
+    counts = np.array(counts)
+    drawn = counts / total if recipe.data.sampling == "uniform" else (counts > 0) / np.count_nonzero(counts)
+    if (assumed := objective.assumed_frequencies(drawn)) is None:
+        return None
+    as_fitted = frequencies.equal(len(counts), recipe.loss == "sigmoid")
+    if (recipe.fit_head or recipe.refits_head) and not np.allclose(assumed, as_fitted):
+        return None
+    return Frequencies.of_training(counts, total, assumed)
+
+
+def weights_of(run: Run, source: data.Source) -> Description:
     objective, task = run.learner.objective, run.task
     # A user's classifier may have no `loss` key. Then the data decides, as it does in evaluation.
     by_data = task.multi_label and objective.classifies(objective.spec)
@@ -52,6 +72,7 @@ def weights_of(run: Run) -> Description:
         task.preprocessing,
         objective.class_names,
         run.recipe.loss == "sigmoid" if run.recipe.loss else by_data,
+        frequencies=frequencies_of(run, source),
         objective=run.recipe.values["objective"],
         kept_parts=objective.kept_parts,
         averaged=bool(run.learner.abstract_state.average),
@@ -158,6 +179,10 @@ def _peak_rates(run: Run) -> str:
     return f"{', '.join(probes)} (a probe each)" if probes else only
 
 
+def assumption(known: Frequencies | None, sigmoid: bool) -> str:
+    return known.describe(sigmoid) if known else ""
+
+
 def summary(run: Run, source: data.Source, record: RunRecord, row: dict[str, Any]) -> dict[str, Any]:
     """Its scores are those of the weights that the workdir opens as."""
     progress, selected = record.progress, {}
@@ -193,4 +218,5 @@ def summary(run: Run, source: data.Source, record: RunRecord, row: dict[str, Any
         "better": record.better,
         "inputs": dataclasses.asdict(record.inputs),
         **({"fit": record.fit} if record.fit else {}),
+        "frequencies": assumption(frequencies_of(run, source), run.recipe.loss == "sigmoid"),
     }

@@ -1,4 +1,4 @@
-"""A linear head on frozen features: as a workdir of its own (`fit`), or as a run's start (`fit_head`)."""
+"""`fit`: a workdir with a linear head on a backbone, which is frozen or has been tuned first."""
 
 import contextlib
 import dataclasses
@@ -6,37 +6,32 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from vit_jax import configs, inference, lock, logs, outputs, precision, storage
+from vit_jax import configs, frequencies, inference, lock, logs, outputs, precision, storage
 from vit_jax.components import is_external
 from vit_jax.data import Preprocessing, Source, sources
 from vit_jax.data.sources import audit
 from vit_jax.data.sources.spec import is_path
+from vit_jax.data.splits import count_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
-from vit_jax.experiment import description, inputs, remembering
-from vit_jax.experiment.build import Run
+from vit_jax.experiment import description, heads, inputs, remembering, tuning
 from vit_jax.experiment.recipe import Recipe, read_recipe
-from vit_jax.features import Extractor
 from vit_jax.fitting import head
-from vit_jax.models import Classifier, Execution, ModelSpec, counting
-from vit_jax.runtime import checkpoints, compilation, hosts, stored_weights
+from vit_jax.models import ModelSpec, counting
+from vit_jax.runtime import checkpoints, compilation, stored_weights
 from vit_jax.runtime.record import Checkpoint, Decisions, Description, Progress, RunRecord
 from vit_jax.runtime.workdir import Workdir
-from vit_jax.training import sharding
-from vit_jax.trees import Tree
 from vit_jax.weights import exporting
 from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 _KEYS = ("data.", "preprocess.", "image_size", "batch_size", "execution.dtype", "model.merge_tokens", "seed")
 _ONLY_FOR_TRAINING = ("data.shuffle", "data.sampling", "data.cache_")
-_IMAGES_A_CPU, _IMAGES_AN_ACCELERATOR = 8, 64
 
 
 def fit(
@@ -47,11 +42,13 @@ def fit(
     *,
     num_heads: int | None = None,
     overwrite: bool = False,
+    tune: bool = False,
 ) -> dict[str, Any]:
     """Fits a class-balanced linear head to the features of `weights`, and returns what summary.json holds.
 
     `data` is a source such as a folder, or splits as `train` takes them. `overrides` are config keys.
     A workdir that `fit` made from the same weights, and the same folder or data, is brought up to date.
+    With `tune`, the backbone is trained too, and is kept unless it scores less on the validation images.
     """
     logs.show()
     started, folder, overrides = time.monotonic(), Workdir(workdir), overrides or {}
@@ -83,6 +80,11 @@ def fit(
         head.check(source, source.multi_label)
         if earlier and not overwrite:
             _check_same_project(folder, earlier, origin, source)
+        if not (tune or overwrite) and (tunings := folder.tunings()):
+            raise UserError(
+                f"{folder} holds a tuned backbone, in {tunings[0]}. Pass --tune to go on with it, or"
+                " --overwrite to replace it with a plain fit."
+            )
 
         preprocessing = inputs.preprocessing_of(recipe, source, loaded.preprocessing, Decisions())
         # With the data's channels, so that weights for other channels are refused as in training.
@@ -91,11 +93,26 @@ def fit(
             dataclasses.replace(loaded, preprocessing=with_channels)
         ).trainable(0, size)
         dtype = precision.choose_dtype(recipe.execution.dtype)
-        _introduce(recipe, module.spec, preprocessing, source, dtype)
+        _introduce(recipe, module.spec, preprocessing, source, dtype, tune)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
-        extractor = _extractor(module.spec, variables, preprocessing, dtype, batch_size)
-        seen = Seen.of(source.splits["train"], [known])
-        fitted = head.fit(extractor, remembering.to_score(source, seen), source.multi_label, recipe.seed)
+        spec, sigmoid, train = module.spec, source.multi_label, source.splits["train"]
+        extractor = heads.extractor(spec, variables, preprocessing, dtype, batch_size)
+        scored = remembering.to_score(source, seen := Seen.of(train, [known]))
+        checksums = inputs.checksums(recipe, source, None, inputs.checksum_of(loaded))
+        if tune:
+            log.info("Stage 1 of 3: fitting a head to the frozen backbone.")
+        fitted = head.fit(extractor, head.only(source, "train") if tune else scored, sigmoid, recipe.seed)
+        suspects, about_tuning = head.suspects(fitted.doubts, source), {}
+        if tune:
+            shared = {**overrides, "init_from": origin[0], "data.source": recipe.data.source}
+            shared |= {"image_size": size, "data.holdout": recipe.data.holdout, "model.num_heads": num_heads}
+            tuned, about_tuning["tuning"] = tuning.tune(
+                recipe, shared, spec, train.count, checksums, folder, given
+            )
+            spec, variables, choice = tuned or (spec, variables, None)
+            extractor = heads.extractor(spec, variables, preprocessing, dtype, batch_size)
+            # Images that were held out only to judge the tuning now help to fit the head.
+            fitted = head.fit(extractor, scored, sigmoid, recipe.seed, chosen=choice)
 
         directions = scorecards.metric_directions(source.multi_label)
         record = RunRecord(
@@ -103,7 +120,7 @@ def fit(
             recipe.values,
             _unused_keys(recipe),
             Decisions(stored_weights.architecture(loaded.spec, loaded.preprocessing)),
-            inputs.checksums(recipe, source, None, inputs.checksum_of(loaded)),
+            checksums,
             machine={"hosts": 1, "attention": "plain", "dtype": dtype, **description.versions()},
             better={f"validation/{name}": better for name, better in directions.items()},
             select_by=None,
@@ -111,9 +128,12 @@ def fit(
             fit=fitted.record,
             fitted_from=origin,
         )
-        model = stored_weights.describe(
-            module.spec, preprocessing, source.class_names, recipe.loss == "sigmoid"
+        counts, even = (
+            count_labels(train.labels(), source.num_classes),
+            frequencies.equal(source.num_classes, sigmoid),
         )
+        assumed = frequencies.Frequencies.of_training(counts, train.count, even)
+        model = stored_weights.describe(spec, preprocessing, source.class_names, sigmoid, frequencies=assumed)
         params = {**variables["params"], "head": fitted.head._asdict()}
         summary = {
             **{key: getattr(record, key) for key in ("unused_keys", "better", "fit")},
@@ -122,49 +142,18 @@ def fit(
             "best": None,
             "warnings": [],
             "data": audit.record(source, preprocessing.pixel_range),
-            "model": module.spec.family if is_external(module.spec.family) else None,
+            "model": spec.family if is_external(spec.family) else None,
             "params": counting.count_params(params),
-            "train_examples": source.splits["train"].count,
+            "train_examples": train.count,
             "seconds": record.progress.seconds,
+            "frequencies": assumed.describe(sigmoid),
+            **about_tuning,
         }
         state = {"params": params, "objective": {"batch_stats": variables.get("batch_stats", {})}}
+        details = fitted.details | {head.SUSPECTS: suspects}
         with storage.writing(folder.path, "--workdir"):
             outputs.remove(in_the_way)
-            return _write(folder, recipe, state, model, seen, record, fitted, summary)
-
-
-def first_head(
-    run: Run, source: Source, variables: Tree, new_parts: Sequence[str]
-) -> tuple[Tree, dict[str, Any]]:
-    """The head for a run's pretrained `variables`, and its record. Every host calls this."""
-    recipe, task = run.recipe, run.task
-    if list(new_parts) != ["head"]:
-        raise hosts.SharedUserError(
-            "fit_head fits one linear head to pretrained features, but the new parts of this model are"
-            f" {', '.join(new_parts) or 'none'}. Set fit_head=False."
-        )
-
-    def fit_here() -> Any:
-        head.check(source, sigmoid := recipe.loss == "sigmoid")
-        log.info("Fitting the first head to the frozen features...")
-        extractor = _extractor(task.model, variables, task.preprocessing, run.task.execution.precision)
-        fitted = head.fit(extractor, source, sigmoid, recipe.seed)
-        log.info(head.describe(fitted.record))
-        return [part.tolist() for part in fitted.head], json.loads(json.dumps(fitted.record))
-
-    (kernel, bias), record = hosts.on_lead(fit_here)
-    return {"kernel": np.array(kernel, np.float32), "bias": np.array(bias, np.float32)}, record
-
-
-def _extractor(
-    spec: ModelSpec, variables: Tree, preprocessing: Preprocessing, dtype: str, batch_size: int | None = None
-) -> Extractor:
-    """On this host's devices alone."""
-    mesh = sharding.create_mesh(devices=jax.local_devices())
-    model = Classifier(spec.for_new_run(), 0, Execution(dtype=dtype, mesh=mesh))
-    usual = _IMAGES_A_CPU if model.execution.platform == "cpu" else _IMAGES_AN_ACCELERATOR
-    variables = jax.device_put(variables, sharding.replicated(mesh))
-    return Extractor(model, variables, preprocessing, mesh, batch_size or usual * mesh.size)
+            return _write(folder, recipe, state, model, seen, record, summary, details)
 
 
 def _is_read(key: str) -> bool:
@@ -231,11 +220,12 @@ def _check_same_project(
 
 
 def _introduce(
-    recipe: Recipe, model: ModelSpec, preprocessing: Preprocessing, source: Source, dtype: str
+    recipe: Recipe, model: ModelSpec, preprocessing: Preprocessing, source: Source, dtype: str, tune: bool
 ) -> None:
     height, width = preprocessing.size
     lines = {
-        "model": f"{recipe.init_from} ({model.backbone.outline()}) at {height}x{width}, frozen",
+        "model": f"{recipe.init_from} ({model.backbone.outline()}) at {height}x{width}"
+        + ", frozen" * (not tune),
         "data": description.of_data(source, preprocessing),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}; {dtype}",
     }
@@ -251,18 +241,20 @@ def _write(
     model: Description,
     seen: Seen,
     record: RunRecord,
-    fitted: head.Fitted,
     summary: dict[str, Any],
+    details: dict[str, Any],
 ) -> dict[str, Any]:
     """The step counts the fits. Readers take the step that the summary names, so that file is the switch."""
     earlier = folder.steps()
-    row = {"step": max(earlier, default=0) + 1, **fitted.record["scores"]}
+    row = {"step": max(earlier, default=0) + 1, **summary["fit"]["scores"]}
     if not earlier:
         folder.begin(recipe.as_stored())
     with contextlib.closing(checkpoints.Saver(folder, len(earlier) + 1, model, seen)) as saver:
         saver.save(row["step"], state, record)
     storage.write_whole(folder.metrics, json.dumps(row) + "\n")
     storage.write_json(folder.config, recipe.as_stored())
-    summary = folder.finish(json.loads(json.dumps(row | summary)), fitted.details)
+    summary = folder.finish(json.loads(json.dumps(row | summary)), details)
     outputs.remove(map(folder.checkpoint, earlier))
+    current = summary.get("tuning", {}).get("run")
+    outputs.remove(each.path for each in folder.tunings() if each.path.name != current)
     return summary

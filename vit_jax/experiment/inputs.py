@@ -123,9 +123,13 @@ def identity(workdir: Workdir) -> str | None:
     """The same for all of a run's checkpoints, and another for a run with another recipe or other inputs."""
     if not (checkpoint := workdir.latest()) or not (run := checkpoint.run):
         return None
+    return provenance.checksum([decisive(run.config), run.inputs.data])
+
+
+def decisive(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that differ from their defaults, and that a run may not change when it resumes."""
     usual = _defaults({})
-    keys = {k: x for k, x in flat(run.config).items() if x != usual.get(k) and not _is_among(k, OPERATIONAL)}
-    return provenance.checksum([keys, run.inputs.data])
+    return {k: x for k, x in flat(config).items() if x != usual.get(k) and not _is_among(k, OPERATIONAL)}
 
 
 def _defaults(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,15 @@ class Recipe(schema.TopLevel):
         """None if the objective has no such key."""
         return self.objective.loss
 
+    @property
+    def is_balanced(self) -> bool:
+        """Whether every class weighs the same in training, as it does in a fitted head."""
+        return "balanced" in (self.objective.class_weights, self.data.sampling)
+
+    @property
+    def refits_head(self) -> bool:
+        return self.fit_head and self.is_balanced if self.refit_head is None else self.refit_head
+
     @functools.cached_property
     def _flat(self) -> dict[str, Any]:
         return {name: as_tuples(value) for name, value in schema.fields_of(self.values)}
@@ -215,12 +224,15 @@ def _check_start(recipe: Recipe) -> None:
         raise UserError(
             "Set model.name (see `vit-jax list models`), or init_from to take the model from weights."
         )
+    if recipe.model_changes.get("lora_rank") and not recipe.init_from:
+        raise UserError("model.lora_rank freezes the backbone, which would stay random; set init_from.")
     if recipe.keep_head and not recipe.init_from:
         raise UserError("keep_head needs weights to keep it from; set init_from.")
     if recipe.fit_head and not recipe.init_from:
         raise UserError("fit_head needs pretrained features to fit to; set init_from, or fit_head=False.")
     if recipe.fit_head and recipe.keep_head:
         raise UserError("fit_head and keep_head each choose the first head; set one of them to False.")
-    if recipe.fit_head and not recipe._classifies:
-        name = recipe.objective.name
-        raise UserError(f"fit_head fits a classifier, which {name} does not have; set fit_head=False.")
+    for key in ("fit_head", "refit_head"):
+        if getattr(recipe, key) and not recipe._classifies:
+            name = recipe.objective.name
+            raise UserError(f"{key} fits a classifier, which {name} does not have; set {key}=False.")

@@ -12,16 +12,17 @@ import numpy as np
 from vit_jax import configs, faults, lock, logs, outputs, storage, trees, weights
 from vit_jax.data import Source, choose_shuffle, sources
 from vit_jax.errors import UserError
-from vit_jax.experiment import build, description, evaluators, fitted_run, inputs, remembering
+from vit_jax.experiment import build, description, evaluators, heads, inputs, remembering
 from vit_jax.experiment.build import Run
 from vit_jax.experiment.phase_input import PhaseInput
 from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.fitting import head
 from vit_jax.planning import memory
 from vit_jax.runtime import checkpoints, compilation, hosts, stored_weights
 from vit_jax.runtime.record import Decisions, RunRecord, settle
 from vit_jax.runtime.reporting.callbacks import Callback
 from vit_jax.runtime.workdir import Workdir
-from vit_jax.training import capacity, feeding, sharding
+from vit_jax.training import capacity, feeding, optimizers, sharding
 from vit_jax.training.loop import Loop, check_listeners
 from vit_jax.training.loop_spec import LoopSpec
 from vit_jax.training.phases import Compiler
@@ -128,9 +129,10 @@ def train(
             recipe.data.sampling,
         )
         frozen = trees.checksum(learner.frozen_weights) if learner.frozen_weights else None
-        model = description.weights_of(run)
+        model = description.weights_of(run, source)
         if latest and not is_changed:
             inputs.allow(inputs.changed_parts(recipe, model, frozen, latest), recipe, holder)
+        refit = heads.refitting(run, source) if recipe.refits_head else None
         stack.enter_context(memory.out_of_memory_explained(learner.step))
         before = (
             remembering.inherited(initial, recipe, source) if initial else checkpoints.latest_seen(folder)
@@ -151,7 +153,9 @@ def train(
         )
         # Each host has read the code, the data and the weights for itself.
         own = {"init_from": of_initial, **vars(record.inputs), **record.machine}
-        hosts.check_same(inputs.flat(vars(model) | own | {"decisions": dataclasses.asdict(record.decisions)}))
+        hosts.check_same(
+            inputs.flat(dataclasses.asdict(model) | own | {"decisions": dataclasses.asdict(record.decisions)})
+        )
         log.info(description.opening(run, source))
         for caution in description.cautions(run):
             log.warning(caution)
@@ -193,6 +197,7 @@ def train(
             listeners,
             run.warmup_steps,
             recipe.fit_head,
+            refit,
         )
         row, details = loop.run(state, batches)
         summary = description.summary(run, source, record, row)
@@ -248,7 +253,7 @@ def _still_valid(
 
 def _with_selection(run: Run, source: Source, better: dict[str, str]) -> LoopSpec:
     """A run that starts from a fitted head selects by the head's own metric, so it never hands over less."""
-    spec, metric = run.recipe.loop, "validation/map" if source.multi_label else "validation/balanced_accuracy"
+    spec, metric = run.recipe.loop, f"validation/{head.metric(source.multi_label)}"
     if "select_by" in run.recipe.set_keys:
         metric = spec.select_by
     elif metric not in better or "validation" not in source.splits:
@@ -276,10 +281,21 @@ def _start(
         given_keys=recipe.given_keys,
     )
     log.info(str(report))
+    if run.task.model.lora_rank and (stuck := _new_but_frozen(run, report.new)):
+        raise hosts.SharedUserError(
+            f"model.lora_rank freezes the backbone, but {recipe.init_from} has no weights for {stuck[0]}."
+            f" To train that too, pass --config.optimizer.unfreeze={','.join(stuck)}."
+        )
     record = None
     if recipe.fit_head:
-        variables["params"]["head"], record = fitted_run.first_head(run, source, variables, report.new)
+        variables["params"]["head"], record = heads.first(run, source, variables, report.new)
     return learner.init(recipe.seed, variables), record
+
+
+def _new_but_frozen(run: Run, new_parts: list[str]) -> list[str]:
+    names, patterns = trees.flatten(run.learner.abstract_variables["params"]), run.recipe.optimizer.freeze
+    unasked = run.learner.frozen - optimizers.matching(patterns, names, "optimizer.freeze")
+    return [part for part in new_parts if any(f"{name}/".startswith(f"{part}/") for name in unasked)]
 
 
 def _resume(

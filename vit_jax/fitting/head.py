@@ -13,11 +13,14 @@ from vit_jax.data.splits import count_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
 from vit_jax.features import Extractor
-from vit_jax.fitting import logistic
+from vit_jax.fitting import cross_validation, logistic
+from vit_jax.fitting.cross_validation import Choice, Doubts
 from vit_jax.fitting.logistic import BalancedLoss, Linear, Scaling
 from vit_jax.fitting.table import FeatureTable, extract
 
 log = logging.getLogger(__name__)
+SUSPECTS = "train/suspects"  # In evaluation.json.
+_SUSPECT_SHARE, _FEWEST_SUSPECTS = 0.1, 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Fitted:
     head: Linear
     details: dict[str, Any]  # As evaluation.json has them.
     record: dict[str, Any]  # How the head was chosen, and its "scores" as a run's log row has them.
+    choice: Choice
+    doubts: Doubts | None
 
 
 def check(source: data.Source, sigmoid: bool) -> None:
@@ -45,40 +50,106 @@ def check(source: data.Source, sigmoid: bool) -> None:
         log.warning(f"{len(absent):,} class(es), such as {absent[0]!r}, have no training image.")
 
 
+def metric(multi_label: bool) -> str:
+    """The score that heads are compared by."""
+    return "map" if multi_label else "balanced_accuracy"
+
+
+def only(source: data.Source, *roles: str) -> data.Source:
+    return dataclasses.replace(source, splits={k: x for k, x in source.splits.items() if k in roles})
+
+
 def fit_table(
-    table: FeatureTable, num_classes: int, sigmoid: bool, seed: int, kin: np.ndarray | None = None
-) -> tuple[Linear, dict[str, Any]]:
-    """A head on the table's own features, and a record of how it was chosen. `kin` is `Split.kin`."""
+    table: FeatureTable,
+    num_classes: int,
+    sigmoid: bool,
+    seed: int,
+    kin: np.ndarray | None = None,
+    *,
+    chosen: Choice | None = None,
+    calibration: FeatureTable | None = None,
+) -> tuple[Linear, Choice, Doubts | None]:
+    """A head on the table's own features, and how it was chosen. `kin` is `Split.kin`.
+
+    Cross-validation chooses the penalty unless it is `chosen`, and the scale unless a `calibration` does.
+    """
     scaling = Scaling.of(table)
-    choice, start = logistic.choose(table, scaling, num_classes, sigmoid, seed, kin)
-    metric = "balanced_accuracy" if table.labels.ndim == 1 else "map"
+    choice, start, doubts = (
+        cross_validation.Outcome(chosen)
+        if chosen
+        else cross_validation.choose(table, scaling, num_classes, sigmoid, seed, kin)
+    )
     loss = BalancedLoss(table.labels, num_classes, sigmoid)
     with meter.counting(logistic.MOST_ITERATIONS, "iterations, at most") as advance:
         head = scaling.absorb(logistic.solve(table, loss, scaling, choice.l2, start, tick=lambda: advance(1)))
-    choice = logistic.for_whole_table(choice, table, head, sigmoid, seed)
-    head = Linear(*((choice.scale * part).astype(np.float32) for part in head))
-    return head, {**dataclasses.asdict(choice), "metric": metric}
+    if calibration:
+        choice = dataclasses.replace(
+            choice, scale=cross_validation.scale_on(calibration, head, sigmoid, seed)
+        )
+    elif not chosen and len(table) > cross_validation.MOST_IMAGES:
+        # The same penalty shrinks a head less the more images it has, so a scale from a thinned table is too
+        # large. So is a scale from the head's own training images, and the smaller of the two is the better.
+        own = cross_validation.scale_on(table, head, sigmoid, seed)
+        choice = dataclasses.replace(choice, scale=min(choice.scale, own))
+    return Linear(*((choice.scale * part).astype(np.float32) for part in head)), choice, doubts
 
 
-def fit(extractor: Extractor, source: data.Source, sigmoid: bool, seed: int) -> Fitted:
-    """Fits to the training split, and scores every split. Only the host that calls this takes part."""
+def fit(
+    extractor: Extractor,
+    source: data.Source,
+    sigmoid: bool,
+    seed: int,
+    *,
+    chosen: Choice | None = None,
+    is_tuned: bool = False,
+) -> Fitted:
+    """Fits to the training split, and scores every split. Only the host that calls this takes part.
+
+    A backbone that `is_tuned` to the training images flatters every fold, so validation images set the scale.
+    """
     with contextlib.ExitStack() as stack:
+        before = extractor.computed
         tables = {
             role: stack.enter_context(contextlib.closing(extract(extractor, split, f"{role} images")))
             for role, split in source.splits.items()
         }
         total = sum(map(len, tables.values()))
-        if extractor.computed < total:
-            log.info(f"The features of {total - extractor.computed:,} of the {total:,} images were cached.")
-        kin = source.splits["train"].kin()
-        head, record = fit_table(tables["train"], source.num_classes, sigmoid, seed, kin)
+        if cached := total - (extractor.computed - before):
+            log.info(f"The features of {cached:,} of the {total:,} images were cached.")
         train, loss = tables.pop("train"), "sigmoid" if sigmoid else "softmax"
+        head, choice, doubts = fit_table(
+            train,
+            source.num_classes,
+            sigmoid,
+            seed,
+            source.splits["train"].kin(),
+            chosen=chosen,
+            calibration=tables.get("validation") if is_tuned else None,
+        )
         held_out = {role: _logits(head, table) for role, table in tables.items()}
         metrics, details = scorecards.score_logits(source, held_out, loss)
         balanced = BalancedLoss(train.labels, source.num_classes, sigmoid)
         blocks = logistic.in_blocks(train, source.num_classes)
         metrics["train/loss"] = sum(balanced(head(x), labels)[0] for x, labels in blocks) / len(train)
-    return Fitted(head, details, record | {"computed": extractor.computed, "scores": metrics})
+    record = {"metric": metric(source.multi_label), "computed": extractor.computed, "scores": metrics}
+    return Fitted(head, details, dataclasses.asdict(choice) | record, choice, doubts)
+
+
+def suspects(doubts: Doubts | None, source: data.Source) -> list[dict[str, Any]]:
+    """The training images whose labels are most likely wrong, the worst first."""
+    if not doubts:
+        return []
+    count = max(round(_SUSPECT_SHARE * len(doubts.row)), _FEWEST_SUSPECTS)
+    worst, names = np.argsort(doubts.margin, kind="stable")[:count], source.class_names
+    found = [
+        {
+            "label": names[label] if label >= 0 else f"not {names[rival]}",
+            "predicted": names[rival] if rival >= 0 else f"not {names[label]}",
+            "probability": float(probability),
+        }
+        for label, rival, probability in zip(*(each[worst] for each in doubts[2:]), strict=True)
+    ]
+    return scorecards.pictured(found, source.splits["train"].select(doubts.row[worst]))
 
 
 def _logits(head: Linear, table: FeatureTable) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vit_jax import limits
 from vit_jax.errors import UserError
-from vit_jax.models import kernels, layers, positions
+from vit_jax.models import kernels, layers, lora, positions
 from vit_jax.models.execution import Execution
 from vit_jax.models.kernels.rounded_attention import rounded_attention
 from vit_jax.models.vit_config import ViTConfig
@@ -106,10 +106,12 @@ class SelfAttention(nn.Module):
             raise UserError("With model.position=rotary, a block must pass its `positions` to SelfAttention.")
         leading = x.shape[:-2]
         x = x.reshape(-1, *x.shape[-2:]).astype(execution.dtype)
+        names = "query", "key", "value"
         projections = [
             layers.Affine(spec.width, execution, spec.key_bias or name != "key", name=name)(spec.width)
-            for name in ("query", "key", "value")
+            for name in names
         ]
+        adapters = [lora.factors(spec, name, name, spec.width, spec.width) for name in names]
         relative = self._relative_table(x.shape[1]) if spec.position == "relative" else None
 
         def on_weights(weights: jax.Array) -> jax.Array:
@@ -122,10 +124,12 @@ class SelfAttention(nn.Module):
             None if sizes is None else jnp.log(sizes)[:, None, None] * (spec.width / spec.num_heads) ** 0.5
         )
         if self.class_token_only:
-            y = attend_from_one(x[:, 0], x, projections, spec.num_heads, on_weights, rotations, crowds)
+            whole = [(lora.folded(w, each), b) for (w, b), each in zip(projections, adapters, strict=True)]
+            y = attend_from_one(x[:, 0], x, whole, spec.num_heads, on_weights, rotations, crowds)
         else:
             inputs = [
-                execution.shard_batch(execution.matmul(x, kernel), "tensor") for kernel, _ in projections
+                execution.shard_batch(lora.added(execution.matmul(x, kernel), x, each, execution), "tensor")
+                for (kernel, _), each in zip(projections, adapters, strict=True)
             ]
             biases = [bias for _, bias in projections]
             if rotations is not None:  # A bias turns with its query or key, so a kernel cannot add it later.
@@ -141,7 +145,8 @@ class SelfAttention(nn.Module):
                 else:
                     offsets = crowds if relative is None else self._relative_bias(q, relative)
                     y = attend(q, k, v, spec.num_heads, offsets, on_weights, execution.product)
-        y = layers.dense(spec.width, execution, "out")(y)
+        adapter = lora.factors(spec, "out", "out", spec.width, spec.width)
+        y = lora.added(layers.dense(spec.width, execution, "out")(y), y, adapter, execution)
         return y.reshape(*leading, *y.shape[1:])
 
     def _has_kernel(self, tokens: int) -> bool:
@@ -176,7 +181,7 @@ class AttentionPool(nn.Module):
         spec, execution = self.spec, self.execution
         probe = self.param("probe", nn.initializers.normal(spec.width**-0.5), (spec.width,))
         y = _ProbeAttention(spec, execution, name="attention")(probe, x)
-        mlp = layers.Mlp(dataclasses.replace(spec, swiglu=False), execution, name="mlp")
+        mlp = layers.Mlp(dataclasses.replace(spec, swiglu=False, lora_rank=0), execution, name="mlp")
         return y.astype(jnp.float32) + mlp(layers.layer_norm(spec, execution.dtype, "mlp_norm")(y), None)
 
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from vit_jax.models import layers, merging, skipping
+from vit_jax.models import layers, lora, merging, skipping
 from vit_jax.models.attention import SelfAttention, wants_maps
 from vit_jax.models.execution import REMAT_POLICIES, Execution
 from vit_jax.models.merging import Sized
@@ -63,9 +63,10 @@ class Block(nn.Module):
         if not spec.merge_tokens or self.is_initializing():
             return x, sizes
         # The keys' mean over the heads, at a fraction of the keys' cost.
+        params, adapters = lora.split(self.get_variable("params", "attention"))
         key = jax.tree.map(
             lambda each: each.reshape(*each.shape[:-1], spec.num_heads, -1).mean(axis=-2).astype(x.dtype),
-            self.get_variable("params", "attention")["key"],
+            params["key"] | {"kernel": lora.folded(params["key"]["kernel"], adapters.get("key/kernel"))},
         )
         likeness = attended @ key["kernel"] + key.get("bias", 0)
         return merging.merge(x, likeness, sizes, spec.merge_tokens, spec.prefix_tokens)

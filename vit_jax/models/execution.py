@@ -67,6 +67,11 @@ class Execution:
         """The value of the key `execution.dtype` that gives this."""
         return "int8" if self.quantises else "bfloat16_matmul" if self.rounds_operands else self.dtype
 
+    @property
+    def unquantised(self) -> "Execution":
+        """For products that are too small to gain from int8."""
+        return dataclasses.replace(self, quantises=False)
+
     def as_precise_as_named(self) -> AbstractContextManager[Any]:
         """Accelerators round the operands of float32 matmuls, except in this context."""
         return jax.default_matmul_precision("highest" if self.precision == "float32" else "default")

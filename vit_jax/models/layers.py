@@ -1,6 +1,5 @@
 """The small layers of a Transformer. Random ones take a key an example."""
 
-import dataclasses
 import math
 
 import flax.linen as nn
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.errors import UserError
+from vit_jax.models import lora
 from vit_jax.models.execution import Execution
 from vit_jax.models.vit_config import ViTConfig
 
@@ -138,16 +138,18 @@ class Mlp(nn.Module):
         spec = self.spec
         bias_std = 0.0 if spec.init == "moco" else 1e-6
 
+        def linear(x: jax.Array, width: int, name: str) -> jax.Array:
+            y = dense(width, self.execution, name, bias_std)(x)
+            return lora.added(y, x, lora.factors(spec, "mlp", name, x.shape[-1], width), self.execution)
+
         def widen(name: str) -> jax.Array:
-            return self.execution.shard_batch(
-                dense(spec.mlp_dim, self.execution, name, bias_std)(x), "tensor"
-            )
+            return self.execution.shard_batch(linear(x, spec.mlp_dim, name), "tensor")
 
         if spec.swiglu:
             x = nn.silu(widen("gate")) * widen("hidden")
         else:
             x = gelu(widen("hidden"), spec.gelu, self.execution.precision in ("bfloat16_matmul", "int8"))
-        return dense(spec.width, self.execution, "out", bias_std)(dropout(x, spec.dropout, keys))
+        return linear(dropout(x, spec.dropout, keys), spec.width, "out")
 
 
 class PatchEmbedding(nn.Module):
@@ -168,7 +170,7 @@ class PatchEmbedding(nn.Module):
             kernel *= self.param("gain", lambda _: lengths) / lengths
         bias = _bias(self, width, self.spec.patch_bias)
         patches = cut_patches(images.astype(dtype), size)
-        unquantised = dataclasses.replace(self.execution, quantises=False)  # There is little to gain here.
+        unquantised = self.execution.unquantised
         multiply = unquantised.matmul if unquantised.rounds_operands else jnp.matmul
         return multiply(patches, kernel.reshape(-1, width).astype(dtype)) + bias.astype(dtype)
 

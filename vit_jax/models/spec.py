@@ -85,6 +85,14 @@ class ModelSpec(Section):
         """Without what belonged to the run that trained it: dropout and the head's options."""
         return self.replace(**{key: self.declared_keys()[key].default for key in self.keys_of(Role.RUN)})
 
+    def without_adapters(self) -> Self:
+        """The model that LoRA's adapters merge into."""
+        return (
+            self.replace(lora_rank=0, lora_on=self.declared_keys()["lora_on"].default)
+            if self.lora_rank
+            else self
+        )
+
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "ModelSpec":
         """From a file, which is not trusted to name code to import."""

@@ -233,6 +233,7 @@ class ViT(Backbone):
             (("position_grid", "position_resize"), config.has_position_table, "model.position=learned"),
             (("rotary_base", "rotary_rescale"), config.position == "rotary", "model.position=rotary"),
             (("layer_scale_init",), config.layer_scale, "model.layer_scale=True"),
+            (("lora_on",), bool(config.lora_rank), "model.lora_rank=8"),
         ]
         return {key: setting for keys, is_on, setting in needs if not is_on for key in keys}
 

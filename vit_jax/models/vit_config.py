@@ -18,6 +18,7 @@ Position = Literal[
 # "mean" and "attention" have no class token. "patch_mean" has one, which it does not read.
 Pool = Literal["token", "mean", "patch_mean", "token_and_mean", "token_and_distillation", "attention"]
 Resize = Literal["linear", "bicubic", "bicubic_antialias"]
+Adapted = Literal["query", "key", "value", "out", "mlp"]
 Switch = Annotated[bool, Role.MEANING]
 DropRate = Annotated[float, Between(0, 0.99), Role.RUN]
 
@@ -62,6 +63,10 @@ class ViTConfig(GroupNormConfig):
     merge_tokens: Annotated[int, Between(0), limits.TOKENS] = 0
     # The share of each image's patches that training leaves out. See docs/fast.md#patch-dropout.
     patch_dropout: DropRate = 0.0
+    # Freeze the backbone, and train adapters of this rank. 0 trains it whole. See docs/training.md#lora.
+    lora_rank: Annotated[int, Between(0), limits.WIDTH, Role.INIT] = 0
+    # The matrices that get an adapter. `out` is the attention's last, and `mlp` is all of the MLP's.
+    lora_on: Annotated[tuple[Adapted, ...], Role.INIT] = ("query", "value")
 
     # The tokens.
     patch_bias: Switch = True  # Whether the patch projection has a bias.
@@ -106,6 +111,8 @@ class ViTConfig(GroupNormConfig):
             )
         limits.IMAGE_SIDE.check("The stride of model.conv_stem", 2 ** len(self.conv_stem))
         self._check_positions()
+        if self.lora_rank and not self.lora_on:
+            raise UserError("model.lora_on names no matrix to adapt. Set it to query,value for example.")
         if self.patch_dropout and (obstacle := self.needs_every_patch):
             raise UserError(f"{obstacle} needs every patch in its place; set model.patch_dropout=0.")
         if self.merge_tokens and (obstacle := self.needs_every_patch or self._turns_by_place):

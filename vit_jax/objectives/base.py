@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from vit_jax.components import Section, narrow
@@ -191,6 +192,10 @@ class Objective(abc.ABC):
         They are sharded as parameters are. Checkpoints hold only their checksum, so every start loads them.
         """
         return {}
+
+    def assumed_frequencies(self, shares: np.ndarray) -> np.ndarray | None:
+        """How common its probabilities take each class to be, if batches have these `shares` of them."""
+        return None
 
     def describe(self) -> dict[str, str]:
         """Lines for the summary that a run prints at its start, by their one-word titles."""

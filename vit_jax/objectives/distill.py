@@ -91,6 +91,9 @@ class Distill(Supervised):
             Pass(spec.for_new_run(), theirs.size, None, theirs, train=False),
         ]
 
+    def assumed_frequencies(self, shares: Any) -> None:
+        """They are the teacher's."""
+
     def describe(self) -> dict[str, str]:
         (height, width), origin = self.teacher.preprocessing.size, self.config.teacher
         return super().describe() | {"teacher": f"{origin} at {height}x{width}; {self.config.target} targets"}

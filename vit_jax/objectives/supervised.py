@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from vit_jax.components import Probability, Section
+from vit_jax.components import Probability, Section, is_external
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError
 from vit_jax.models import Classifier
@@ -124,6 +124,13 @@ class Supervised(Objective):
     @classmethod
     def needs_class_counts(cls, spec: Section) -> bool:
         return spec.class_weights == BALANCED and cls.reads_labels(spec)
+
+    def assumed_frequencies(self, shares: np.ndarray) -> np.ndarray | None:
+        if is_external(self.spec.name):  # Its loss may weigh the classes in any way.
+            return None
+        present, absent = self._class_weights or (1.0, 1.0)
+        yes, no = present * shares, absent * (1 - shares)
+        return yes / np.maximum(yes + no if self.config.loss == "sigmoid" else yes.sum(), 1e-30)
 
     def describe(self) -> dict[str, str]:
         if not self._class_weights:

@@ -115,6 +115,14 @@ class Watchdog:
             faulthandler.dump_traceback_later(self._seconds, exit=True, file=sys.__stderr__ or 2)
             self._armed_at = now
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that grows with the data, and shows its own progress."""
+        self.__exit__()
+        self._armed_at = float("-inf")
+        yield
+        self.beat()
+
     def allow_longer(self) -> None:
         """Four times the usual wait, for the next beat alone."""
         if self._seconds:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from vit_jax.errors import Diverged
+from vit_jax.frequencies import Frequencies
 
 FORMAT_VERSION = 2
 Row = dict[str, int | float]
@@ -78,6 +79,7 @@ class Description(Architecture):
 
     labels: list[Any] | None
     sigmoid: bool
+    frequencies: Frequencies | None  # None if it is not known what the head's probabilities assume.
     objective: dict[str, Any]  # Its keys, if it has `kept_parts`.
     kept_parts: list[str]
     params: str  # The subtree of the state with the weights to use,

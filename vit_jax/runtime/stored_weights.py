@@ -9,10 +9,11 @@ from vit_jax import faults, storage, weights
 from vit_jax.components import Unavailable
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.models import ModelSpec
+from vit_jax.frequencies import Frequencies
+from vit_jax.models import ModelSpec, lora
 from vit_jax.runtime.record import Architecture, Checkpoint, Description
 from vit_jax.runtime.workdir import Damaged, Workdir, is_checkpoint, not_ours, read_checkpoint, unreadable
-from vit_jax.weights.bundle import Pretraining, Weights
+from vit_jax.weights.bundle import Adapters, Pretraining, Weights
 from vit_jax.weights.files import folders
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ def describe(
     labels: Sequence[Any] | None,
     sigmoid: bool,
     *,
+    frequencies: Frequencies | None = None,
     objective: dict[str, Any] | None = None,
     kept_parts: Sequence[str] = (),
     averaged: bool = False,
@@ -65,6 +67,7 @@ def describe(
         **vars(architecture(model, preprocessing)),
         labels=list(labels) if labels else None,
         sigmoid=sigmoid,
+        frequencies=frequencies,
         objective=objective if objective and kept_parts else {},
         kept_parts=list(kept_parts),
         params="average" if averaged else "params",
@@ -156,6 +159,12 @@ def _read(path: storage.Path) -> Weights:
     kept = {name: tree for name, tree in arrays[about.params].items() if name in about.kept_parts}
     for name in about.batch_stats.split("/"):
         arrays = arrays.get(name, {})
+    adapters = None
+    if spec.lora_rank:
+        (params, factors), run = lora.split(params), checkpoint.run
+        base = run and (run.fitted_from[0] if run.fitted_from else run.config["init_from"])
+        adapters, params = Adapters(base or "", factors), lora.merged(params, factors)
+        spec = spec.without_adapters()
     return Weights(
         spec=spec if "pre_logits" in params else spec.replace(pre_logits=0),
         params=params,
@@ -163,9 +172,11 @@ def _read(path: storage.Path) -> Weights:
         batch_stats=arrays,
         labels=tuple(about.labels) if about.labels and "head" in params else None,
         sigmoid=about.sigmoid,
+        frequencies=about.frequencies if "head" in params else None,
         origin=str(path),
         pretraining=Pretraining(about.objective, kept) if kept else None,
         seen=checkpoints.read_seen(path),
+        adapters=adapters,
     )
 
 

@@ -12,7 +12,7 @@ from vit_jax.errors import UserError
 from vit_jax.runtime import journal
 from vit_jax.runtime.record import FORMAT_VERSION, Checkpoint
 
-_FLAG = "--workdir"
+_FLAG, _TUNING = "--workdir", "tuning"
 _METADATA, _COMMIT, _UNFINISHED = "_CHECKPOINT_METADATA", "commit_success.txt", ".orbax-checkpoint-tmp"
 _DELETION_SECONDS = 2.0
 is_config = outputs.json_with(
@@ -48,6 +48,14 @@ class Workdir:
 
     def checkpoint(self, step: int) -> storage.Path:
         return self.checkpoints / str(step)
+
+    def tuning(self, name: str) -> "Workdir":
+        """The run in which `fit --tune` trains the backbone."""
+        return Workdir(self.path / _TUNING / name)
+
+    def tunings(self) -> list["Workdir"]:
+        found = map(Workdir, (self.path / _TUNING).iterdir()) if (self.path / _TUNING).is_dir() else ()
+        return [each for each in found if outputs.recognised(each.config, is_config)]
 
     def steps(self) -> list[int]:
         """Of the complete checkpoints, oldest first."""
@@ -223,7 +231,8 @@ def _is_journal(path: storage.Path) -> bool:
 
 def _is_evaluation(path: storage.Path) -> bool:
     return all(
-        name.startswith(("eval/", "validation/", "monitor/")) for name in json.loads(path.read_bytes())
+        name.startswith(("eval/", "validation/", "monitor/", "train/suspects"))
+        for name in json.loads(path.read_bytes())
     )
 
 

@@ -59,6 +59,9 @@ class TopLevel:
     keep_head: bool = False  # Keep the classifier of `init_from` instead of making a new one.
     # Start from the head that `vit-jax fit` would give, not zeros. See docs/fitting.md.
     fit_head: bool = False
+    # Fit the head again after the last step. None does so if `fit_head` is set and the classes are balanced,
+    # by `objective.class_weights` or `data.sampling`.
+    refit_head: bool | None = None
     need_validation: bool = False  # Hold a validation split out of training if the source has none.
     allow_changes: bool = False  # Resume although the recipe has changed.
 

@@ -11,7 +11,7 @@ import functools
 import logging
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -56,6 +56,7 @@ class Loop:
     callbacks: Callbacks
     warmup_steps: int
     start_competes: bool  # Whether the first weights can be the best, as a fitted head can.
+    finishing: Callable[[TrainState], TrainState] | None = None  # Changes the last state before it is saved.
 
     def run(self, state: TrainState, batches: Iterator[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Trains to the end. Returns the last row, and the evaluators' details of the weights to hand over.
@@ -129,6 +130,8 @@ class Loop:
             if self._step == phase.stop:
                 phase, step_function = ahead.pop(0)  # This lets go of the program before.
                 self._begin(phase)
+            if self.finishing and self._step == self._total - 1:
+                self._save()  # Finishing cannot be cut short, and a stop in it should cost one step.
             with jax.profiler.StepTraceAnnotation("train", step_num=self._step):
                 self._state, metrics = step_function(self._state, batch)
             self._step += 1
@@ -142,6 +145,8 @@ class Loop:
                 self._input_wait += time.perf_counter() - asked_at
             self._keep_pace(metrics["loss"])
             self._profile(self._step)
+            if self.finishing and self._step == self._total:
+                self._finish_state(self.finishing)
             result = self._finish_step()
         self._saver.check(wait=True)
         row, details = result
@@ -149,6 +154,13 @@ class Loop:
             details = self._details_at(int(best["step"]))
         self._stop_if_asked()  # Too late for a vote, but a sweep must not go on.
         return row, details
+
+    def _finish_state(self, finishing: Callable[[TrainState], TrainState]) -> None:
+        self._fetch()
+        idle_since = time.perf_counter()
+        with self._watchdog.paused():
+            self._state = finishing(self._state)
+        self._clock += time.perf_counter() - idle_since
 
     def _details_at(self, step: int) -> dict[str, Any]:
         for array in jax.tree.leaves(self._state.stored):  # A device may not have room for two.

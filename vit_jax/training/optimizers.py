@@ -200,6 +200,8 @@ class OptimizerSpec(Section):
     # regular expression that matches whole parts of a parameter's name.
     decay_on: tuple[str, ...] = ("kernel",)
     freeze: tuple[str, ...] = ()  # Patterns for the parameters that are not trained.
+    # Patterns for the backbone's parameters that are trained whole, although `model.lora_rank` is set.
+    unfreeze: tuple[str, ...] = ()
     # Multiples of the learning rate by pattern, as in `head=10,block_0=0.1`. Several matches multiply.
     rate_multipliers: tuple[str, ...] = ()
     clip_norm: NotNegative | None = None  # The largest global norm that the gradient may have.

@@ -48,9 +48,10 @@ class Phase:
         learner = self.step.learner
         names, own = flatten(learner.abstract_variables["params"]), learner.objective.task.preprocessing
         learning = {name.partition("/")[0] for name in names if name not in learner.frozen}
+        # One product gives a layer's input a gradient, and one its weights, unless an adapter stands in.
         return 2.0 * sum(
             macs(each.model, each.made_for or own, each.size, each.train)
-            * (1 + 2 * (each.trains in learning))
+            * (1 + (1 if each.model.lora_rank else 2) * (each.trains in learning))
             for each in self.objective.passes
         )
 

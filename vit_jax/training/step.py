@@ -14,6 +14,7 @@ import optax
 from jax.sharding import Mesh
 
 from vit_jax.errors import UserError
+from vit_jax.models import ModelSpec, lora
 from vit_jax.models.backbone import MatrixShape
 from vit_jax.objectives import Objective, Outcome, base
 from vit_jax.runtime import hardware
@@ -53,6 +54,7 @@ class Learner:
         self.abstract_variables: Tree = jax.eval_shape(self._init_variables, jax.random.key(0))
         names = list(flatten(self.abstract_variables["params"]))
         self.frozen = optimizers.matching((*optimizer.freeze, *objective.frozen), names, "optimizer.freeze")
+        self.frozen |= _frozen_by_lora(objective.task.model, names, optimizer.unfreeze)
         if len(self.frozen) == len(names):
             raise UserError("optimizer.freeze leaves no parameter to train; narrow it.")
         self.norms = base.frozen_norms(self.abstract_variables, self.frozen)
@@ -364,6 +366,15 @@ class Step:
         due = averaging.statistics_are_due(share, before.step, self.objective.task.total_steps)
         statistics = jax.lax.cond(due, measure, lambda unchanged: unchanged, state.average_stats)
         return state._replace(average=average, average_stats=statistics)
+
+
+def _frozen_by_lora(model: ModelSpec, names: list[str], unfreeze: tuple[str, ...]) -> set[str]:
+    if model.lora_rank:
+        own = {name for name in names if name.startswith("backbone/") and not lora.is_adapter(name)}
+        return own - optimizers.matching(unfreeze, own, "optimizer.unfreeze")
+    if unfreeze:
+        raise UserError("optimizer.unfreeze undoes what LoRA freezes; set model.lora_rank, or leave it out.")
+    return set()
 
 
 def _layer_maxima(gradients: Tree, layers: list[str]) -> dict[str, jax.Array]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vit_jax.components import as_tuples
 from vit_jax.errors import UserError
-from vit_jax.models import ModelSpec, Role, conv_stem
+from vit_jax.models import ModelSpec, Role, conv_stem, lora
 from vit_jax.models.vit_config import FIXED_POSITIONS
 from vit_jax.weights import heads, position_tables
 from vit_jax.weights.bundle import Weights
@@ -64,6 +64,8 @@ def adapt(
     """
     origin = weights.origin or "the given weights"
     differences = []
+    if target_spec.lora_rank:  # Adapters always start anew, and change nothing at first.
+        target_variables_shapes, _ = lora.split(target_variables_shapes)
     if weights.spec.position in FIXED_POSITIONS and target_spec.position == "learned":
         differences.append(f"position {weights.spec.position} -> learned, starting from the fixed table")
         weights = position_tables.as_learned(weights.prepared(size=image_size))

@@ -8,6 +8,7 @@ import jax
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
+from vit_jax.frequencies import Frequencies
 from vit_jax.models.spec import ModelSpec
 from vit_jax.weights.seen import Seen
 
@@ -18,6 +19,14 @@ class Pretraining:
 
     keys: dict[str, Any]  # The `objective.*` keys that are known, with its name.
     params: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapters:
+    """What LoRA trained. The weights that carry these have them merged in already."""
+
+    base: str  # The location of the weights that they were added to.
+    factors: dict[str, tuple[Any, Any]]  # By the name of the kernel, as in "backbone/block_0/mlp/out/kernel".
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Weights:
     regression: bool = False  # The head gives quantities, so its scores are its logits.
     pretraining: Pretraining | None = None
     seen: Seen | None = None  # None if they do not say which images trained them.
+    adapters: Adapters | None = None
+    frequencies: Frequencies | None = None  # None if it is not known what the probabilities assume.
     doubts: tuple[Doubt, ...] = ()
     class_order: str = ""  # One of `heads.ORDERS`, if the user has stated it in place of names.
 

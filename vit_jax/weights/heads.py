@@ -40,7 +40,9 @@ def for_classes(weights: Weights, names: Sequence[str] | None, count: int, cure:
         columns = columns_to_keep(weights, names, count, cure)
     head = {name: np.take(x, columns, axis=-1) for name, x in weights.params["head"].items()}
     labels = weights.labels and tuple(weights.labels[column] for column in columns)
-    return dataclasses.replace(weights, params={**weights.params, "head": head}, labels=labels)
+    return dataclasses.replace(
+        weights, params={**weights.params, "head": head}, labels=labels, frequencies=None
+    )
 
 
 def require_head(weights: Weights, *other_uses: str) -> None:

@@ -10,6 +10,7 @@ import safetensors.numpy
 from vit_jax import limits, migrations, storage
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
+from vit_jax.frequencies import Frequencies
 from vit_jax.models import ModelSpec, Role
 from vit_jax.weights import heads, position_tables
 from vit_jax.weights.bundle import Weights
@@ -30,16 +31,15 @@ class _Note:
     regression: bool
     labels: tuple[str, ...] | None
     seen: str | None
+    frequencies: Frequencies | None
 
 
 def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
-    """A folder has other places for the `lists` of labels and of training images."""
+    """A folder has other places for labels and training images, and its head may be trained on elsewhere."""
     described = weights.spec.to_dict(), dataclasses.asdict(weights.preprocessing)
-    labels, seen = (
-        (weights.labels if lists else None),
-        (weights.seen.as_text() if lists and weights.seen else None),
-    )
-    return vars(_Note(VERSION, *described, weights.sigmoid, weights.regression, labels, seen))
+    weights = weights if lists else dataclasses.replace(weights, labels=None, seen=None, frequencies=None)
+    listed = weights.labels, weights.seen.as_text() if weights.seen else None, weights.frequencies
+    return dataclasses.asdict(_Note(VERSION, *described, weights.sigmoid, weights.regression, *listed))
 
 
 def as_safetensors(arrays: dict[str, Any], seen: Seen | None) -> bytes:
@@ -90,6 +90,7 @@ def read(stored: Settings) -> Weights:
         labels=note.labels or None,
         sigmoid=note.sigmoid,
         regression=note.regression,
+        frequencies=note.frequencies,
         seen=None if note.seen is None else Seen.from_text(note.seen, stored.origin),
     )
 

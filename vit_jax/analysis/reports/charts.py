@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from vit_jax.analysis import style
+from vit_jax.analysis import caveats, style
 from vit_jax.analysis.reports.page import Chart, data_address, is_number
 
 _MOST_POINTS = 1200
@@ -138,6 +138,21 @@ def large_confusion(cells: Sequence[Sequence[int]], classes: int) -> Chart:
     bar.ax.spines[:].set_visible(False)
     note = "Shares of each true class" + (f", with {group} classes to a cell." if group > 1 else ".")
     return Chart("Confusion matrix", _svg(figure), note=note)
+
+
+@style.applied()
+def reliability(bins: Sequence[Mapping[str, Any]]) -> Chart:
+    """How often the likeliest class is right, against its probability, with 95% intervals."""
+    figure, axes = _axes("Probability of the likeliest class", percent=True)
+    stated, right = (np.array([each[key] for each in bins]) for key in ("probability", "accuracy"))
+    ends = np.array([caveats.wilson_interval(each["accuracy"], each["count"]) for each in bins])
+    axes.plot((0, 1), (0, 1), color=style.MUTED, lw=0.9, ls=":")
+    axes.errorbar(stated, right, abs(ends.T - right), color=style.COLOURS[0], marker="o", ms=4.5, lw=1.3)
+    axes.set(xlim=(0, 1.02), ylim=(0, 1.03))
+    axes.xaxis.set_major_formatter(ticker.FuncFormatter(_percent))
+    gap = np.average(abs(stated - right), weights=[each["count"] for each in bins])
+    note = f"Points below the line are too confident. The mean gap is {100 * gap:.1f} points."
+    return Chart("Accuracy against probability", _svg(figure), note=note)
 
 
 def _axes(x_label: str, percent: bool) -> tuple[Figure, Axes]:

@@ -73,6 +73,11 @@ class Run(NamedTuple):
         return bool(self.summary.get("fit_only"))
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether it hands over the backbone that `fit --tune` trained."""
+        return bool(self.summary.get("tuning", {}).get("chosen"))
+
+    @property
     def curves(self) -> Rows:
         return [] if self.is_fit else self.rows
 
@@ -103,19 +108,24 @@ def describe(folder: storage.Path) -> Page:
     rows, config, result, warnings = run.curves, run.config, run.result, run.summary.get("warnings", [])
     splits = {prefix: name for prefix, name in _SPLITS.items() if run.has_test or prefix != "eval"}
     alerts = [f"Step {w['step']:,}: {w['message']}" for w in warnings]
+    if run.is_fit and "tuning" in run.summary:
+        rows = Workdir(folder).tuning(run.summary["tuning"]["run"]).rows()
     sections = [
         Section("Warnings", warnings=[*caveats.about_classes(result), *alerts]),
         Section("Training", charts=_training_charts(rows, splits)),
         Section("Stability", charts=_stability_charts(rows, read_rows(Workdir(folder).gradients), warnings)),
         Section("Speed", charts=_speed_charts(rows)),
         _classes(result),
-        _cross_validation(run.summary.get("fit")),
+        _reliability(result.get("reliability", []), run.summary.get("frequencies", "")),
+        _cross_validation(run.summary.get("fit"), run.is_tuned),
         _mistakes(result.get("mistakes", [])),
+        _suspects(run.details.get("train/suspects", [])),
         config_section(config),
     ]
+    method = "tuned backbone and fitted head" if run.is_tuned else "fitted head"
     facts = (
         run.model,
-        "fitted head" if run.is_fit else config.get("objective", {}).get("name"),
+        method if run.is_fit else config.get("objective", {}).get("name"),
         config.get("data", {}).get("source"),
         run.state,
     )
@@ -275,7 +285,12 @@ def _classes(result: Mapping[str, Any]) -> Section:
     return section
 
 
-def _cross_validation(fit: Mapping[str, Any] | None) -> Section:
+def _reliability(bins: Rows, assumption: str) -> Section:
+    note = f"Of the images that get 80%, about 80% should be right. {assumption}"
+    return Section("Reliability", note.strip(), charts=[charts.reliability(bins)] if bins else [])
+
+
+def _cross_validation(fit: Mapping[str, Any] | None, is_tuned: bool) -> Section:
     if not fit or not fit["tried"]:
         return Section("Cross-validation")
     header = "Penalty (l2)", "mAP" if fit["metric"] == "map" else "Balanced accuracy", "Loss", "Chosen"
@@ -284,17 +299,35 @@ def _cross_validation(fit: Mapping[str, Any] | None) -> Section:
         for each in fit["tried"]
     ]
     note = f"The fitted head's scores on {fit['images']:,} training images, each left out in one fold."
+    note += " The backbone was tuned on these images, so new ones score less." * is_tuned
     return Section("Cross-validation", note, tables=[Table("cross_validation.csv", header, rows)])
 
 
-def _mistakes(mistakes: Rows) -> Section:
-    pictures = [
+def _pictures(entries: Rows) -> list[Picture]:
+    return [
         Picture(
             data_address("image/jpeg", base64.b64decode(m["thumbnail"])) if m.get("thumbnail") else None,
             *(m[key] for key in ("name", "label", "predicted", "probability")),
         )
-        for m in mistakes
+        for m in entries
     ]
+
+
+def _mistakes(mistakes: Rows) -> Section:
+    note = "The most confident errors, which is where wrong labels show."
+    return Section("Worst mistakes", note, pictures=_pictures(mistakes))
+
+
+def _suspects(suspects: Rows) -> Section:
+    rows = [
+        [cell(each["name"]), cell(each["label"]), cell(each["predicted"]), share(each["probability"])]
+        for each in suspects
+    ]
+    table = Table("doubtful_labels.csv", ("Image", "Label", "Likeliest other", "Its probability"), rows)
     return Section(
-        "Worst mistakes", "The most confident errors, which is where wrong labels show.", pictures=pictures
+        "Doubtful labels",
+        "The training images whose labels are most likely wrong, the worst first. Each was judged by a head"
+        " that had not seen it. Correct those that are wrong, and run the same command again.",
+        tables=[table] if rows else [],
+        pictures=_pictures([each for each in suspects if "thumbnail" in each]),
     )

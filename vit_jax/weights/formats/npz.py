@@ -28,9 +28,8 @@ def finish(weights: Weights, noted: Weights | None) -> Weights:
     if noted is None:
         return dataclasses.replace(weights, sigmoid=weights.num_classes == IMAGENET_21K_CLASSES)
     weights = epsilons.convert(weights, epsilons.of_convolutions(noted.spec))
-    return dataclasses.replace(
-        weights, labels=noted.labels, sigmoid=noted.sigmoid, regression=noted.regression, seen=noted.seen
-    )
+    kept = "labels", "sigmoid", "regression", "seen", "frequencies"
+    return dataclasses.replace(weights, **{name: getattr(noted, name) for name in kept})
 
 
 def pack(arrays: dict[str, Any], weights: Weights) -> bytes:

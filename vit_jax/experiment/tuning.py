@@ -1,0 +1,110 @@
+"""The middle of `fit --tune`: a training run in a folder of the workdir, and whether it has helped."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from vit_jax import configs
+from vit_jax.errors import Diverged
+from vit_jax.experiment import heads, inputs, run
+from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.fitting import head
+from vit_jax.fitting.cross_validation import Choice
+from vit_jax.models import ModelSpec
+from vit_jax.runtime import checkpoints, stored_weights
+from vit_jax.runtime.record import Inputs
+from vit_jax.runtime.workdir import Workdir, read_checkpoint
+from vit_jax.settings import provenance
+from vit_jax.trees import Tree
+
+log = logging.getLogger(__name__)
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 150, 5000
+_SMALL_SIDE = 112  # Pixels. Most steps see images of about this size.
+
+
+class Tuned(NamedTuple):
+    spec: ModelSpec
+    variables: Tree  # Of the backbone, with its adapters apart.
+    choice: Choice  # Of its head's penalty and scale.
+
+
+def tune(
+    recipe: Recipe,
+    keys: Mapping[str, Any],
+    model: ModelSpec,
+    examples: int,
+    checksums: Inputs,
+    folder: Workdir,
+    given: Any,
+) -> tuple[Tuned | None, dict[str, Any]]:
+    """The tuned backbone unless the frozen one is better, and "tuning" in summary.json.
+
+    `recipe` is that of the plain fit, and `keys` are the settings that training shares with it.
+    """
+    config = _config(recipe, keys, model, examples)
+    own = read_recipe(config)
+    # Each set of inputs has a run of its own, so that one is always resumed and never refused.
+    name = provenance.checksum([inputs.decisive(own.values), dataclasses.asdict(checksums)])
+    workdir, record = folder.tuning(name), {"run": name, "chosen": False, "frozen": None, "tuned": None}
+    log.info("Stage 2 of 3: tuning the backbone.")
+    try:
+        summary = run.train(config, workdir.path, data=given)
+    except Diverged:
+        return None, record
+
+    log.info("Stage 3 of 3: fitting the head again.")
+    stored = read_checkpoint(last := workdir.checkpoint(summary["step"]))
+    assert stored.weights and stored.run
+    spec, preprocessing = stored_weights.rebuild(stored.weights, last)
+    arrays = checkpoints.read_arrays(last, ["params/backbone", "objective/batch_stats"])
+    variables = {"params": arrays["params"], **arrays.get("objective", {})}
+    source = head.only(inputs.open_source(own, preprocessing, stored.run, given), "train", "validation")
+    batch_size = recipe.batch_size if "batch_size" in keys else None
+    extractor = heads.extractor(spec, variables, preprocessing, stored.run.machine["dtype"], batch_size)
+    fitted = head.fit(extractor, source, source.multi_label, own.seed, is_tuned=True)
+
+    metric, scores = f"validation/{head.metric(source.multi_label)}", fitted.record["scores"]
+    before, after = summary["fit"]["scores"].get(metric), scores.get(metric)
+    is_chosen = before is None or round(after - before, 9) >= 0
+    record |= {"chosen": is_chosen, "frozen": before, "tuned": after}
+    record |= {"metric": metric, "images": scores.get("validation/count", 0)}
+    return Tuned(spec.for_new_run(), variables, fitted.choice) if is_chosen else None, record
+
+
+def _config(recipe: Recipe, keys: Mapping[str, Any], model: ModelSpec, examples: int) -> Any:
+    preset = configs.load_config("finetune_lora" if model.is_transformer else "finetune_adamw")
+    batch_size = math.lcm(preset.batch_size, jax.device_count())
+    settings: dict[str, Any] = {
+        "batch_size": batch_size,
+        "total_steps": int(np.clip(_EPOCHS * examples / batch_size, _FEWEST_STEPS, _MOST_STEPS)),
+        "need_validation": bool(recipe.data.holdout),
+        # `fit` scores, compares and fits again by itself, so the run spends no pass on that.
+        "evaluators.classify": False,
+        "keep_best": False,
+        "refit_head": False,
+        "keep_checkpoints": 1,
+        "checkpoint_minutes": 1.0,
+        "log_every": 50,
+    }
+    share = round(100 * _SMALL_SIDE / min(recipe.image_size))
+    if model.is_transformer and not model.needs_every_patch and share < 100:
+        settings["schedule.phases"] = (f"1 image_size={share}%",)
+    return configs.load_config(preset, {**keys, **settings})
+
+
+def describe(record: Mapping[str, Any]) -> str:
+    """One or two sentences about what `tune` recorded."""
+    if record["tuned"] is None and not record["chosen"]:
+        return "Tuning diverged, so the backbone stays as it was."
+    if record["frozen"] is None:
+        return "The backbone is tuned. No validation images were there to check that this helped."
+    metric = "mAP" if record["metric"].endswith("map") else "balanced accuracy"
+    return (
+        f"Tuning took the {metric} on {record['images']:,} validation images from {record['frozen']:.2%} to"
+        f" {record['tuned']:.2%}." + " So the backbone stays as it was." * (not record["chosen"])
+    )
