@@ -23,7 +23,7 @@ COMMANDS = {
     "predict": "Classify images, on the screen or into a table.",
     "embed": "Write images' features to a file.",
     "inspect": "Draw attention maps, attention distances, position embeddings and patch filters.",
-    "export": "Convert weights for Hugging Face, timm, Google's code or ONNX.",
+    "export": "Convert weights for Hugging Face, peft, timm, Google's code or ONNX.",
     "plan": "Estimate a run's memory, speed and chip-hours on a TPU slice, without a TPU.",
     "benchmark": "Measure the train step, the input pipeline and checkpoints on this machine or slice.",
     "sweep": "Run a sweep's trials and rank them.",

@@ -7,8 +7,8 @@ from vit_jax.cli import closing, flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(parser)
-    parser.add_argument("--format", required=True, metavar="hf|timm|npz|onnx", help="who will read it")
-    parser.add_argument("--out", required=True, help="a folder for hf and timm, a file for npz and onnx")
+    parser.add_argument("--format", required=True, metavar="hf|timm|npz|onnx|peft", help="who will read it")
+    parser.add_argument("--out", required=True, help="a file for npz and onnx, and otherwise a folder")
     parser.add_argument(
         "--dtype", default="float32", metavar="float32|int8", help="int8 makes onnx smaller and faster"
     )

@@ -8,21 +8,30 @@ from vit_jax.errors import UserError, check_choice
 from vit_jax.weights import layout
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import folders
-from vit_jax.weights.formats import google_bit, google_vit, hf, timm
+from vit_jax.weights.formats import google_bit, google_vit, hf, peft, peft_export, timm
 
-FORMATS = ("hf", "timm", "npz", "onnx")
+FORMATS = ("hf", "timm", "npz", "onnx", "peft")
 DTYPES = ("float32", "int8")
-_FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write}
-_CHECKS = {"hf": hf.check, "timm": timm.check, "npz": lambda weights: _npz(weights).check(weights)}
+_FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write, "peft": peft_export.write}
+_CHECKS = {
+    "hf": hf.check,
+    "timm": timm.check,
+    "peft": peft_export.check,
+    "npz": lambda weights: _npz(weights).check(weights),
+}
 _CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
 # In the order of writing. Nothing loads without the last.
-_FOLDER_FILES = {"hf": (_CONFIG, _PROCESSOR, _TENSORS), "timm": (_CONFIG, _TENSORS)}
+_FOLDER_FILES = {
+    "hf": (_CONFIG, _PROCESSOR, _TENSORS),
+    "timm": (_CONFIG, _TENSORS),
+    "peft": (_CONFIG, _PROCESSOR, peft.CONFIG, peft.TENSOR_FILES[0]),
+}
 
 
 def export(
     weights: Weights, format: str, out: storage.PathLike, *, overwrite: bool = False, dtype: str = "float32"
 ) -> storage.Path:
-    """Writes a folder (hf, timm) or a file (npz, onnx). A model that the format cannot express is refused.
+    """Writes a folder (hf, timm, peft) or a file (npz, onnx). A model that the format cannot express is refused.
 
     An earlier export is replaced as a whole. Any other file in the way needs `overwrite`. With
     `dtype="int8"`, the dense layers of an ONNX model are stored and multiplied in eight bits.

@@ -12,6 +12,7 @@ from vit_jax.weights import heads, notes, statements
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import containers, folders, leftovers, unwrapping
 from vit_jax.weights.files.folders import Folder, Location, Settings
+from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.files.unwrapping import Contents
 from vit_jax.weights.formats import google_bit, google_vit, hf, open_clip, peft, timm
 from vit_jax.weights.position_tables import Size
@@ -152,8 +153,11 @@ def _open_folder(folder: Folder, place: Location, stated: Mapping[str, Any], may
             seen = notes.seen_in(listing.header, origin) if is_export else None
             found = _Found(unwrapping.unwrap(listing, origin, place.key, ignore), config, processor, seen)
     if adapter:  # Its own config and processor come before those of its base.
-        config = peft.merge(found.contents, folder, adapter, config, found.config)
-        found = dataclasses.replace(found, config=config, processor=processor or found.processor)
+        with folder.listed(peft.TENSOR_FILES) as (listing, origin):
+            seen = notes.seen_in(listing.header, origin) or found.seen
+            arrays = Tensors(origin, {name: stored.read() for name, stored in listing.tensors.items()})
+        config = peft.merge(found.contents, arrays, adapter, config, found.config)
+        found = _Found(found.contents, config, processor or found.processor, seen)
     used = (*ignore, place.stated.get("classes", "").rpartition("/")[2], *peft.TENSOR_FILES * bool(adapter))
     leftovers.check_files(folder.origin, folder.unread(), used, is_export)
     return found

@@ -40,12 +40,15 @@ def family_of(tensors: Tensors) -> str:
     return _MARKS.get(tensors.first_of(_MARKS) or "", families.VIT).model_type
 
 
-def _layout(family: Family, prefix: str, swiglu: bool, tensors: Tensors | None = None) -> Layout:
-    """With the names that `tensors` has, or else those on disk."""
+def layout_of(
+    family: Family, prefix: str, swiglu: bool, tensors: Tensors | None = None, in_memory: bool = False
+) -> Layout:
+    """With the names that `tensors` has, or else those on disk or `in_memory`."""
 
     def found(names: list[str]) -> str:
         starts = {name: name.format(0).partition("[")[0] for name in names}
-        return next((name for name in names if tensors and tensors.under(starts[name]).arrays), names[0])
+        usual = names[-1 if in_memory else 0]
+        return next((name for name in names if tensors and tensors.under(starts[name]).arrays), usual)
 
     blocks = found([f"{prefix}{name}.{{}}." for name in family.blocks.split("|")])
     modules = layout.nested("", prefix, family.modules) | {"projection": "visual_projection", "head": _HEAD}
@@ -65,9 +68,9 @@ def read(
     """With the family's usual preprocessing. The tensors decide the class, and which options are on."""
     is_bare, named = config.values.keys() <= {"model_type"}, config.get("architectures", [])
     config = _vision_config(config, family, is_bare)
-    gated = _layout(family, "", True, tensors)
+    gated = layout_of(family, "", True, tensors)
     swiglu = bool(family.gated) and gated.tensor("block_0/mlp/gate/kernel") in tensors
-    plan = gated if swiglu else _layout(family, "", False, tensors)
+    plan = gated if swiglu else layout_of(family, "", False, tensors)
     layout.check_not_naflex(tensors, plan.name("patch_embedding/kernel"))
     width, channels, patch_size, _ = tensors.shape(plan.name("patch_embedding/kernel"), 4)
 
@@ -284,7 +287,7 @@ def write(weights: Weights) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     spec, config = weights.spec, _config(weights, family, kind)
     if not _interpolates(weights, family):
         weights = position_tables.on_image_grid(weights)
-    plan = _layout(family, kind.prefix, spec.swiglu)
+    plan = layout_of(family, kind.prefix, spec.swiglu)
     arrays = plan.write(heads.widened(weights, kind.pool))
     if len(kind.heads) > 1:
         heads.split_head(arrays, _HEAD, kind.heads)

@@ -9,7 +9,7 @@ from vit_jax import storage
 from vit_jax.errors import UserError
 from vit_jax.weights import layout
 from vit_jax.weights.files import folders, leftovers
-from vit_jax.weights.files.folders import Folder, Settings
+from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.files.unwrapping import Contents
 from vit_jax.weights.formats import hf_families
@@ -48,13 +48,11 @@ def base_of(config: Settings) -> str:
 
 
 def merge(
-    base: Contents, folder: Folder, adapter: Settings, own: Settings | None, inherited: Settings | None
+    base: Contents, tensors: Tensors, adapter: Settings, own: Settings | None, inherited: Settings | None
 ) -> Settings | None:
     """Changes the base's tensors, and gives their config.json: the adapter's `own`, or else the base's."""
-    with folder.listed(TENSOR_FILES) as (listing, origin):
-        log.info(f"Merging {origin} into {base.tensors.origin}.")
-        arrays = {name: stored.read() for name, stored in listing.tensors.items()}
-    saved = _merge(base, Tensors(origin, arrays), adapter)
+    log.info(f"Merging {tensors.origin} into {base.tensors.origin}.")
+    saved = _merge(base, tensors, adapter)
     if not (config := own or inherited):
         return None
     values, head = dict(config.values), f"{base.architecture.head}.weight"
