@@ -17,7 +17,7 @@ Position = Literal[
 ]
 # "mean" and "attention" have no class token. "patch_mean" has one, which it does not read.
 Pool = Literal["token", "mean", "patch_mean", "token_and_mean", "token_and_distillation", "attention"]
-Resize = Literal["linear", "bicubic", "bicubic_antialias"]
+Resize = Literal["linear", "bicubic", "bicubic_antialias", "bicubic_offset"]
 Adapted = Literal["query", "key", "value", "out", "mlp"]
 Switch = Annotated[bool, Role.MEANING]
 DropRate = Annotated[float, Between(0, 0.99), Role.RUN]
