@@ -215,7 +215,6 @@ def test_data_from_python_and_nothing_held_out(backbone, photos):
         (["--config.data.source=x"], "Use --data"),
         (["--data=photos/train/red"], "class"),
         (["--data=nowhere"], "does not exist"),
-        (["--config.data.channels=1"], "takes images of 3 channels"),
         (["--workdir=photos/train/red/0-0.png"], "0-0.png"),
     ],
 )

@@ -87,6 +87,11 @@ def record_of(
     decisions = dataclasses.replace(
         decisions, loss=recipe.loss or "auto", pixel_range=task.preprocessing.pixel_range
     )
+    if decisions.inherited:  # With the channels that the run has taken, so that it resumes with them.
+        own = Preprocessing.from_dict(decisions.inherited.preprocessing)
+        own = own.with_channels(task.preprocessing.channels)
+        inherited = dataclasses.replace(decisions.inherited, preprocessing=dataclasses.asdict(own))
+        decisions = dataclasses.replace(decisions, inherited=inherited)
     unused = list(recipe.unused_keys(task.model))
     return RunRecord(
         "train", recipe.values, unused, decisions, inputs, machine(run), better, select_by, Progress()

@@ -64,6 +64,7 @@ def fit(
         earlier, origin = _earlier_fit(folder), _origin(recipe)
         stated_size = recipe.image_size if "image_size" in overrides else None
         loaded = stored_weights.read_weights(weights, num_heads, stated_size)
+        loaded.settled(recipe.preprocess_changes).require("images")
         loaded = inference.merging(loaded, recipe.model_changes.get("merge_tokens"))
         size = stated_size or loaded.preprocessing.size
         recipe = dataclasses.replace(
@@ -87,8 +88,7 @@ def fit(
             )
 
         preprocessing = inputs.preprocessing_of(recipe, source, loaded.preprocessing, Decisions())
-        # With the data's channels, so that weights for other channels are refused as in training.
-        with_channels = dataclasses.replace(loaded.preprocessing, channels=preprocessing.channels)
+        with_channels = loaded.preprocessing.with_channels(preprocessing.channels)
         module, variables = inference.Model(
             dataclasses.replace(loaded, preprocessing=with_channels)
         ).trainable(0, size)

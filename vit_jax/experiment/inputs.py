@@ -64,6 +64,7 @@ def open_source(
         need_validation=recipe.need_validation or (need_validation and bool(spec.holdout)),
         need_labels=objective_class(recipe.objective.name).reads_labels(recipe.objective),
         data=given,
+        may_keep_channels=not earlier and recipe.data.channels is None,
     )
     if "train" not in source.splits:
         raise UserError(
@@ -85,7 +86,9 @@ def preprocessing_of(
         scale = scale.keeping(decided)
     for split in source.splits.values():
         split.store.scale = scale
-    preprocessing = recipe.preprocessing(source.channels, inherited)
+    preprocessing = recipe.preprocessing(
+        source.channels, inherited and inherited.with_channels(source.channels)
+    )
     return dataclasses.replace(preprocessing, pixel_range=scale.pixel_range)
 
 
