@@ -87,7 +87,7 @@ REFUSED = {
     "train --config=deep_config.json --workdir=run": NESTING,
     "predict --weights=deep_hf photos": NESTING,
     "predict --weights=deep.safetensors photos": "damaged",
-    "predict --weights=deep_note.npz photos": "not the JSON",
+    "predict --weights=deep_note.npz photos": "damaged vit_jax_export",
     "predict --weights=deep_lists.pth photos": NESTING,
     "predict --weights=deep_key.pth photos": NESTING,
     "predict --weights=doubling_key.pth photos": NESTING,
@@ -206,7 +206,8 @@ def _pickles():
         "shared_lists": b"(" + b"(" + b"N" * 50_000 + b"l" + b"2" * 50_000 + b"l",
         "large_memo": b"}r\xff\xff\xff\xff",
         "large_bytes": b"\x8e" + struct.pack("<Q", 10**12),
-        "no_strides": b"}" + text(b"weight") + tensor + b"s",
+        "no_strides": b"}"
+        + b"".join(text(name) + tensor + b"s" for name in (b"conv1.weight", b"layer1.0.x")),
     }
 
 

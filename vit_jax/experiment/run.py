@@ -77,6 +77,8 @@ def train(
                 f" new --workdir with --config.init_from={folder}."
             )
         initial = build.read_initial_weights(recipe) if recipe.init_from and not earlier else None
+        if initial:
+            initial.settled(recipe.preprocess_changes).require("images")
         inherited = stored_weights.architecture(initial.spec, initial.preprocessing) if initial else None
         decided = earlier.decisions if earlier else Decisions(inherited)
         base_model, base_preprocessing = (

@@ -49,6 +49,7 @@ class Distill(Supervised):
         """Its head has the data's classes, in their order. Unlabelled data takes the teacher's classes."""
         try:
             loaded, task = vit_jax.load(self.config.teacher).weights, self.task
+            loaded.require("images", "features", *["head"] * self.classifies(self.spec))
         except UserError as error:
             raise UserError(f"objective.teacher could not be opened: {error}") from error
         if not self.classifies(self.spec):

@@ -13,6 +13,7 @@ from vit_jax.frequencies import Frequencies
 from vit_jax.models import ModelSpec, lora
 from vit_jax.runtime.record import Architecture, Checkpoint, Description
 from vit_jax.runtime.workdir import Damaged, Workdir, is_checkpoint, not_ours, read_checkpoint, unreadable
+from vit_jax.weights import importing
 from vit_jax.weights.bundle import Adapters, Pretraining, Weights
 from vit_jax.weights.files import folders
 
@@ -39,16 +40,17 @@ def checkpoint_of(weights: Weights) -> storage.Path | None:
 def read_weights(
     location: storage.PathLike, num_heads: int | None = None, image_size: tuple[int, int] | None = None
 ) -> Weights:
-    name, which = folders.split_step(location)
+    place = folders.parse_location(location)
+    name, which = folders.split_step(place.path)
     if not name.startswith("hf:"):
         path = storage.as_path(name)
         if is_checkpoint(path) or ((around := Workdir.around(path)) and around.metrics.exists()):
             try:
-                return _read(path)
+                return importing.as_stated(_read(path), place)
             except Damaged as error:
                 raise Damaged(f"{error}{_name_others(Workdir.around(path), path.name)}") from None
         if Workdir(path).has_begun:
-            return _read_run(Workdir(path), which)
+            return importing.as_stated(_read_run(Workdir(path), which), place)
     return weights.read(str(location), num_heads=num_heads, image_size=image_size)
 
 

@@ -60,12 +60,11 @@ def _size(value: Any) -> tuple[int, ...]:
     return tuple(map(int, (_numbers(value) * 2)[-2:]))
 
 
-def _names(value: Any) -> tuple[str, ...]:
-    """From a list, or a dict from names to numbers or the other way round."""
+def _names(value: Any, entry: str = "") -> tuple[str, ...]:
+    """From a list, or a dict from names to numbers or the other way round. Names may be numbers too."""
     if isinstance(value, Mapping):
-        is_by_name = all(isinstance(number, int) for number in value.values())
-        by_number = {int(x): name for name, x in value.items()} if is_by_name else {}
-        by_number = by_number or {int(number): name for number, name in value.items()}
+        is_by_name = not entry.startswith("id") and all(isinstance(x, int) for x in value.values())
+        by_number = dict((x, key) if is_by_name else (int(key), x) for key, x in value.items())
         value = [by_number[number] for number in range(len(value))]
     if not isinstance(value, list | tuple) or not all(isinstance(name, str | int) for name in value):
         raise ValueError
@@ -105,7 +104,7 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "ignore": (lambda text: tuple(filter(None, text.split(","))), ""),
     "base": (str, ""),
 }
-_READERS = {key: read for key, (read, _) in _KEYS.items()} | {"classes": _names, "size": _size}
+_READERS = {key: read for key, (read, _) in _KEYS.items()} | {"size": _size}
 # What trainers call them.
 _ENTRIES = {
     **{f"{x}{key}": key for key in ("mean", "std") for x in ("", "image_", "img_", "norm_", "normalize_")},
@@ -147,11 +146,16 @@ def of_entries(origin: str, entries: leftovers.Entries, given: Mapping[str, Any]
             continue
         if key:
             try:
-                found.setdefault(key, {})[name] = _READERS[key](value)
+                found.setdefault(key, {})[name] = (
+                    _names(value, last) if key == "classes" else _READERS[key](value)
+                )
             except (ValueError, TypeError, LookupError, OverflowError):
                 unread.append(name)
         elif name in entries.outer and not has_word(last, _KNOWN):
             unread.append(name)
+    sides = [x for key in ("val_crop_size", "val_resize_size") for x in entries.named(key)]  # torchvision's.
+    if [*map(type, sides)] == [int, int] and 0 < sides[0] <= sides[1]:
+        found.setdefault("crop_fraction", {})["val_crop_size"] = sides[0] / sides[1]
     for key, values in found.items():
         if len(set(values.values())) > 1 and key != "size":  # The position table settles that.
             raise UserError(

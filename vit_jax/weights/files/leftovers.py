@@ -13,11 +13,14 @@ from vit_jax.weights.files.tensors import Listing, dotted, has_word, parts, some
 
 # Words in the names of entries.
 OPTIMIZER = r"opt|optim|optimi[sz]ers?"
-TRAINING = rf"{OPTIMIZER}|sched\w*|scalers?|loss(es)?|criterion|rng|random|callbacks|loops|ema|queue|chrono"
+TRAINING = (
+    rf"{OPTIMIZER}|sched\w*|scalers?|loss(es)?|criterion|rng|random|callbacks|loops|ema|queue|chrono"
+    r"|acc|accuracy|f1|auc|metrics?"
+)
 HARMLESS = (
-    rf"{TRAINING}|amp|precision|seed|epochs?|steps?|iter(ation)?s?|itr|batch(es)?|samples|updates|lr|rate|best$"
-    r"|acc|accuracy|prec|top|f1|auc|metrics?|scores?|results?|history|logs?|train|val|valid|validation|test"
-    r"|version|time(stamp)?|date|name|notes?|description|saver|averaged|initted|patience|fold|num|n|id|world"
+    rf"{TRAINING}|amp|precision|seed|epochs?|steps?|iter(ation)?s?|itr|batch(es)?|samples|updates|lr|rate"
+    r"|dropout|best$|prec|top|scores?|results?|history|logs?|train|val|valid|validation|test|version"
+    r"|time(stamp)?|date|name|notes?|description|saver|averaged|initted|patience|fold|num|n|id|world"
 )
 # Entries that hold many settings. What these say under unknown names stays unstated, and is asked for.
 SETTINGS = (
