@@ -48,9 +48,9 @@ def train(tmp_path, monkeypatch):
 @pytest.mark.parametrize("base", BASES)
 def test_peft_the_merged_weights_and_the_adapter_give_the_same_logits(train, base):
     train(base)
-    for _ in range(2):  # An earlier export is replaced.
-        assert cli.main(["export", "--weights=run", "--format=peft", "--out=adapter"]) == 0
-    assert cli.main(["export", "--weights=run", "--format=hf", "--out=merged"]) == 0
+    for out, formats in {"adapter": ("hf", "peft", "peft"), "merged": ("peft", "hf")}.items():
+        for format in formats:  # An earlier export is replaced.
+            assert cli.main(["export", "--weights=run", f"--format={format}", f"--out={out}"]) == 0
     page = (Path(vit_jax.__file__).parents[1] / "docs/deploying.md").read_text()
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], found := {})
     pixels = np.random.default_rng(0).normal(size=(4, 8, 8, 3)).astype(np.float32)

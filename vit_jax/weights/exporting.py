@@ -42,7 +42,8 @@ def export(
     name = output.path.name
     if format in _FOLDER_FORMATS:
         made = _FOLDER_FORMATS[format](weights)
-        files, stale = {name: made[name] for name in output.names}, [_PROCESSOR]
+        files = {name: made[name] for name in output.names}
+        stale = [_TENSORS, *_FOLDER_FILES["peft"]]  # An adapter beside merged weights would count twice.
     elif format == "npz":
         files, stale = {name: _npz(weights).write(weights)}, []
     else:
