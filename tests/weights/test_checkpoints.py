@@ -324,6 +324,12 @@ def test_an_entry_that_is_not_understood_stops_the_reading(entry, load):
     assert_agrees(load(checkpoint, cure(raised).rstrip("."), num_heads=12), model)
 
 
+def test_a_head_with_more_than_a_linear_layers_tensors(load):
+    model = wrapped(backbone=timm_vit(num_classes=0), fc=nn.Linear(16, 3))
+    with pytest.raises(UserError, match=r"#ignore=fc\.scale "):
+        load(model.state_dict() | {"fc.scale": torch.tensor(30.0)}, "#pool=token")
+
+
 def test_a_variants_tensors_are_not_offered_to_be_ignored(load):
     with pytest.raises(UserError, match=r"no place in the model: net\.model\.blocks") as raised:
         load({"net": under("model.", timm_vit(qk_norm=True))})

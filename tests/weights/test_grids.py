@@ -1,5 +1,7 @@
 """A position table holds a number of patches. Their grid comes from the file's settings or the user."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -82,6 +84,10 @@ def test_transformers_and_googles_tables(tmp_path):
         weights.read(path, num_heads=2)
     assert_agrees(read := weights.read(f"{path}#mean=0#std=1", num_heads=2, image_size=(12, 20)), model)
 
+    with pytest.raises(UserError, match=r"cannot express model\.gelu=erf and") as raised:
+        weights.export(read, "npz", tmp_path / "ours.npz")
+    (cure,) = re.findall(r"#\S+", str(raised.value))
+    read = weights.read(f"{path}#mean=0#std=1#12x20{cure}", num_heads=2)
     with np.load(weights.export(read, "npz", tmp_path / "ours.npz")) as file:
         np.savez(tmp_path / "bare.npz", **{name: file[name] for name in file if name != weights.notes.KEY})
     position = weights.read(f"{tmp_path}/bare.npz#12x20").params["backbone"]["position"]["grid"]

@@ -109,8 +109,11 @@ def test_scores_are_the_pipelines_and_survive_export(count, problem, tmp_path):
         on_device.normalise(images.prepare(PHOTO, read.preprocessing)[None], read.preprocessing)
     )
     np.testing.assert_allclose(read.scores(logits)[0], expected, atol=0.01)
-    for format in weights.exporting.FORMATS if count == 1 else ("hf",):
-        back = weights.read(weights.export(read, format, tmp_path / f"ours.{format}"))
+    googles = weights.read(f"{tmp_path}/theirs#gelu=tanh#norm_eps=1e-06")
+    for format in ("hf", "timm", "npz", "onnx") if count == 1 else ("hf",):
+        back = weights.read(
+            weights.export(googles if format == "npz" else read, format, tmp_path / f"ours.{format}")
+        )
         np.testing.assert_array_equal(back.scores(logits), read.scores(logits))
     np.testing.assert_allclose(pipeline_scores(tmp_path / "ours.hf"), expected, atol=1e-5)
 

@@ -156,7 +156,7 @@ def test_our_own_mixtures(changes, tmp_path):
     [
         ("timm", dict(layer_scale=True, mlp_dim=32, pool="token_and_mean"), "joined.* Use --format=hf or"),
         ("timm", dict(position="rotary"), "key_bias=True.* Use --format=onnx"),
-        ("timm", dict(pool="attention", norm_eps=1e-5), "norm_eps.* Use --format=npz or"),
+        ("timm", dict(pool="attention", norm_eps=1e-5), "norm_eps.* Use --format=onnx"),
         ("timm", dict(final_norm="none", norm_eps=1e-12), "final_norm=none with .* Use --format=onnx"),
         ("npz", dict(layer_scale=True), "layer_scale=True.* Use --format=timm or"),
         ("npz", dict(position="rotary"), "rotary"),

@@ -120,11 +120,7 @@ def with_pool(weights: Weights, pool: str) -> Weights:
     if pool != "attention":
         params["backbone"] = {name: x for name, x in params["backbone"].items() if name != "attention_pool"}
     weights = dataclasses.replace(weights, spec=spec, params=params)
-    if (
-        pool == "token_and_distillation"
-        and weights.num_classes
-        and len(params["head"]["kernel"]) == spec.width
-    ):
+    if weights.num_classes and len(params["head"]["kernel"]) < (spec.pre_logits or spec.pooled_width):
         return _with_kernel(weights, np.tile(params["head"]["kernel"], (2, 1)) / 2)
     return weights
 

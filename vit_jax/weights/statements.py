@@ -99,6 +99,7 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "classes": (_listed_names, heads.class_choices()),
     "pool": (str, ""),
     "gelu": _one_of("erf", "tanh", "quick"),
+    "norm_eps": (lambda text: _numbers(text)[0], "a number"),
     "position_resize": _one_of(*typing.get_args(Resize)),
     "num_heads": (int, "a whole number"),
     "ignore": (lambda text: tuple(filter(None, text.split(","))), ""),
@@ -170,7 +171,7 @@ def apply(weights: Weights, stated: Mapping[str, Any]) -> Weights:
     """The weights as stated, without the doubts that this settles."""
     changes = {key: stated[key] for key in vars(weights.preprocessing) if key in stated and key != "size"}
     weights = weights.prepared(**changes)
-    if constants := {key: stated[key] for key in ("gelu", "position_resize") if key in stated}:
+    if constants := {key: stated[key] for key in ("gelu", "norm_eps", "position_resize") if key in stated}:
         weights.spec.check_used(constants)
         weights = dataclasses.replace(weights, spec=weights.spec.replace(**constants))
     if "pool" in stated:

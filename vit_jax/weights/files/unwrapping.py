@@ -83,12 +83,9 @@ class _Model:
             if len(start) < nearest or is_entry or self._is_spare(name):
                 continue
             rest = name.removeprefix(place.owner or "")
-            module = (
-                re.split(r"[./]", rest)[0]
-                if place.owner is not None and name.startswith(place.owner)
-                else "."
-            )
-            if module in known.beside or (module != "." and rest.rpartition(".")[0] == known.head != ""):
+            is_owned = place.owner is not None and name.startswith(place.owner)
+            module = re.split(r"[./]", rest)[0] if is_owned else "."
+            if module in known.beside or (is_owned and known.head and rest.rpartition(".")[0] == known.head):
                 self.names[rest] = name
             elif not re.fullmatch(known.unread, module) and dotted(key) in dotted(start):
                 self.extra.append(name)
@@ -145,13 +142,16 @@ class _Model:
         is_linear = len(shape) > 1 and math.prod(shape[2:]) == 1 and not has_word(own_name, _NOT_HEADS)
         if not is_linear or not (len(layers) == 1 or is_probe):
             return False
-        found = Tensors(self.origin, {name: self.stored[name].read() for name in self.extra})
+        found = Tensors(
+            self.origin, {name: self.stored[name].read() for xs in layers.values() for name in xs}
+        )
         kernel = found.take(f"{layer}.weight", shape).reshape(shape[:2])
         bias = found.take(f"{layer}.bias", shape[:1]) if f"{layer}.bias" in found else 0 * kernel[:, 0]
         if is_probe:  # Its BatchNorm has no scale, and folds into the layer.
             mean, variance = (found.take(f"{norm}.running_{x}", shape[1:2]) for x in ("mean", "var"))
             kernel = kernel / np.sqrt(variance + _PROBE_EPS)
             bias = bias - kernel @ mean
+        leftovers.refuse(self.origin, list(found.arrays))
         if f"{layer}.".startswith(f"{own}."):  # In the classifier's place, it gets the library's pooling.
             tensors.arrays |= {f"{head}.weight": kernel, f"{head}.bias": bias}
         else:

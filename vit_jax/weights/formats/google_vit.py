@@ -1,7 +1,5 @@
 """Google's ViT .npz files: the original and AugReg releases, hybrids, and big_vision's."""
 
-import logging
-
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import ModelSpec
 from vit_jax.weights import epsilons, layout, position_tables
@@ -10,8 +8,6 @@ from vit_jax.weights.files.tensors import Shape, Tensors
 from vit_jax.weights.formats import npz
 from vit_jax.weights.layout import FLAX_LEAVES, Layout, inexpressible, nested
 from vit_jax.weights.position_tables import Size
-
-log = logging.getLogger(__name__)
 
 _TABLES = ("Transformer/posembed_input/pos_embedding", "pos_embedding", "Transformer/pos_embedding")
 # Before Linen, Flax numbered a module's layers in one sequence; the released files are of that age.
@@ -127,19 +123,18 @@ def check(weights: Weights) -> None:
         raise inexpressible("npz", f"final_norm={spec.final_norm}")
     if spec.hybrid and spec.groups != theirs.groups:
         raise inexpressible("npz", f"a stem with {spec.groups} GroupNorm groups")
+    if own := [key for key in ("gelu", "norm_eps") if getattr(spec, key) != getattr(theirs, key)]:
+        what = " and ".join(f"model.{key}={getattr(spec, key)}" for key in own)
+        cure = "".join(f"#{key}={getattr(theirs, key)}" for key in own)
+        raise inexpressible(
+            "npz", f"{what}. To accept slightly different outputs, add {cure} to the location"
+        )
 
 
 def write(weights: Weights) -> bytes:
     """In the released files' names, or in big_vision's for attention pooling. timm reads both."""
     check(weights)
     spec, theirs = weights.spec, ModelSpec()
-    if (spec.gelu, spec.norm_eps) != (theirs.gelu, theirs.norm_eps):
-        log.warning(
-            "These weights use the %s GELU and a LayerNorm epsilon of %g. vit-jax reads that back from the "
-            "file; other readers choose their own (Google's code: tanh and 1e-6) and will differ slightly.",
-            spec.gelu,
-            spec.norm_eps,
-        )
     converted = epsilons.convert(position_tables.on_image_grid(weights), epsilons.of_convolutions(theirs))
     names, table = (_LINEN, _TABLES[1]) if spec.pool == "attention" else (_RELEASED, _TABLES[0])
     return npz.pack(_layout(names, table, spec.num_heads).write(converted), weights)
