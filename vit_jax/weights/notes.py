@@ -38,10 +38,11 @@ def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
     """A folder has other places for labels and training images, and its head may be trained on elsewhere."""
     described = weights.spec.to_dict(), dataclasses.asdict(weights.preprocessing)
     weights = weights if lists else dataclasses.replace(weights, labels=None, seen=None, frequencies=None)
-    if not lists:
-        weights = dataclasses.replace(weights, labels=None, seen=None, frequencies=None)
-    listed = weights.labels, weights.seen.as_text() if weights.seen else None, weights.frequencies
-    return dataclasses.asdict(_Note(VERSION, *described, weights.sigmoid, weights.regression, *listed))
+    seen = weights.seen.as_text() if weights.seen else None
+    note = _Note(
+        VERSION, *described, weights.sigmoid, weights.regression, weights.labels, seen, weights.frequencies
+    )
+    return dataclasses.asdict(note)
 
 
 def as_safetensors(arrays: dict[str, Any], seen: Seen | None) -> bytes:
