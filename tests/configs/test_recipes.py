@@ -19,6 +19,7 @@ from vit_jax.settings import provenance, schema, sweep_format
 
 OURS = {"benchmark", "cifar10", "families", "family_member", "fashion_mnist", "finetune", "finetune_adamw"}
 OURS |= {
+    "finetune_lora",
     "fast:dataset=fashion_mnist",
     "fast:dataset=cifar10",
     "fast:dataset=cifar10,conv=short",

@@ -20,7 +20,7 @@ from vit_jax.studies import protocols
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(tuning, "_FEWEST_STEPS", 4)
-    monkeypatch.setattr(tuning, "_SMALL_SIDE", 4)
+    monkeypatch.setattr(tuning, "_FEWEST_PATCHES_TO_SHRINK", 2)
     with runs.on_one_device():
         yield
 

@@ -85,3 +85,10 @@ def test_what_an_adapter_cannot_hold_is_refused(train, changes, message):
     with pytest.raises(UserError, match=message):
         weights.export(vit_jax.load("run").weights, "peft", "adapter")
     assert not Path("adapter").exists() and weights.export(vit_jax.load("run").weights, "hf", "merged")
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "processor_config.json"])
+def test_no_export_goes_beside_a_file_that_would_outrank_it(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match=f"{name} would change how the export is read"):
+        export_backbone(tmp_path)

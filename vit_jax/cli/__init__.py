@@ -74,7 +74,7 @@ def _dispatch(argv: list[str]) -> int:
     if overrides and "config" not in args:
         raise errors.UserError(f"`vit-jax {name}` takes no --config.KEY flags.")
     flags.check_numbers(args)
-    args.overrides, args.words = overrides, argv
+    args.overrides = overrides
     logs.show()
     for module in args.imports or ():
         # As `from module import *` would, for weights whose class was made in a notebook.

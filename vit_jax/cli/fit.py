@@ -61,6 +61,9 @@ def _closing_words(summary: dict[str, Any], args: argparse.Namespace) -> str:
     lines = about, closing.run_scores(summary, args.workdir), summary["frequencies"]
     suggestions = closing.try_next(*commands)
     if not args.tune:
-        again = shlex.join(word for word in args.words if word != "--overwrite")
-        suggestions += f"\nFor a more accurate model, in about three times as long:\n  vit-jax {again} --tune"
+        given = {"data": args.data, "workdir": args.workdir, "num_heads": args.num_heads}
+        given |= {"weights": args.weights} if args.weights != _WEIGHTS else {}
+        given |= {f"config.{key}": value for key, value in args.overrides.items()}
+        same = shlex.join(f"--{flag}={value}" for flag, value in given.items() if value is not None)
+        suggestions += f"\nFor a more accurate model, in about three times as long:\n  vit-jax fit --tune {same}{imports}"
     return "\n".join(filter(None, lines)) + f"\n\n{suggestions}"

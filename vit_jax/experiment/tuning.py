@@ -23,8 +23,8 @@ from vit_jax.settings import provenance
 from vit_jax.trees import Tree
 
 log = logging.getLogger(__name__)
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 150, 5000
-_SMALL_SIDE = 112  # Pixels. Most steps see images of about this size.
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 300, 10_000
+_FEWEST_PATCHES_TO_SHRINK = 12  # Along a side. A coarser grid has too little to spare.
 
 
 class Tuned(NamedTuple):
@@ -89,11 +89,12 @@ def _config(recipe: Recipe, keys: Mapping[str, Any], model: ModelSpec, examples:
         "refit_head": False,
         "keep_checkpoints": 1,
         "checkpoint_minutes": 1.0,
-        "log_every": 50,
     }
-    share = round(100 * _SMALL_SIDE / min(recipe.image_size))
-    if model.is_transformer and not model.needs_every_patch and share < 100:
-        settings["schedule.phases"] = (f"1 image_size={share}%",)
+    if model.is_transformer:
+        # The backward pass then ends above the lowest third of the blocks.
+        settings["optimizer.freeze"] = tuple(f"block_{index}" for index in range(model.depth // 3))
+        if model.needs_every_patch or min(model.grid(recipe.image_size)) < _FEWEST_PATCHES_TO_SHRINK:
+            settings |= {"schedule.phases": (), "augment.min_area": 0.3, "augment.max_area": 1.0}
     return configs.load_config(preset, {**keys, **settings})
 
 

@@ -46,7 +46,7 @@ def added(y: jax.Array, x: jax.Array, adapter: Factors | None, execution: Execut
     return y + multiply(multiply(x.astype(execution.dtype), down), up)
 
 
-def folded(kernel: jax.Array, adapter: Factors | None) -> jax.Array:
+def folded(kernel: Any, adapter: Factors | None) -> Any:
     return kernel if adapter is None else (kernel + adapter[0] @ adapter[1]).astype(kernel.dtype)
 
 

@@ -34,7 +34,9 @@ class Distill(Supervised):
     @classmethod
     def unused_keys(cls, config: Any) -> list[str]:
         unused = {"soft": [], "hard": ["temperature"], "features": ["temperature", "loss", "label_weight"]}
-        return unused[config.target] + ["label_smoothing", "class_weights"] * (not cls.reads_labels(config))
+        return unused[config.target] + ["label_smoothing", "logit_scale", "class_weights"] * (
+            not cls.reads_labels(config)
+        )
 
     @classmethod
     def classifies(cls, spec: Section) -> bool:

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from vit_jax.components import Probability, Section, is_external
+from vit_jax.components import Above, Probability, Section, is_external
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError
 from vit_jax.models import Classifier
@@ -105,6 +105,8 @@ class Supervised(Objective):
         # `sigmoid`.
         loss: Literal["softmax", "sigmoid"] = "softmax"
         label_smoothing: Probability = 0.0  # The amount of label smoothing, below 1.
+        # The loss sees the logits times this. Below 1, a head that is already right leaves more to learn.
+        logit_scale: Annotated[float, Above(0)] = 1.0
         # `balanced`, or one weight per class. See docs/training.md#layer-decay-and-class-weights.
         class_weights: str | tuple[float, ...] | None = None
 
@@ -186,6 +188,8 @@ class Supervised(Objective):
     def example_losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         """One loss for each row of the [batch, classes] logits and targets."""
         kind, smoothing = self.config.loss, self.config.label_smoothing
+        if (scale := getattr(self.config, "logit_scale", 1)) != 1:
+            logits = scale * logits
         if self._class_weights:
             return weighted_cross_entropy(logits, targets, kind, smoothing, self._class_weights)
         return cross_entropy(logits, targets, kind, smoothing)

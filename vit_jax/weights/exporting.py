@@ -20,6 +20,8 @@ _CHECKS = {
     "npz": lambda weights: _npz(weights).check(weights),
 }
 _CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
+_READ_FIRST = (peft.CONFIG, "processor_config.json", _TENSORS)  # By transformers, if they are there.
+_TENSOR_FILES = (*folders.TENSOR_FILES, *peft.TENSOR_FILES)
 # In the order of writing. Nothing loads without the last.
 _FOLDER_FILES = {
     "hf": (_CONFIG, _PROCESSOR, _TENSORS),
@@ -31,7 +33,7 @@ _FOLDER_FILES = {
 def export(
     weights: Weights, format: str, out: storage.PathLike, *, overwrite: bool = False, dtype: str = "float32"
 ) -> storage.Path:
-    """Writes a folder (hf, timm, peft) or a file (npz, onnx). A model that the format cannot express is refused.
+    """Writes a folder (hf, timm, peft) or a file (npz, onnx), unless it cannot express the model.
 
     An earlier export is replaced as a whole. Any other file in the way needs `overwrite`. With
     `dtype="int8"`, the dense layers of an ONNX model are stored and multiplied in eight bits.
@@ -90,7 +92,11 @@ def check_target(
         raise UserError(f"The {format} format holds only float32; use --format=onnx, or leave out --dtype.")
     target, inputs = storage.as_path(out), input_files(source)
     if format in _FOLDER_FORMATS:
-        return outputs.Output("export", target, _FOLDER_FILES[format], inputs, overwrite).check()
+        output = outputs.Output("export", target, _FOLDER_FILES[format], inputs, overwrite).check()
+        for rival in (target / name for name in _READ_FIRST if name not in output.names):
+            if rival.is_file() and not output.is_ours(rival):
+                raise UserError(f"{rival} would change how the export is read. Choose another --out.")
+        return output
     if target.is_dir():
         raise UserError(f"{out} is a folder, but {format} is one file; try {target / f'model.{format}'}.")
     return outputs.file("export", target, inputs, overwrite)
@@ -101,5 +107,5 @@ def input_files(location: storage.PathLike) -> list[storage.Path]:
     if not location or str(location).startswith("hf:"):
         return []
     path = storage.as_path(folders.parse_location(folders.split_step(location)[0]).path)
-    folder = path.parent if path.name in folders.TENSOR_FILES else path
-    return [path, *(folder / name for name in (_CONFIG, _PROCESSOR, *folders.TENSOR_FILES))]
+    folder = path.parent if path.name in _TENSOR_FILES else path
+    return [path, *(folder / name for name in (_CONFIG, _PROCESSOR, *_READ_FIRST, *_TENSOR_FILES))]

@@ -52,8 +52,8 @@ def _base(weights: Weights, adapters: Adapters) -> dict[str, Any]:
     theirs = layout.flatten({"backbone": importing.read(adapters.base).params["backbone"]})
     ours = layout.flatten(weights.params)
     for name in (name for name in ours if name.startswith("backbone/")):
-        base = theirs.get(name)
-        if np.shape(base) != ours[name].shape or not np.allclose(
+        base = theirs.get(name, np.empty(0))
+        if base.shape != ours[name].shape or not np.allclose(
             lora.folded(base, adapters.factors.get(name)), ours[name], atol=1e-6
         ):
             raise UserError(f"{name} differs from {path} by more than an adapter can hold. {cure}")
