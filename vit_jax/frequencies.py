@@ -21,8 +21,8 @@ class Frequencies:
     data: tuple[float, ...] | None  # Of the training images, if they were counted.
 
     @classmethod
-    def of_training(cls, counts: np.ndarray, total: int, assumed: np.ndarray) -> "Frequencies":
-        return cls(tuple(assumed.tolist()), tuple((counts / total).tolist()))
+    def of(cls, assumed: np.ndarray, data: np.ndarray) -> "Frequencies":
+        return cls(tuple(assumed.tolist()), tuple(data.tolist()))
 
     def expecting(self, choice: Choice, labels: Sequence[str], sigmoid: bool) -> "Frequencies":
         if isinstance(choice, str) and choice == "equal":

@@ -65,5 +65,7 @@ def _closing_words(summary: dict[str, Any], args: argparse.Namespace) -> str:
         given |= {"weights": args.weights} if args.weights != _WEIGHTS else {}
         given |= {f"config.{key}": value for key, value in args.overrides.items()}
         same = shlex.join(f"--{flag}={value}" for flag, value in given.items() if value is not None)
-        suggestions += f"\nFor a more accurate model, in about three times as long:\n  vit-jax fit --tune {same}{imports}"
+        suggestions += (
+            f"\nFor a more accurate model, which takes longer:\n  vit-jax fit --tune {same}{imports}"
+        )
     return "\n".join(filter(None, lines)) + f"\n\n{suggestions}"

@@ -60,7 +60,7 @@ def frequencies_of(run: Run, source: data.Source) -> Frequencies | None:
     as_fitted = frequencies.equal(len(counts), recipe.loss == "sigmoid")
     if (recipe.fit_head or recipe.refits_head) and not np.allclose(assumed, as_fitted):
         return None
-    return Frequencies.of_training(counts, total, assumed)
+    return Frequencies.of(assumed, counts / total)
 
 
 def weights_of(run: Run, source: data.Source) -> Description:

@@ -128,11 +128,8 @@ def fit(
             fit=fitted.record,
             fitted_from=origin,
         )
-        counts, even = (
-            count_labels(train.labels(), source.num_classes),
-            frequencies.equal(source.num_classes, sigmoid),
-        )
-        assumed = frequencies.Frequencies.of_training(counts, train.count, even)
+        shares = count_labels(train.labels(), source.num_classes) / train.count
+        assumed = frequencies.Frequencies.of(frequencies.equal(source.num_classes, sigmoid), shares)
         model = stored_weights.describe(spec, preprocessing, source.class_names, sigmoid, frequencies=assumed)
         params = {**variables["params"], "head": fitted.head._asdict()}
         summary = {
