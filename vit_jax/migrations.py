@@ -77,10 +77,11 @@ def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_later_fields(stored: dict[str, Any]) -> dict[str, Any]:
-    """`fit` has always weighted its classes equally, but did not record how common they were."""
+    """Runs did not fit their head again. `fit` weighted its classes equally, but did not count them."""
     run, weights = stored.get("run"), stored.get("weights")
     if isinstance(run, dict) and isinstance(run.get("inputs"), dict):
-        stored = stored | {"run": run | {"inputs": {"pixels": None} | run["inputs"]}}
+        later = {"inputs": {"pixels": None}, "decisions": {"refits_head": False}}
+        stored = stored | {"run": run | {part: fields | run[part] for part, fields in later.items()}}
     if not isinstance(weights, dict) or "frequencies" in weights:
         return stored
     count = len(weights["labels"]) if run and run["command"] == "fit" else 0

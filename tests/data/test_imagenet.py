@@ -16,7 +16,7 @@ from tests import bucket
 from tests.data import packs
 from tests.data.samples import encoded, photo
 from tests.runs import TINY
-from vit_jax.weights.heads import imagenet_ids
+from vit_jax.weights.classes import imagenet_ids
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from vit_jax.data import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import model_spec
 from vit_jax.weights import Weights
-from vit_jax.weights.heads import match_classes
+from vit_jax.weights.classes import match_classes
 
 IMAGENET = ["tench, Tinca tinca", *(f"thing {index}" for index in range(1, 1000))]
 

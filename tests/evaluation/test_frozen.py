@@ -20,7 +20,7 @@ from vit_jax.errors import UserError
 from vit_jax.evaluation import imagenet
 from vit_jax.evaluation.frozen import Frozen
 from vit_jax.inference import Model
-from vit_jax.weights.heads import imagenet_ids
+from vit_jax.weights.classes import imagenet_ids
 from vit_jax.weights.seen import Seen
 
 

@@ -105,7 +105,7 @@ def test_weights_that_do_not_know_say_so(exported, colours, capsys):
     assert "do not list their training images" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("format", weights.exporting.FORMATS)
+@pytest.mark.parametrize("format", ["hf", "timm", "npz", "onnx"])
 def test_every_export_remembers(format):
     if format == "onnx":
         pytest.importorskip("onnx")

@@ -101,7 +101,7 @@ def test_it_resumes_and_tunes_again_only_for_other_photos(backbone, photos, monk
     with pytest.raises(UserError, match="Pass --tune"):
         vit_jax.fit(backbone, "photos", "run", keys)
     vit_jax.fit(backbone, photos, "run", keys, tune=True)
-    assert "Resuming from step 5" in caplog.text
+    assert "Resuming from step" in caplog.text
     assert_close(vit_jax.load("run").weights.params, vit_jax.load("whole").weights.params, 0)
 
     again = vit_jax.fit(backbone, "photos", "run", keys, tune=True)

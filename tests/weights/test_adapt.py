@@ -126,7 +126,7 @@ def test_without_names_to_go_by_a_kept_head_needs_its_order(labels, names, is_cl
     if not is_clear:
         with pytest.raises(UserError, match="#classes=data"):
             kept_logits(source, names)
-        source = weights.heads.with_classes(source, "data")
+        source = weights.classes.with_classes(source, "data")
     np.testing.assert_array_equal(kept_logits(source, names)[0], outputs(source, pixels(source)))
 
 

@@ -15,7 +15,7 @@ from tests.weights.examples import random_weights, vit
 from vit_jax import weights
 
 ours = random_weights(vit())
-for format in weights.exporting.FORMATS:
+for format in ("hf", "timm", "npz", "onnx"):
     path = f"gs://bucket/exports/model.{format}"
     weights.export(ours, format, path)
     back = weights.read(path)

@@ -22,7 +22,7 @@ from vit_jax.models import Classifier, Execution
 from vit_jax.runtime import hosts
 from vit_jax.training import sharding
 from vit_jax.weights import seen
-from vit_jax.weights.heads import match_classes
+from vit_jax.weights.classes import match_classes
 
 log = logging.getLogger(__name__)
 _IMAGES_A_DEVICE = 32

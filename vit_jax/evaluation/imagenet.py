@@ -14,7 +14,7 @@ from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
 from vit_jax.evaluation.frozen import Frozen
 from vit_jax.forward import collect
-from vit_jax.weights.heads import imagenet_ids, match_classes
+from vit_jax.weights.classes import imagenet_ids, match_classes
 
 # BiT's, which the ViT paper follows: the central 480 of a short side of 512.
 OBJECTNET_CROP = {"resize": "short_side", "crop_fraction": 480 / 512}

@@ -58,7 +58,7 @@ def frequencies_of(run: Run, source: data.Source) -> Frequencies | None:
     if (assumed := objective.assumed_frequencies(drawn)) is None:
         return None
     as_fitted = frequencies.equal(len(counts), recipe.loss == "sigmoid")
-    if (recipe.fit_head or recipe.refits_head) and not np.allclose(assumed, as_fitted):
+    if (recipe.fit_head or recipe.refit_head) and not np.allclose(assumed, as_fitted):
         return None
     return Frequencies.of(assumed, counts / total)
 

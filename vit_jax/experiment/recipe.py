@@ -55,10 +55,6 @@ class Recipe(schema.TopLevel):
         """Whether every class weighs the same in training, as it does in a fitted head."""
         return "balanced" in (self.objective.class_weights, self.data.sampling)
 
-    @property
-    def refits_head(self) -> bool:
-        return self.fit_head and self.is_balanced if self.refit_head is None else self.refit_head
-
     @functools.cached_property
     def _flat(self) -> dict[str, Any]:
         return {name: as_tuples(value) for name, value in schema.fields_of(self.values)}

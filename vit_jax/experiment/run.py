@@ -134,7 +134,9 @@ def train(
         model = description.weights_of(run, source)
         if latest and not is_changed:
             inputs.allow(inputs.changed_parts(recipe, model, frozen, latest), recipe, holder)
-        refit = heads.refitting(run, source) if recipe.refits_head else None
+        asked = "auto" if recipe.refit_head is None else recipe.refit_head
+        refits_head = settle(asked, decided.refits_head, lambda: recipe.fit_head and recipe.is_balanced)
+        refit = heads.refitting(run, source) if refits_head else None
         stack.enter_context(memory.out_of_memory_explained(learner.step))
         before = (
             remembering.inherited(initial, recipe, source) if initial else checkpoints.latest_seen(folder)
@@ -148,7 +150,9 @@ def train(
         loop_spec.check_select_by(better)
         record = description.record_of(
             run,
-            dataclasses.replace(run.decisions, head_competes=head_competes, shuffle=shuffle),
+            dataclasses.replace(
+                run.decisions, head_competes=head_competes, refits_head=refits_head, shuffle=shuffle
+            ),
             dataclasses.replace(checksums, frozen=frozen),
             better,
             select_by=loop_spec.select_by if loop_spec.selects else None,

@@ -94,6 +94,7 @@ class Decisions:
     pixel_range: tuple[float, ...] | Literal["auto"] | None = "auto"
     loss: str = "auto"
     head_competes: bool | Literal["auto"] = "auto"  # Whether the fitted head is handed over if it is best.
+    refits_head: bool | Literal["auto"] = "auto"
     shuffle: str = "auto"
     # The fallbacks, which a resumed run keeps for their rounding.
     dtype: Literal["auto", "float32"] = "auto"

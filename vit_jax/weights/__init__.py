@@ -2,8 +2,9 @@
 
 from vit_jax.weights.adaptation import adapt
 from vit_jax.weights.bundle import Weights
+from vit_jax.weights.classes import for_classes
 from vit_jax.weights.exporting import export
-from vit_jax.weights.heads import for_classes, has_head, require_head, without_head
+from vit_jax.weights.heads import has_head, require_head, without_head
 from vit_jax.weights.importing import read
 
 __all__ = [

@@ -11,7 +11,7 @@ from vit_jax.components import as_tuples
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec, Role, conv_stem, lora
 from vit_jax.models.vit_config import FIXED_POSITIONS
-from vit_jax.weights import heads, position_tables
+from vit_jax.weights import classes, position_tables
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.layout import flatten, unflatten
 
@@ -88,7 +88,7 @@ def adapt(
     params["backbone"] = _for_channels(params["backbone"], weights, target["backbone"])
     if keep_head:
         params |= _kept_head(origin, weights, target)
-        columns = heads.columns_to_keep(weights, class_names or (), target["head"]["bias"].shape[0])
+        columns = classes.columns_to_keep(weights, class_names or (), target["head"]["bias"].shape[0])
         if columns != list(range(weights.num_classes)):
             params["head"] = {name: np.take(x, columns, axis=-1) for name, x in params["head"].items()}
             differences.append(

@@ -55,7 +55,7 @@ class Weights:
     adapters: Adapters | None = None
     frequencies: Frequencies | None = None  # None if it is not known what the probabilities assume.
     doubts: tuple[Doubt, ...] = ()
-    class_order: str = ""  # One of `heads.ORDERS`, if the user has stated it in place of names.
+    class_order: str = ""  # One of `classes.ORDERS`, if the user has stated it in place of names.
 
     def require(self, *uses: str) -> None:
         """Refuses weights that leave open something which one of `uses` depends on."""

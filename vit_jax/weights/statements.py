@@ -12,7 +12,7 @@ from vit_jax import limits, storage
 from vit_jax.data.preprocessing import INTERPOLATIONS
 from vit_jax.errors import UserError
 from vit_jax.models.vit_config import Resize
-from vit_jax.weights import heads
+from vit_jax.weights import classes, heads
 from vit_jax.weights.bundle import Doubt, Weights
 from vit_jax.weights.files import leftovers
 from vit_jax.weights.files.tensors import has_word
@@ -73,12 +73,12 @@ def _names(value: Any, entry: str = "") -> tuple[str, ...]:
 
 def _listed_names(text: str) -> str | tuple[str, ...]:
     """An order, a file with JSON or with a name on each line, or the names themselves."""
-    if text in heads.ORDERS:
+    if text in classes.ORDERS:
         return text
     if "," in text and not text.endswith((".txt", ".json")):
         return tuple(next(csv.reader([text])))
     if not (path := storage.as_path(text)).exists():
-        raise UserError(f"#classes={text} names no file. Give {heads.class_choices()}.")
+        raise UserError(f"#classes={text} names no file. Give {classes.class_choices()}.")
     if text.endswith(".json"):
         return _names(storage.read_json(path))
     limits.check_file(path)
@@ -96,7 +96,7 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "resize": _one_of("short_side", "squash", center="short_side", shortest="short_side"),
     "crop_fraction": (float, "a number"),
     "interpolation": _one_of(*INTERPOLATIONS),
-    "classes": (_listed_names, heads.class_choices()),
+    "classes": (_listed_names, classes.class_choices()),
     "pool": (str, ""),
     "gelu": _one_of("erf", "tanh", "quick"),
     "norm_eps": (lambda text: _numbers(text)[0], "a number"),
@@ -177,7 +177,7 @@ def apply(weights: Weights, stated: Mapping[str, Any]) -> Weights:
     if "pool" in stated:
         weights = heads.with_pool(weights, stated["pool"])
     if "classes" in stated and weights.num_classes:
-        weights = heads.with_classes(weights, stated["classes"])
+        weights = classes.with_classes(weights, stated["classes"])
     if NORMALISATION in weights.doubts and stated.keys() >= {"mean", "std"}:
         framing = (
             f"#{x}={getattr(weights.preprocessing, x)}" for x in ("resize", "crop_fraction", "interpolation")
