@@ -23,7 +23,7 @@ from vit_jax.models import Classifier
 from vit_jax.runtime import journal
 from vit_jax.training import sharding
 
-METHODS = ("moco_v3", "simclr", "byol", "swav", "masked_patch", "mae", "dino")
+METHODS = ("moco_v3", "simclr", "byol", "swav", "masked_patch", "mae", "dino", "dinov2", "lejepa")
 
 
 @functools.cache

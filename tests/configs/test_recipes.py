@@ -124,6 +124,8 @@ def test_table_4(dataset, steps, rates, split):
         ("dino:epochs=300", {"objective.learn_prototype_lengths": True}),
         ("dino:epochs=300,model=B/16", {"objective.learn_prototype_lengths": False}),
         ("dino", {"objective.learn_prototype_lengths": False}),
+        ("dinov2", {"optimizer.learning_rate": pytest.approx(4e-3 * 2**0.5), "augment.min_area": 0.32}),
+        ("lejepa", {"optimizer.learning_rate": 2e-3, "batch_size": 256, "objective.view_count": 4}),
         ("moco_transfer:dataset=flowers", {"optimizer.weight_decay": 0.3, "augment.randaugment_ops": 0}),
         ("masked_patch", {"total_steps": 1_000_000, "optimizer.learning_rate": 2e-4}),
     ],

@@ -25,6 +25,13 @@ OBJECTIVES = {
     "swav": {**SMALL_HEADS, "objective.prototypes": 7},
     "mae": {"objective.decoder_width": 8, "objective.decoder_depth": 1, "objective.decoder_heads": 2},
     "dino": {**SMALL_HEADS, "objective.prototypes": 7, "objective.local_views": 2},
+    "dinov2": {
+        **SMALL_HEADS,
+        "objective.prototypes": 7,
+        "objective.local_views": 1,
+        "objective.koleo_group": 4,
+    },
+    "lejepa": {**SMALL_HEADS, "objective.view_count": 3},
     "distill": None,  # Its own tests make a teacher.
 }
 CASES = {

@@ -1,4 +1,4 @@
-"""MAE, DINO and distillation need nothing that a user's own file lacks."""
+"""MAE, DINO, DINOv2, LeJEPA and distillation need nothing that a user's own file lacks."""
 
 import shutil
 from pathlib import Path
@@ -14,6 +14,8 @@ from vit_jax import objectives
 CASES = {
     "mae": ("MAE", {"decoder_width": 8, "decoder_depth": 1, "decoder_heads": 2}),
     "dino": ("DINO", {"local_views": 1}),
+    "dinov2": ("DINOv2", {"local_views": 0}),
+    "lejepa": ("LeJEPA", {"view_count": 2}),
     "distill": ("Distill", {"teacher": "teacher", "temperature": 2.0}),
 }
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tests import learners
 from tests.trees import assert_close
 from vit_jax.errors import UserError
-from vit_jax.objectives import masked_patch, supervised, swav
+from vit_jax.objectives import lejepa, masked_patch, supervised, swav
 from vit_jax.training.state import flatten
 
 
@@ -117,6 +117,31 @@ def compare(learner, reference):
 )
 def test_siamese_losses(name, reference):
     compare(learners.learner({"objective.name": name}), lambda p, t, batch: reference(p, t, batch["views"]))
+
+
+def test_lejepa_and_sigreg():
+    learner = learners.learner({"objective.name": "lejepa", "objective.sigreg_weight": 0.3})
+    directions = F.normalize(torch.tensor(np.array(jax.random.normal(jax.random.key(0), (256, 6)))).double())
+    points = torch.linspace(-3, 3, 33, dtype=torch.float64)
+    gaussian = torch.exp(-(points**2) / 2)
+
+    def epps_pulley(samples):
+        characteristic = torch.exp(1j * samples[..., None] * points).mean(0)
+        return len(samples) * torch.trapezoid((characteristic - gaussian).abs() ** 2 * gaussian, points)
+
+    def reference(p, _, batch):
+        z = head(torch.cat([features(view, p) for view in batch["views"]]), p["projector"], 3).view(4, 16, 6)
+        sigreg = torch.stack([epps_pulley(view @ directions.T) for view in z]).mean()
+        return 0.7 * ((z - z.mean(0)) ** 2).mean() + 0.3 * sigreg
+
+    compare(learner, reference)
+
+
+def test_sigreg_is_least_for_a_standard_gaussian():
+    samples, directions = np.random.default_rng(0).normal(size=(2000, 32)), np.eye(32)
+    assert 0.6 < lejepa.sigreg(samples, directions) < 1.6
+    for other in (0.7 * samples, samples + 0.3, np.sign(samples)):
+        assert lejepa.sigreg(other, directions) > 20
 
 
 @pytest.mark.parametrize("target", ["mean_colour", "colour_grid", "pixels"])

@@ -1,4 +1,4 @@
-"""MAE, DINO and distillation lower for a TPU, with its attention kernel at each of their shapes."""
+"""MAE, DINO, DINOv2 and distillation lower for a TPU, with its attention kernel at each of their shapes."""
 
 import pytest
 
@@ -16,6 +16,7 @@ DECODER = {"objective.decoder_width": 16, "objective.decoder_heads": 2, "objecti
     [
         ("mae", DECODER, {1 + 24**2 // 4, 1 + 24**2}),
         ("dino", {"objective.local_views": 2, "objective.local_size": 48}, {1 + 12**2, 1 + 24**2}),
+        ("dinov2", {"objective.local_views": 2, "objective.local_size": 48}, {1 + 12**2, 1 + 24**2}),
         ("distill", {}, {1 + 14**2, 1 + 24**2}),
     ],
 )

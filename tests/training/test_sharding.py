@@ -34,6 +34,10 @@ RUNS = {
     "mae": {**NOISY, "objective.name": "mae", "image_size": 16, "objective.decoder_width": 16}
     | {"objective.decoder_depth": 1, "objective.decoder_heads": 2},
     "dino": {**NOISY, "objective.name": "dino", "objective.local_views": 2, "augment.jitter": 0.8},
+    "dinov2": {**NOISY, "objective.name": "dinov2", "image_size": 16, "objective.local_views": 1}
+    | {"objective.koleo_group": 4},
+    "sinkhorn_dinov2": {"objective.name": "dinov2", "objective.local_views": 0, "objective.sinkhorn": True},
+    "lejepa": {**NOISY, "objective.name": "lejepa", "objective.view_count": 3},
     "axial": {"model.name": "Axial-B/4", "model.position": "relative"},
     "vit_bn": {"model.name": "BN-B/4", "objective.name": "moco_v3"},
     "hybrid": {**GROUPED, "model.name": "R14+Ti/16"},
@@ -86,6 +90,8 @@ def slow(*case):
         *[slow(name, 8, EVERY_AXIS) for name in ("vit_bn", "resnet", "axial_resnet")],
         slow("noisy_moco_v3", 8, MICROBATCHED),
         *[slow(name, 8, {**MICROBATCHED, "execution.scan": True}) for name in ("mae", "dino")],
+        *[slow(name, 8, MICROBATCHED) for name in ("dinov2", "lejepa")],
+        slow("sinkhorn_dinov2", 8, EVERY_AXIS),
         ("dinov3", 8, {**MICROBATCHED, "execution.scan": True, "execution.remat": "full"}),
         ("siglip", 8, EVERY_AXIS),
         *[slow(name, 8, {**EVERY_AXIS, "execution.remat": "matmuls"}) for name in COVERING],

@@ -16,7 +16,7 @@ from vit_jax.data import images
 from vit_jax.data.specs import Augmentation
 from vit_jax.errors import UserError, check_range
 from vit_jax.models import Execution
-from vit_jax.objectives import ObjectiveSpec, Task, objective_class
+from vit_jax.objectives import OBJECTIVES, Objective, ObjectiveSpec, Task, objective_class
 from vit_jax.weights import exporting
 from vit_jax.weights.bundle import Weights
 
@@ -145,7 +145,7 @@ def _of_attention(
 
 def _of_objective(weights: Weights, pictures: Any, result: dict[str, Any]) -> Files:
     if not pictures:
-        if weights.pretraining:
+        if _may_illustrate(weights):
             result["skipped"]["reconstructions"] = "no images were given"
         return
     try:
@@ -167,12 +167,20 @@ def _npz(**arrays: Any) -> bytes:
 # What the objective that trained some weights makes of a few images, such as MAE's reconstructions.
 
 
+def _may_illustrate(weights: Weights) -> bool:
+    """A user's objective is given the benefit of the doubt, since it may not be imported."""
+    if not weights.pretraining:
+        return False
+    built_in = OBJECTIVES.built_in.get(weights.pretraining.keys["name"])
+    return not built_in or built_in.illustrate is not Objective.illustrate
+
+
 def illustrate(weights: Weights, pictures: Sequence[Any], seed: int = 0) -> dict[str, np.ndarray]:
     """By title, [images, height, width, channels] pixels from 0 to 1. NaN marks what the model did not see.
 
     It is empty unless the weights have the parts that their objective needs for this.
     """
-    if not weights.pretraining:
+    if not weights.pretraining or not _may_illustrate(weights):
         return {}
     keys, preprocessing = weights.pretraining.keys, images.scaled_for(pictures, weights.preprocessing)
     with components.only_imported():

@@ -21,6 +21,7 @@ class Dataset(NamedTuple):
 DATASETS = {
     # ImageNet's test labels are not public, so its validation split is what everyone reports.
     "imagenet": Dataset("ImageNet", "tfds:imagenet2012", 1000, 1_281_167, 1, "validation"),
+    "imagenette": Dataset("Imagenette", "tfds:imagenette/160px-v2", 10, 9_469, 0, "validation"),
     "imagenet21k": Dataset("ImageNet-21k", "", 21_843, 14_200_000, 0, None, True),
     "jft": Dataset("JFT-300M", "", 18_291, 303_000_000, 0, None, True),
     "cifar10": Dataset("CIFAR-10", "tfds:cifar10", 10, 50_000, 2),

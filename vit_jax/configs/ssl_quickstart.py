@@ -16,7 +16,9 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     "masked_patch": dict(target="colour_grid"),
     "mae": dict(decoder_width=64, decoder_depth=1, decoder_heads=4, decoder_mlp_ratio=2.0),
     "dino": dict(_HEADS, prototypes=256, momentum=0.95, local_views=2, local_size=16, local_area=(0.1, 0.4)),
+    "lejepa": dict(hidden_dim=256, directions=64, sigreg_weight=0.05),
 }
+_OBJECTIVES["dinov2"] = dict(_OBJECTIVES["dino"], teacher_temperature=(0.04, 0.04))
 
 
 def get_config(objective: str = "moco_v3") -> ConfigDict:
@@ -39,9 +41,10 @@ def get_config(objective: str = "moco_v3") -> ConfigDict:
         # Tiny images have little to spare, so crops are larger and nothing is blurred.
         config.augment.update(crop="inception", min_area=0.4, flip=True, jitter=0.8, greyscale=0.2)
         config.objective.update(blur=(0.0, 0.0), solarise=(0.0, 0.0))
-    if objective == "dino":
+    if objective in ("dino", "dinov2"):
         # A teacher that moves this fast would outrun a slower centre, and use only a few prototypes.
         config.objective.update(local_blur=0.0, centre_momentum=0.5)
+    if objective in ("dino", "dinov2", "lejepa"):
         config.optimizer.update(name="muon", learning_rate=3e-3, beta2=0.95)
         config.model.pool = "mean"
         config.total_steps = 1200

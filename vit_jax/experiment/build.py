@@ -176,6 +176,7 @@ def facts_of(
         classes,
         multi_label,
         total_steps=recipe.steps(examples)[0],
+        batch_size=recipe.batch_size,
         num_examples=examples,
         class_counts=counts,
         class_names=source.class_names if source else None,

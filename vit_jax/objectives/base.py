@@ -15,7 +15,7 @@ from flax import traverse_util
 from vit_jax.components import Section, narrow
 from vit_jax.data.specs import Augmentation, Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.models import Execution, ModelSpec, create_backbone
+from vit_jax.models import Execution, Features, ModelSpec, create_backbone
 from vit_jax.models.backbone import ImageShape
 
 Tree = dict[str, Any]
@@ -32,6 +32,7 @@ class Task:
     num_classes: int
     multi_label: bool
     total_steps: int
+    batch_size: int = 1
     microbatches: int = 1
     num_examples: int | None = None  # In the training split.
     class_counts: tuple[int, ...] | None = None  # Its images of each class, if `needs_class_counts`.
@@ -219,6 +220,12 @@ class Objective(abc.ABC):
     def illustrate(self, params: Tree, state: Tree, examples: Tree) -> dict[str, jax.Array]:
         """Batches of normalised images for `inspect` to draw, by title. NaN is drawn as a gap."""
         return {}
+
+    def init_backbone(self, key: jax.Array) -> tuple[Features, Tree]:
+        """The features of a blank image, to make heads with, and fresh variables under "backbone"."""
+        backbone = create_backbone(self.task.model, self.task.execution)
+        features, variables = backbone.init_with_output(key, self.blank_images())
+        return features, under_backbone(dict(variables))
 
     def run_backbone(
         self, params: Tree, state: Tree, *args: Any, model: ModelSpec | None = None, **options: Any

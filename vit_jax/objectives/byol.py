@@ -13,7 +13,6 @@ class BYOL(Siamese):
         hidden_dim=4096, output_dim=256, projector_layers=2, predictor_layers=2
     )
     has_teacher = True
-    projector_output_norm = False
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
         def distance(predictions: jax.Array, taught: jax.Array) -> jax.Array:

@@ -14,8 +14,9 @@ from vit_jax import limits
 from vit_jax.components import Between, Count, Layers, Probability, Section, Width
 from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Augmentation
-from vit_jax.models import create_backbone
-from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
+from vit_jax.models import Features
+from vit_jax.objectives import siamese
+from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys
 from vit_jax.objectives.siamese import Temperature, rising_momentum, similarities, unit, view_per_pair
 
 Area = Annotated[float, Between(0.001, 1)]
@@ -96,9 +97,8 @@ class DINO(Objective):
         return rising_momentum(self.config.momentum, step, self.task.total_steps)
 
     def init(self, key: jax.Array) -> Tree:
-        (backbone_key, head_key), backbone = jax.random.split(key), create_backbone(self.task.model)
-        features, variables = backbone.init_with_output(backbone_key, self.blank_images())
-        variables = under_backbone(dict(variables))
+        backbone_key, head_key = jax.random.split(key)
+        features, variables = self.init_backbone(backbone_key)
         variables["params"]["projector"] = self.head.init(head_key, features.pooled)["params"]
         return variables
 
@@ -111,35 +111,52 @@ class DINO(Objective):
         views = batch["views"]
         keys = jnp.stack([example_keys(k, len(views[0])) for k in jax.random.split(key, len(views))], axis=1)
         small = jnp.stack(views[2:], axis=1) if views[2:] else None
-        return {"large": tuple(views[:2]), "small": small, "keys": keys}
+        model_keys = jax.vmap(jax.vmap(jax.random.split))(keys)[:, :, 1]
+        return {"large": tuple(views[:2]), "small": small, "keys": keys, "model_keys": model_keys}
+
+    def teacher_temperature(self, step: jax.Array) -> jax.Array:
+        first, last = self.config.teacher_temperature
+        warmup = round(self.config.teacher_warmup_share * self.task.total_steps)
+        return last + (first - last) * jnp.maximum(warmup - 1 - step, 0) / max(warmup - 1, 1)
+
+    def targets(self, logits: jax.Array, centre: jax.Array, step: jax.Array) -> jax.Array:
+        """The teacher's probabilities."""
+        return jax.nn.softmax((logits - centre) / self.teacher_temperature(step))
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
-        config, task, keys, centre = self.config, self.task, examples["keys"], state["centre"]
+        teacher, student, state = self.encode_large(params, state, examples)
+        return self.match_views(params, state, examples, step, teacher.pooled, student.pooled)
 
-        def augment(at: int, pixels: jax.Array, keys: jax.Array) -> jax.Array:
-            return on_device.augment(keys, pixels, self.views[at], task.preprocessing)
+    def project(self, params: Tree, features: jax.Array) -> Any:
+        """What `Head` gives."""
+        return self.head.apply({"params": params}, features)
 
-        def score(weights: Tree, state: Tree, images: jax.Array, keys: jax.Array, model: Any) -> Any:
-            """Of [batch, views, ...] images. An image's views stay together, and so on its device."""
-            flat, keys = jax.lax.collapse(images, 0, 2), jax.vmap(jax.random.split)(keys.ravel())[:, 1]
-            out, state = self.run_backbone(weights, state, flat, train=True, keys=keys, model=model)
-            outputs = (out.pooled, *self.head.apply({"params": weights["projector"]}, out.pooled))
-            return [x.reshape(*images.shape[:2], -1) for x in outputs], state
+    def _augment(self, at: int, pixels: jax.Array, keys: jax.Array) -> jax.Array:
+        return on_device.augment(keys, pixels, self.views[at], self.task.preprocessing)
 
-        large = jnp.stack([augment(at, examples["large"][at], keys[:, at]) for at in (0, 1)], axis=1)
-        no_dropout = task.model.for_new_run()
-        (features, embeddings, taught), _ = score(state["average"], state, large, keys[:, :2], no_dropout)
-        (*_, logits), state = score(params, state, large, keys[:, :2], task.model)
+    def encode_large(
+        self, params: Tree, state: Tree, examples: Tree, grid: bool = False, **for_student: Any
+    ) -> tuple[Features, Features, Tree]:
+        """The teacher's and the student's [batch, 2, ...] features of the large crops, and the new state."""
+        crops = [self._augment(at, examples["large"][at], examples["keys"][:, at]) for at in (0, 1)]
+        inputs = jnp.stack(crops, axis=1), examples["model_keys"][:, :2]
+        no_dropout = self.task.model.for_new_run()
+        teacher, _ = siamese.run_on_views(self, state["average"], state, *inputs, grid=grid, model=no_dropout)
+        return teacher, *siamese.run_on_views(self, params, state, *inputs, grid=grid, **for_student)
+
+    def match_views(
+        self, params: Tree, state: Tree, examples: Tree, step: jax.Array, teacher: Any, student: Any
+    ) -> tuple[jax.Array, Outcome]:
+        """DINO's loss, from the pooled features of the large crops. It encodes the small ones."""
+        config, task, centre = self.config, self.task, state["centre"]
         if config.local_views:
-            small = jax.vmap(lambda *each: augment(2, *each), 1, 1)(examples["small"], keys[:, 2:])
-            (*_, more), state = score(params, state, small, keys[:, 2:], task.model)
-            logits = jnp.concatenate([logits, more], axis=1)
-
-        first, last = config.teacher_temperature
-        warmup = round(config.teacher_warmup_share * task.total_steps)
-        temperature = last + (first - last) * jnp.maximum(warmup - 1 - step, 0) / max(warmup - 1, 1)
-        targets = jax.nn.softmax((taught - centre) / temperature)
-        log_q = jax.nn.log_softmax(logits / config.temperature)
+            augment = jax.vmap(functools.partial(self._augment, 2), 1, 1)
+            images = augment(examples["small"], examples["keys"][:, 2:])
+            small, state = siamese.run_on_views(self, params, state, images, examples["model_keys"][:, 2:])
+            student = jnp.concatenate([student, small.pooled], axis=1)
+        embeddings, taught = self.project(state["average"]["projector"], teacher)
+        targets = self.targets(taught, centre, step)
+        log_q = jax.nn.log_softmax(self.project(params["projector"], student)[1] / config.temperature)
         other_views = log_q.sum(axis=1, keepdims=True) - log_q[:, :2]
         loss = -(targets * other_views).sum(-1).mean() / (log_q.shape[1] - 1)
 
@@ -152,10 +169,10 @@ class DINO(Objective):
             "target_entropy": entr(targets).sum(-1).mean() / math.log(max(len(centre), 2)),
             "prototype_use": ((before["choices"] > 0).sum() - 1).clip(0) / max(most - 1, 1),
             "embedding_spread": jnp.sqrt((1 - jnp.square(before["embedding"]).sum()).clip(0)),
-            "teacher_temperature": temperature,
+            "teacher_temperature": self.teacher_temperature(step),
             "teacher_momentum": self.average_momentum(step),
         }
-        return loss, Outcome({**state, "this_batch": means}, metrics, features[:, 0])
+        return loss, Outcome({**state, "this_batch": state["this_batch"] | means}, metrics, teacher[:, 0])
 
     def after_update(self, params: Tree, state: Tree, next_step: jax.Array) -> tuple[Tree, Tree]:
         means, zeros = state["this_batch"], jax.tree.map(jnp.zeros_like, state["this_batch"])

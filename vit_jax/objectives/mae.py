@@ -13,7 +13,7 @@ from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError
 from vit_jax.models import Execution, ModelSpec, create_backbone, layers
 from vit_jax.models.positions import PositionTable
-from vit_jax.objectives.base import Objective, Outcome, Pass, Task, Tree, example_keys, under_backbone
+from vit_jax.objectives.base import Objective, Outcome, Pass, Task, Tree, example_keys
 
 _AS_THE_ENCODER = ("patch_size", "gelu", "norm_eps", "init", "position_grid", "position_resize")
 
@@ -81,9 +81,9 @@ class MAE(Objective):
         return [Pass(self.masked, size, "backbone"), Pass(self.decoder.spec, size, "decoder")]
 
     def init(self, key: jax.Array) -> Tree:
-        (backbone_key, decoder_key), model = jax.random.split(key), self.task.model
-        variables = under_backbone(dict(create_backbone(model).init(backbone_key, self.blank_images())))
-        token, kept = jnp.zeros((1, 1, model.width)), jnp.zeros((1, 1), jnp.int32)
+        backbone_key, decoder_key = jax.random.split(key)
+        _, variables = self.init_backbone(backbone_key)
+        token, kept = jnp.zeros((1, 1, self.task.model.width)), jnp.zeros((1, 1), jnp.int32)
         variables["params"]["decoder"] = self.decoder.init(decoder_key, token, kept, self.grid)["params"]
         return variables
 

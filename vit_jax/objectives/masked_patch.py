@@ -12,9 +12,8 @@ import optax
 from vit_jax.components import Probability, Section
 from vit_jax.data.augment import on_device
 from vit_jax.errors import UserError
-from vit_jax.models import create_backbone
 from vit_jax.models.layers import cut_patches
-from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
+from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys
 
 LEVELS = 8  # 3 bits a channel.
 CELLS = {"mean_colour": 1, "colour_grid": 4}  # Colours predicted along each side of a patch.
@@ -62,7 +61,6 @@ class MaskedPatch(Objective):
             raise UserError(
                 f"3-bit colours of {channels} channels are too many; use objective.target=pixels."
             )
-        self.backbone = create_backbone(model, task.execution)
         self.colours = LEVELS**channels
         pixels = model.patch_size**2 * channels
         outputs = pixels if spec.target == "pixels" else CELLS[spec.target] ** 2 * self.colours
@@ -70,19 +68,17 @@ class MaskedPatch(Objective):
 
     def init(self, key: jax.Array) -> Tree:
         keys, width = jax.random.split(key, 3), self.task.model.width
-        variables = under_backbone(dict(self.backbone.init(keys[0], self.blank_images())))
+        _, variables = self.init_backbone(keys[0])
         variables["params"]["decoder"] = self.decoder.init(keys[1], jnp.zeros(width))["params"]
         variables["params"]["mask_token"] = 0.02 * jax.random.normal(keys[2], (width,))
         return variables
 
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:
         (view,) = batch["views"]
-        view_keys, mask_keys, model_keys = (
-            example_keys(part, len(view)) for part in jax.random.split(key, 3)
-        )
+        view_keys, mask_keys, keys = (example_keys(part, len(view)) for part in jax.random.split(key, 3))
         patches = math.prod(self.task.model.grid(view.shape[1:3]))
         corruption = jax.vmap(lambda one: draw_corruption(one, patches, self.config.corruption))(mask_keys)
-        return {"pixels": view, "view_keys": view_keys, "keys": model_keys, **corruption}
+        return {"pixels": view, "view_keys": view_keys, "keys": keys, **corruption}
 
     def _targets(self, images: jax.Array) -> jax.Array:
         preprocessing, size = self.task.preprocessing, self.task.model.patch_size

@@ -29,7 +29,6 @@ class MoCoV3(Siamese):
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
         temperature = self.config.temperature
-        assert temperature
 
         def info_nce(queries: jax.Array, keys: jax.Array) -> jax.Array:
             positives = (queries * keys).sum(-1) / temperature

@@ -1,7 +1,8 @@
-"""What MoCo v3, SimCLR, BYOL and SwAV share: two views, the heads, a teacher and exact microbatching."""
+"""What the methods that compare an image's views share: the heads, a teacher and exact microbatching."""
 
 import abc
 import dataclasses
+import functools
 from typing import Annotated, Any, ClassVar, Literal
 
 import flax.linen as nn
@@ -14,9 +15,9 @@ from vit_jax.components import Between, Layers, Probability, Section, Width
 from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Augmentation
 from vit_jax.errors import UserError
-from vit_jax.models import create_backbone
+from vit_jax.models import Features
 from vit_jax.objectives import base
-from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys, under_backbone
+from vit_jax.objectives.base import Objective, Outcome, Task, Tree, example_keys
 
 
 class BatchStandardise(nn.Module):
@@ -58,7 +59,7 @@ class MlpHead(nn.Module):
         return x.astype(jnp.float32)
 
 
-Pair = tuple[jax.Array, jax.Array]
+Pair = tuple[jax.Array, ...]  # An array for each view. There are two, unless `views` is overridden.
 Scored = tuple[jax.Array, dict[str, jax.Array]]
 Temperature = Annotated[float, Between(1e-6)]
 
@@ -87,14 +88,13 @@ def view_per_pair(base: Augmentation, blur: Any, solarise: Any) -> tuple[Augment
     return tuple(base.replace(blur=b, solarise=s) for b, s in zip(blur, solarise, strict=True))
 
 
-def _interleave(first: jax.Array, second: jax.Array) -> jax.Array:
-    """One batch of both views. Unlike concatenation, this leaves each example on its device."""
-    return jnp.stack([first, second], axis=1).reshape(-1, *first.shape[1:])
-
-
-def _separate(both: jax.Array) -> Pair:
-    pairs = both.reshape(-1, 2, *both.shape[1:])
-    return pairs[:, 0], pairs[:, 1]
+def run_on_views(
+    objective: Objective, params: Tree, state: Tree, images: jax.Array, keys: jax.Array, **options: Any
+) -> tuple[Features, Tree]:
+    """One training pass over [batch, views, ...] images. An image's views stay together, on its device."""
+    flat = jax.lax.collapse(images, 0, 2)
+    out, state = objective.run_backbone(params, state, flat, train=True, keys=keys.ravel(), **options)
+    return jax.tree.map(lambda x: x.reshape(*images.shape[:2], *x.shape[1:]), out), state
 
 
 class Siamese(Objective):
@@ -109,7 +109,7 @@ class Siamese(Objective):
         head_norm: bool | None = None  # BatchNorm in both heads. None is the method's own, or else True.
         # BatchNorm at the end of the predictor. None is the method's own, or else False.
         predictor_output_norm: bool | None = None
-        momentum: Probability = 0.99  # The momentum of the teacher. SimCLR and SwAV have no teacher.
+        momentum: Probability = 0.99  # The momentum of the teacher, if the method has one.
         momentum_schedule: Literal["cosine", "constant"] = "cosine"  # `cosine` raises that momentum to 1.
         # The probability of blur in each of the two views.
         blur: tuple[Probability, Probability] = (1.0, 0.1)
@@ -123,6 +123,7 @@ class Siamese(Objective):
     )
     defaults: ClassVar[dict[str, Any]] = {}  # For the keys that are None.
     has_teacher: ClassVar[bool] = False
+    unit_embeddings: ClassVar[bool] = True  # If not, `compare` gets them as the heads give them.
     projector_output_norm: ClassVar[bool] = False
     heads_see_both_views: ClassVar[bool] = False  # As one BatchNorm batch.
 
@@ -131,7 +132,6 @@ class Siamese(Objective):
         shared |= dict(hidden_dim=4096, output_dim=256, projector_layers=2)
         super().__init__(spec.with_defaults(**shared | self.defaults), task)
         self.require_single_images()
-        self.backbone = create_backbone(task.model, task.execution)
         self.projector = self._head(self.config.projector_layers, self.projector_output_norm)
         self.predictor = self._head(self.config.predictor_layers, self.config.predictor_output_norm)
 
@@ -144,28 +144,20 @@ class Siamese(Objective):
         course = "constant" if self.config.momentum_schedule == "constant" else rising
         return {"teacher": f"momentum {self.config.momentum:g}, {course}"} if self.has_teacher else {}
 
-    def _head(self, layers: int | None, output_norm: bool | None) -> MlpHead:
-        spec, norm = self.config, bool(self.config.head_norm)
-        assert spec.hidden_dim and spec.output_dim
-        return MlpHead(
-            layers or 0,
-            spec.hidden_dim,
-            spec.output_dim,
-            norm,
-            norm and bool(output_norm),
-            self.task.execution.dtype,
-        )
+    def _head(self, layers: int, output_norm: bool) -> MlpHead:
+        config, norm, dtype = self.config, self.config.head_norm, self.task.execution.dtype
+        return MlpHead(layers, config.hidden_dim, config.output_dim, norm, norm and output_norm, dtype)
 
     @abc.abstractmethod
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
-        """The loss and its metrics, from both views' unit embeddings.
+        """The loss and its metrics, from each view's [batch, width] embeddings.
 
         `targets` are the teacher's, which carry no gradient, or else `online` again.
         """
 
     @property
     def forward_passes(self) -> int:
-        return 2 * (1 + self.has_teacher)
+        return len(self.views) * (1 + self.has_teacher)
 
     @property
     def views(self) -> tuple[Augmentation, ...]:
@@ -173,8 +165,7 @@ class Siamese(Objective):
 
     def init(self, key: jax.Array) -> Tree:
         keys = jax.random.split(key, 3)
-        features, variables = self.backbone.init_with_output(keys[0], self.blank_images())
-        variables = under_backbone(dict(variables))
+        features, variables = self.init_backbone(keys[0])
         projected, projector = self.projector.init_with_output(keys[1], features.pooled)
         variables["params"]["projector"] = projector["params"]
         if self.predictor.layers:
@@ -188,70 +179,57 @@ class Siamese(Objective):
         return state
 
     def prepare(self, batch: Tree, key: jax.Array) -> Tree:
-        keys = [example_keys(jax.random.fold_in(key, view), len(batch["label"])) for view in range(2)]
-        return {"views": tuple(batch["views"]), "keys": tuple(keys)}
+        views = tuple(batch["views"])
+        keys = [example_keys(jax.random.fold_in(key, at), len(view)) for at, view in enumerate(views)]
+        return {"views": views, "keys": tuple(keys)}
 
     def loss(self, params: Tree, state: Tree, examples: Tree, step: jax.Array) -> tuple[jax.Array, Outcome]:
-        def encode(stats: Tree, part: Tree) -> tuple[Tree, tuple[list[jax.Array], list[jax.Array]]]:
-            return self._encode(params, state.get("teacher"), stats, part)
-
-        if self.task.microbatches == 1:
-            stats, (features, teacher_features) = encode(state["batch_stats"], examples)
+        encode, task = functools.partial(self._encode, params, state.get("teacher")), self.task
+        held = {"batch_stats": state["batch_stats"]}
+        if task.microbatches == 1:
+            held, features = encode(held, examples)
         else:
             # Only the features are kept. The heads and the loss then see the whole batch, and the backward
             # pass reruns each microbatch against its slice of their gradient.
-            recomputed = jax.checkpoint(encode, prevent_cse=False)
-            stats, stacked = base.scan_microbatches(
-                recomputed, state["batch_stats"], examples, self.task.microbatches, self.task.execution
-            )
-            features, teacher_features = base.join_microbatches(stacked)
+            again = jax.checkpoint(encode, prevent_cse=False)
+            held, stacked = base.scan_microbatches(again, held, examples, task.microbatches, task.execution)
+            features = base.join_microbatches(stacked)
 
-        projected = self._apply(self.projector, params["projector"], features)
-        online = self._apply(self.predictor, params.get("predictor", {}), projected)
-        online = targets = (unit(online[0]), unit(online[1]))
+        def for_compare(embeddings: jax.Array) -> Pair:
+            return jnp.unstack(unit(embeddings) if self.unit_embeddings else embeddings, axis=1)
+
+        projected = self._apply(self.projector, params["projector"], features[0])
+        online = targets = for_compare(self._apply(self.predictor, params.get("predictor", {}), projected))
         if self.has_teacher:
-            taught = self._apply(self.projector, state["teacher"]["projector"], teacher_features)
-            targets = jax.lax.stop_gradient((unit(taught[0]), unit(taught[1])))
+            taught = self._apply(self.projector, state["teacher"]["projector"], features[1])
+            targets = for_compare(jax.lax.stop_gradient(taught))
         loss, metrics = self.compare(online, targets, params, step)
         # 1 when the batch's directions cancel out, and 0 when they are all the same.
-        metrics["embedding_spread"] = jnp.sqrt(unit(projected[0]).var(axis=0).sum())
+        metrics["embedding_spread"] = jnp.sqrt(unit(projected[:, 0]).var(axis=0).sum())
         if self.has_teacher:
             metrics["teacher_momentum"] = jnp.asarray(self.momentum(step), jnp.float32)
-        return loss, Outcome({**state, "batch_stats": stats}, metrics, features[0])
+        return loss, Outcome(state | held, metrics, features[0][:, 0])
 
-    def _encode(
-        self, params: Tree, teacher: Tree | None, stats: Tree, examples: Tree
-    ) -> tuple[Tree, tuple[list[jax.Array], list[jax.Array]]]:
-        def run(weights: Tree, images: jax.Array, keys: jax.Array) -> tuple[jax.Array, Tree]:
-            variables = {"params": weights["backbone"], "batch_stats": stats.get("backbone", {})}
-            out, updated = self.backbone.apply(
-                variables, images, train=True, keys=keys, mutable=["batch_stats"]
-            )
-            return out.pooled, {"backbone": updated["batch_stats"]} if stats else {}
-
+    def _encode(self, params: Tree, teacher: Tree | None, state: Tree, examples: Tree) -> tuple[Tree, Any]:
+        """The [batch, views, width] features of the online backbone, and then of the teacher's, if any."""
         views = []
         for view, pixels, keys in zip(self.views, examples["views"], examples["keys"], strict=True):
             view_keys, *model_keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(keys)
             views.append((on_device.augment(view_keys, pixels, view, self.task.preprocessing), *model_keys))
-        # One pass over both views sums the gradient across devices once. BatchNorm must see each alone.
-        together = not self.uses_batch_statistics
-        online: list[jax.Array] = []
-        taught: list[jax.Array] = []
-        for images, online_keys, teacher_keys in [jax.tree.map(_interleave, *views)] if together else views:
-            features, stats = run(params, images, online_keys)
-            online += _separate(features) if together else [features]
-            if teacher:
-                features = run(teacher, images, teacher_keys)[0]
-                taught += _separate(features) if together else [features]
-        return stats, (online, taught)
+        # One pass over all views sums the gradient across devices once. BatchNorm must see each alone.
+        passes = []
+        for together in [[view] for view in views] if self.uses_batch_statistics else [views]:
+            images, online_keys, teacher_keys = jax.tree.map(lambda *x: jnp.stack(x, axis=1), *together)
+            online, state = run_on_views(self, params, state, images, online_keys)
+            taught = run_on_views(self, teacher, state, images, teacher_keys)[0] if teacher else None
+            passes.append((online.pooled, taught and taught.pooled))
+        return state, jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *passes)
 
-    def _apply(self, head: MlpHead, params: Tree, views: Any) -> Pair:
-        def run(x: jax.Array) -> Any:
-            return head.apply({"params": params}, x)
-
+    def _apply(self, head: MlpHead, params: Tree, views: jax.Array) -> jax.Array:
+        run: Any = functools.partial(head.apply, {"params": params})
         if self.heads_see_both_views:
-            return _separate(run(_interleave(*views)))
-        return run(views[0]), run(views[1])
+            return run(jax.lax.collapse(views, 0, 2)).reshape(*views.shape[:2], -1)
+        return jnp.stack([run(view) for view in jnp.unstack(views, axis=1)], axis=1)
 
     def momentum(self, step: jax.Array) -> jax.Array | float:
         if self.config.momentum_schedule == "constant":

@@ -19,13 +19,11 @@ class SimCLR(Siamese):
     defaults: ClassVar[dict[str, Any]] = dict(
         temperature=0.1, hidden_dim=4096, output_dim=128, projector_layers=3
     )
-    has_teacher = False
     projector_output_norm = True
     heads_see_both_views = True
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
         temperature, count = self.config.temperature, len(online[0])
-        assert temperature
 
         def nt_xent(anchors: jax.Array, others: jax.Array) -> jax.Array:
             own_view = jnp.where(jnp.eye(count, dtype=bool), -jnp.inf, similarities(anchors, anchors))

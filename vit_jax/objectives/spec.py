@@ -6,7 +6,9 @@ from vit_jax.components import Kind, Section
 from vit_jax.objectives.base import Objective
 from vit_jax.objectives.byol import BYOL
 from vit_jax.objectives.dino import DINO
+from vit_jax.objectives.dinov2 import DINOv2
 from vit_jax.objectives.distill import Distill
+from vit_jax.objectives.lejepa import LeJEPA
 from vit_jax.objectives.linear_probe import LinearProbe
 from vit_jax.objectives.mae import MAE
 from vit_jax.objectives.masked_patch import MaskedPatch
@@ -27,6 +29,8 @@ OBJECTIVES = Kind(
         swav=SwAV,
         mae=MAE,
         dino=DINO,
+        dinov2=DINOv2,
+        lejepa=LeJEPA,
         distill=Distill,
     ),
     Objective,

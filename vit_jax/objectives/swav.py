@@ -13,14 +13,15 @@ from vit_jax.objectives.base import Tree
 from vit_jax.objectives.siamese import Pair, Scored, Siamese, Temperature, similarities, unit
 
 
-def sinkhorn(scores: jax.Array, epsilon: float, rounds: int) -> jax.Array:
+def sinkhorn(scores: jax.Array, epsilon: Any, rounds: int, where: Any = None) -> jax.Array:
     """Soft assignments [examples, prototypes]: rows sum to 1, and prototypes share the batch evenly.
 
     In log space, where a small epsilon cannot overflow. The constant masses 1/K and 1/B cancel.
+    `where` is [examples, 1], and false for rows that only pad the batch. Those get no mass.
     """
     log_q = scores.astype(jnp.float32) / epsilon
     for _ in range(rounds):
-        log_q = jax.nn.log_softmax(jax.nn.log_softmax(log_q, axis=0), axis=1)
+        log_q = jax.nn.log_softmax(jax.nn.log_softmax(log_q, axis=0, where=where), axis=1, where=where)
     return jnp.exp(log_q)
 
 
@@ -38,8 +39,6 @@ class SwAV(Siamese):
     defaults: ClassVar[dict[str, Any]] = dict(
         temperature=0.1, hidden_dim=2048, output_dim=128, projector_layers=2, head_norm=False
     )
-    has_teacher = False
-    projector_output_norm = False
     heads_see_both_views = True
 
     def init(self, key: jax.Array) -> Tree:
@@ -51,7 +50,6 @@ class SwAV(Siamese):
 
     def compare(self, online: Pair, targets: Pair, params: Tree, step: jax.Array) -> Scored:
         spec, prototypes = self.config, params["prototypes"]
-        assert spec.temperature
         prototypes = jnp.where(
             step < spec.freeze_prototypes_steps, jax.lax.stop_gradient(prototypes), prototypes
         )

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from vit_jax import storage
 from vit_jax.errors import UserError
 from vit_jax.models.vit_config import FIXED_POSITIONS
 from vit_jax.weights import heads, notes, statements
-from vit_jax.weights.bundle import Weights
+from vit_jax.weights.bundle import Pretraining, Weights
 from vit_jax.weights.files import containers, folders, leftovers, unwrapping
 from vit_jax.weights.files.folders import Folder, Location, Settings
 from vit_jax.weights.files.tensors import Tensors
@@ -184,4 +186,11 @@ def _read_model(found: _Found, num_heads: int | None, size: Size | None) -> Weig
     else:
         weights = google_vit.read(tensors, num_heads, size)
     weights = dataclasses.replace(weights, seen=found.seen or weights.seen)
+    if contents.mask_token is not None and not weights.pretraining:
+        token = contents.mask_token.astype(np.float32).ravel()
+        if (
+            len(token) == weights.spec.width and token.any() and np.isfinite(token).all()
+        ):  # Exports have zeros.
+            kept = Pretraining({"name": "dinov2"}, {"mask_token": {"embedding": token}})
+            weights = dataclasses.replace(weights, pretraining=kept)
     return heads.with_users_layers(weights, tensors.users_head, contents.unplaced)

@@ -22,6 +22,7 @@ _TWINS = r"teacher|student|(base|momentum|online|target)_encoder|encoder_[qk]"
 _NEVER_USED = re.compile(
     r"(.*\.)?(num_batches_tracked|total_ops|total_params|embeddings\.(mask_token|position_ids))"
 )
+_MASK_TOKENS = ("embeddings.mask_token", "mask_token")
 _PROBE_EPS = 1e-6  # Of the BatchNorm in MAE's linear probe.
 
 
@@ -31,6 +32,7 @@ class Contents:
     architecture: Architecture
     entries: leftovers.Entries
     unplaced: list[str]  # Layers outside the model. A file does not say how they are joined to it.
+    mask_token: np.ndarray | None = None  # What stood in for a hidden patch in pre-training.
 
 
 def unwrap(listing: Listing, origin: str, key: str = "", ignore: Iterable[str] = ()) -> Contents:
@@ -48,7 +50,8 @@ def unwrap(listing: Listing, origin: str, key: str = "", ignore: Iterable[str] =
     tensors, unplaced = model.take()
     state_dicts = {kept[place.prefix + place.architecture.first].wrapper for place in found}
     entries = leftovers.entries(whole, model.wrapper, state_dicts, ignore)
-    return Contents(tensors, model.known, entries, unplaced)
+    token = next((kept[name] for own in _MASK_TOKENS if (name := model.place.prefix + own) in kept), None)
+    return Contents(tensors, model.known, entries, unplaced, token.read() if token else None)
 
 
 def _unknown(origin: str, names: Iterable[str]) -> UserError:
