@@ -15,6 +15,7 @@ from tests.wheel import build_wheel, copy_source
 from vit_jax import doctor
 from vit_jax.errors import UserError
 from vit_jax.launch import bundle
+from vit_jax.launch.manifests import write_folder
 from vit_jax.launch.request import Job
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -108,7 +109,7 @@ def program(path, text):
     ],
 )
 def test_the_compilation_cache_is_in_the_workdir_unless_the_user_says_otherwise(tmp_path, options, cache):
-    bundle.build(Job("quickstart", "gs://bucket/a $run/", **options)).write(tmp_path)
+    write_folder(tmp_path, bundle.build(Job("quickstart", "gs://bucket/a $run/", **options)), {})
     (tmp_path / "venv").mkdir()
     program(tmp_path / "venv/bin/python", 'printf %s "${JAX_COMPILATION_CACHE_DIR-unset}"')
     assert (
@@ -117,7 +118,7 @@ def test_the_compilation_cache_is_in_the_workdir_unless_the_user_says_otherwise(
 
 
 def test_set_up_fetches_uv_where_there_is_no_pip(tmp_path):
-    build().write(tmp_path / "job")
+    write_folder(tmp_path / "job", build(), {})
     program(tmp_path / "bin/uv", "exit 1")
     program(tmp_path / "bin/python3", "exit 1")
     installer = f'mkdir -p "$UV_UNMANAGED_INSTALL" && cp {STAND_INS}/on_worker/uv "$UV_UNMANAGED_INSTALL"'
@@ -132,7 +133,7 @@ def test_set_up_fetches_uv_where_there_is_no_pip(tmp_path):
 def test_set_up_really_installs_the_tested_versions_and_the_job_runs_on_them(tmp_path):
     """Downloads about 1 GB of packages."""
     job = tmp_path / "job"
-    build(python=PYTHON).write(job)
+    write_folder(job, build(python=PYTHON), {})
     program(tmp_path / "bin/python3", f'exec "{sys.executable}" "$@"')
     env = os.environ | {"PATH": f"{tmp_path}/bin:{os.defpath}", "UV_PYTHON_DOWNLOADS": "never"}
     env |= {"UV_CACHE_DIR": str(tmp_path / "uv"), "UV_PYTHON_INSTALL_DIR": str(tmp_path / "pythons")}

@@ -17,6 +17,7 @@ from tests import bucket, runs
 from tests.launch.cloud import ZONE
 from vit_jax import cli
 from vit_jax.launch import bundle, lifecycle, record
+from vit_jax.launch.manifests import write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -90,7 +91,7 @@ def test_a_sweep_over_two_slices_ends_with_the_whole_table(
     assert "results.csv" in record.Record.load("demo").log(last).read_text()
     assert not cloud.ours()
     script = tmp_path / "job/progress.sh"
-    bundle.build(record.Record.load("demo").request.job).write(script.parent)
+    write_folder(script.parent, bundle.build(record.Record.load("demo").request.job), {})
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
     steps = subprocess.check_output(["bash", script, "--shard=1/2"], env=os.environ | path)
     assert int(steps) == runs.TINY["total_steps"] * (len(trials) // 2)

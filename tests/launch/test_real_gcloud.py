@@ -12,7 +12,7 @@ from tests.launch.cloud import PROJECT, REGION, ZONES, ApiError
 from tests.launch.test_provisioning import NO_QUOTA, ROUTINE
 from tests.launch.test_regions import BUCKETS
 from vit_jax.errors import UserError
-from vit_jax.launch import dry_run, guard, preflight, supervisor
+from vit_jax.launch import dry_run, guard, regions, supervisor
 from vit_jax.launch.gcloud import CloudError, Gcloud
 from vit_jax.launch.planes import Phase
 from vit_jax.launch.record import Record
@@ -207,10 +207,10 @@ def test_notes_go_through_a_bucket(lab, cloud, real_gcloud, tmp_path, monkeypatc
 
 def test_gcloud_tells_where_a_bucket_is(lab, cloud, real_gcloud):
     cloud.buckets, machines = BUCKETS, lab.request().machines
-    preflight.check_regions(machines, ["gs://near", "gs://dual"], Gcloud())
+    regions.check_regions(machines, ["gs://near", "gs://dual"], Gcloud())
     for name, said in {"us": "is in US,", "private": "storage.buckets.get", "missing": "not found"}.items():
         with pytest.raises(UserError, match=said):
-            preflight.check_regions(machines, [f"gs://{name}"], Gcloud())
+            regions.check_regions(machines, [f"gs://{name}"], Gcloud())
 
 
 def test_gcloud_does_reject_a_wrong_flag(lab, cloud, real_gcloud):

@@ -9,7 +9,7 @@ from tests.launch.cloud import ZONE, ZONES, ApiError
 from tests.runs import tiny, tiny_flags
 from vit_jax import cli
 from vit_jax.errors import UserError
-from vit_jax.launch import lifecycle, preflight, record
+from vit_jax.launch import lifecycle, preflight, record, regions
 from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.request import Job
 
@@ -36,7 +36,7 @@ def buckets(lab, cloud, gcloud):
 def test_which_buckets_are_in_a_zones_region(lab, zone, near):
     def is_accepted(name):
         try:
-            preflight.check_regions(lab.request(zone=zone).machines, [f"gs://{name}"], Gcloud())
+            regions.check_regions(lab.request(zone=zone).machines, [f"gs://{name}"], Gcloud())
         except UserError:
             return False
         return True

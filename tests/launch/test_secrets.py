@@ -21,6 +21,7 @@ from tests.launch.test_bundle import PYTHON, build, program, users_files
 from tests.runs import tiny_flags
 from vit_jax import cli
 from vit_jax.launch import own_code, record
+from vit_jax.launch.manifests import write_folder
 
 JOB = ["launch", *tiny_flags(batch_size=64), "--workdir=gs://bucket/demo", "--tpu=v6e-8"]
 JOBSET = [*JOB, "--emit=jobset", "--image=i", "--out=job"]
@@ -200,7 +201,7 @@ def test_the_real_uv_installs_a_private_requirement_and_leaves_no_token_behind(p
         threading.Thread(target=server.serve_forever, daemon=True).start()
         wheel = "mine-1-py3-none-any.whl"
         requirement = f"mine @ {address.format(f'127.0.0.1:{server.server_port}/{wheel}')}"
-        build(pip=[requirement], env={"TOKEN": "hunter2"}, python=PYTHON).write(project / "job")
+        write_folder(project / "job", build(pip=[requirement], env={"TOKEN": "hunter2"}, python=PYTHON), {})
         program(project / "bin/python3", f'exec "{sys.executable}" "$@"')
         env = os.environ | {"PATH": f"{project}/bin:{os.environ['PATH']}", "UV_PYTHON_DOWNLOADS": "never"}
         env |= {"UV_NO_CACHE": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}

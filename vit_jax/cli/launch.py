@@ -1,8 +1,8 @@
 """`vit-jax launch`: start a run on Cloud TPU, or manage one by name."""
 
 import argparse
-import dataclasses
 import logging
+import shlex
 import sys
 from typing import Any
 
@@ -19,7 +19,7 @@ _GCLOUD_ONLY = (
     *("project", "api", "queued", "network", "subnetwork", "internal_ips", "create_flags"),
     *("keep", "allow_other_region"),
 )
-_SPELLINGS = {"create_flags": "create_flag", "mounts": "mount"}
+_SPELLINGS = dict(create_flags="create_flag", mounts="mount", overrides="config.KEY", dry_run="dry-run")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -143,48 +143,39 @@ def _start(args: argparse.Namespace) -> None:
                 f"--max_hours cannot be enforced with --emit={args.emit}, since the scheduler starts the job "
                 "again after each preemption. Leave out one of the two."
             )
-        manifests.check_folder(args.out, overwrite=args.overwrite)
+        folder = manifests.check_folder(args.out, overwrite=args.overwrite)
     request, runs = preflight.check_runs(_request(args))
     if not args.emit:
         request.check_for_gcloud()
-    outlook = forecast.make(
-        request, runs
-    )  # First, since tracing the step may import more of the user's code.
+    outlook = forecast.make(request, runs)  # First, since tracing may import more of the user's code.
     files = bundle.build(request.job, own_code.named_by(runs))
     buckets = [] if args.allow_other_region else preflight.data_buckets(request.job, runs)
-    if not args.dry_run:
-        for line in files.listing():
-            log.info("%s", line)
-        if outlook.summary:
-            log.info("%s", outlook.summary)
-        for warning in outlook.warnings:
-            log.warning("%s", warning)
+    if args.dry_run:
+        return print(dry_run.describe(request, files, str(outlook), buckets))
+    for line in filter(None, [*files.listing(), outlook.summary]):
+        log.info("%s", line)
+    for warning in outlook.warnings:
+        log.warning("%s", warning)
+    if not args.emit:
+        return lifecycle.start(request, files, Gcloud(), args.detach, buckets)
     if args.emit == "jobset":
-        print(
-            "\n".join(manifests.write_jobset(request, files, args.out, args.image, overwrite=args.overwrite))
-        )
-    elif args.emit == "skypilot":
-        print("\n".join(manifests.write_skypilot(request, files, args.out, overwrite=args.overwrite)))
-    elif args.dry_run:
-        print(dry_run.describe(request, files, str(outlook), buckets))
+        texts, commands = manifests.for_jobset(request, files, folder, args.image)
     else:
-        lifecycle.start(request, files, Gcloud(), args.detach, buckets)
+        texts, commands = manifests.for_skypilot(request, folder)
+    manifests.write_folder(folder, files, texts, args.overwrite)
+    print("\n".join(map(shlex.join, commands)))
 
 
 def _request(args: argparse.Namespace) -> requests.Request:
     given = _given(args)
     if any("=" not in setting for setting in args.env or []):
         raise UserError("--env needs NAME=VALUE.")
-    if args.emit:
-        given.pop(
-            "overwrite", None
-        )  # It is for --out. A job must not take it for leave to clear its workdir.
+    if args.emit:  # --overwrite is then for --out. A job must not take it for leave to clear its workdir.
+        given.pop("overwrite", None)
     given["env"] = dict(setting.split("=", 1) for setting in args.env or [])
 
     def build(kind: Any) -> Any:
-        return kind(
-            **{field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
-        )
+        return kind(**{key: value for key, value in given.items() if key in kind.__dataclass_fields__})
 
     name = args.launch or args.name or requests.default_name(args.workdir)
     return requests.Request(name, build(requests.Machines), build(requests.Job), build(requests.Policy))
@@ -211,8 +202,7 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
             unused |= {"out", "image"}
         idle = given & unused
     if idle:
-        spelt = {**_SPELLINGS, "overrides": "config.KEY", "dry_run": "dry-run"}
-        names = ", ".join(f"--{spelt.get(flag, flag)}" for flag in sorted(idle))
+        names = ", ".join(f"--{_SPELLINGS.get(flag, flag)}" for flag in sorted(idle))
         raise UserError(
             f"{names} would have no effect on {where}. Leave {'them' if len(idle) > 1 else 'it'} out."
         )

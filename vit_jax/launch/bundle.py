@@ -80,13 +80,6 @@ class Bundle:
                 tar.addfile(entry, io.BytesIO(content))
         return gzip.compress(packed.getvalue(), compresslevel=6, mtime=0)
 
-    def write(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(self.mode(name))
-            path.write_bytes(content)
-
 
 def build(job: Job, modules: Iterable[str] = ()) -> Bundle:
     """Takes the package from wherever it was imported: a checkout, edits and all, or a wheel.
@@ -154,17 +147,15 @@ def requirements() -> list[str]:
 
 def included(job: Job) -> dict[str, Path]:
     """The --include files, by their path from the current folder, which the workers see too."""
-    files: dict[str, Path] = {}
-    for given in job.include:
-        path = Path(os.path.abspath(given))
+    paths = {given: Path(os.path.abspath(given)) for given in job.include}
+    for given, path in paths.items():
         if not path.exists():
             raise UserError(f"--include={given} does not exist.")
         if not path.is_relative_to(Path.cwd()):
             raise UserError(
                 f"--include={given} is outside the current folder. Launch from a folder above it."
             )
-        files |= {file.relative_to(Path.cwd()).as_posix(): file for file in _files_in(path)}
-    return files
+    return _expand({str(path.relative_to(Path.cwd())): path for path in paths.values()})
 
 
 def _holds_credential(content: bytes) -> bool:

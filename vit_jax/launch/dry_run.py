@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from vit_jax import storage
-from vit_jax.launch import guard, preflight
+from vit_jax.launch import guard, regions
 from vit_jax.launch import record as records
 from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.gcloud import Command, Gcloud
@@ -55,7 +55,7 @@ def describe(request: Request, bundle: Bundle, forecast: str = "", buckets: Sequ
         lines += ["", "# Find the project, which every later command is given", "gcloud config get project"]
     if buckets:
         lines += ["", "# Check that the data is in the slice's region"]
-        lines += [shlex.join(["gcloud", *preflight.describe_bucket_command(bucket)]) for bucket in buckets]
+        lines += [shlex.join(["gcloud", *regions.describe_bucket_command(bucket)]) for bucket in buckets]
     for shard in range(request.shards):
         for title, commands in steps(record, shard):
             lines += ["", f"# {f'Shard {shard}: ' if request.shards > 1 else ''}{title}"]

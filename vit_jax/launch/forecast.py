@@ -126,9 +126,7 @@ def _length(recipes: Sequence[Recipe], steps: Sequence[int | None]) -> str:
 def _find_rates(request: Request, shapes: list[_Shape]) -> list[str]:
     """Gives each shape its rate, and returns a warning for each that was found not to fit."""
     planned = shapes
-    if (
-        len(shapes) > MOST_PLANS
-    ):  # From the least work per step to the most, which is the least likely to fit.
+    if len(shapes) > MOST_PLANS:  # From the least work per step to the most, which is least likely to fit.
         shapes.sort(key=lambda shape: shape.largest_step)
         planned = [shapes[round(i * (len(shapes) - 1) / (MOST_PLANS - 1))] for i in range(MOST_PLANS)]
     # The search for flags that fit plans many times over, and they would change every trial.

@@ -30,43 +30,25 @@ class CloudError(Exception):
     capitals (`(?-i:...)`), neither of which a name can have.
     """
 
-    def _says(self, *patterns: str) -> bool:
-        return re.search("|".join(patterns), str(self), re.IGNORECASE) is not None
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
 
-    @property
-    def not_found(self) -> bool:
-        return self._says(r"NOT_FOUND|was not found|matched no objects")
+        def says(*patterns: str) -> bool:
+            return re.search("|".join(patterns), message, re.IGNORECASE) is not None
 
-    @property
-    def already_exists(self) -> bool:
-        return self._says(r"ALREADY_EXISTS|already exists")
-
-    @property
-    def forbidden(self) -> bool:
-        return self._says(r"PERMISSIONS?_|(?<![\w/-])permissions?(?![\w-])")
-
-    @property
-    def no_quota(self) -> bool:
-        return self._says(r"QUOTA_EXCEEDED|(?<![\w/-])quota ") and not self.passing
-
-    @property
-    def no_capacity(self) -> bool:
-        """Worth waiting for. Exhausted quota has the same status code, but does not pass by itself."""
-        return self._says(
+        self.not_found = says(r"NOT_FOUND|was not found|matched no objects")
+        self.already_exists = says(r"ALREADY_EXISTS|already exists")
+        self.forbidden = says(r"PERMISSIONS?_|(?<![\w/-])permissions?(?![\w-])")
+        # Worth waiting for. Exhausted quota has the same status code, but does not pass by itself.
+        self.no_capacity = says(
             r"no more capacity|insufficient (reserved )?capacity",  # "reserved" is said of spot slices too.
             r"POOL_EXHAUSTED|not have enough resources|(?-i:STOCKOUT)|(?<![\w/-])stockout(?![\w-])",
             r"in state PREEMPTED",  # Taken away while it was being made.
         )
-
-    @property
-    def busy(self) -> bool:
-        """The resource is changing state, and takes no orders until it has done so."""
-        return self._says(r"not supported (when state is|while in state)|is not ready|RESOURCE_NOT_READY")
-
-    @property
-    def service_fault(self) -> bool:
-        """Google answered, with a fault of its own or a limit on requests per minute, or is slow."""
-        return self._says(
+        # The resource is changing state, and takes no orders until it has done so.
+        self.busy = says(r"not supported (when state is|while in state)|is not ready|RESOURCE_NOT_READY")
+        # Google answered, with a fault of its own or a limit on requests per minute, or is slow.
+        self.service_fault = says(
             r"may still be underway",  # gcloud stops waiting for any operation after 30 minutes.
             r"(?-i:\b(INTERNAL|INTERNAL_ERROR|UNAVAILABLE|SERVICE_UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED)\b)",
             r"""\bcode['"]?:? (4|10|13|14)\b""",  # The same statuses, as a failed operation numbers them.
@@ -75,14 +57,11 @@ class CloudError(Exception):
             r"per minute|per \d+ seconds|(?-i:PerMinute)|rate limit|rate exceeded|RATE_(LIMIT_)?EXCEEDED",
             r"too many requests",
         )
-
-    @property
-    def passing(self) -> bool:
-        """A fault of the network or the service, rather than of the request."""
-        network = (
+        # A fault of the network or the service, rather than of the request.
+        self.passing = self.service_fault or says(
             r"(?-i:Connection[A-Z]|SSLError|TransportError)|connection (reset|refused|aborted)|timed out"
         )
-        return self.service_fault or self._says(network)
+        self.no_quota = says(r"QUOTA_EXCEEDED|(?<![\w/-])quota ") and not self.passing
 
 
 class Gcloud:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from vit_jax import storage
 from vit_jax.errors import Interrupted, RunFailed, UserError
-from vit_jax.launch import preflight
 from vit_jax.launch import record as records
+from vit_jax.launch import regions
 from vit_jax.launch.bundle import Bundle
 from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.record import Outcome, Progress, Record
@@ -129,7 +129,7 @@ def _enrol(request: Request, bundle: Bundle, gcloud: Gcloud, buckets: Sequence[s
         log.info("Picking up %s.", name)
         record = dataclasses.replace(earlier, request=request, started=earlier.started or records.now())
     else:
-        preflight.check_regions(request.machines, buckets, gcloud)
+        regions.check_regions(request.machines, buckets, gcloud)
         token = earlier.token if earlier and has_slices else secrets.token_hex(4)
         record = Record(request, token, bundle.digest, records.now(), guarded="guard.sh" in bundle.files)
         if not has_slices:

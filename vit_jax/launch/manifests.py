@@ -16,7 +16,7 @@ from vit_jax.launch.request import Request
 from vit_jax.launch.supervisor import shard_arguments
 
 log = logging.getLogger(__name__)
-
+Submission = tuple[dict[str, str], list[list[str]]]  # The files beside the bundle, and the commands to run.
 _DOCKERFILE = """\
 FROM python:{python}{variant}
 WORKDIR /job
@@ -116,10 +116,8 @@ def skypilot_task(request: Request, shard: int, folder: Path) -> dict[str, Any]:
     }
 
 
-def write_jobset(
-    request: Request, bundle: Bundle, out: str, image: str, *, overwrite: bool = False
-) -> list[str]:
-    """Writes a Docker context and the manifest. Returns the commands that submit them."""
+def for_jobset(request: Request, bundle: Bundle, folder: Path, image: str) -> Submission:
+    """A Docker context and the manifest."""
     if not image:
         raise UserError("--emit=jobset needs --image, the name under which you will push the container.")
     if "@" in request.machines.service_account:
@@ -143,34 +141,26 @@ def write_jobset(
         ".dockerignore": "\n".join(["*", *(f"!{name}" for name in wanted), *_PRIVATE, ""]),
         "jobset.yaml": yaml.safe_dump_all(sets, sort_keys=False),
     }
-    folder = write_folder(out, bundle, texts, overwrite=overwrite)
-    manifest = folder / "jobset.yaml"
     flags = [f"--secret=id=env,src={folder / 'env.sh'}"] if job.variables else []
     flags += ["--no-cache"] if job.addresses else []  # Docker's cache does not notice that a secret changed.
-    return [
-        shlex.join(["docker", "build", "--platform=linux/amd64", *flags, f"--tag={image}", str(folder)]),
-        shlex.join(["docker", "push", image]),
-        shlex.join(["kubectl", "apply", f"--filename={manifest}"]),
+    return texts, [
+        ["docker", "build", "--platform=linux/amd64", *flags, f"--tag={image}", str(folder)],
+        ["docker", "push", image],
+        ["kubectl", "apply", f"--filename={folder / 'jobset.yaml'}"],
     ]
 
 
-def write_skypilot(request: Request, bundle: Bundle, out: str, *, overwrite: bool = False) -> list[str]:
-    """Writes SkyPilot's workdir and a task a shard. Returns the commands that submit them."""
+def for_skypilot(request: Request, folder: Path) -> Submission:
+    """A task for each shard."""
     if not request.machines.accelerator.generation.runtime_version:
         raise UserError(
             f"The SkyPilot task cannot ask for {request.machines.tpu}. Use --emit=jobset, or no --emit."
         )
     if request.slices_per_shard > 1:
         raise UserError("The SkyPilot task trains on one slice. For several, use --queued or --emit=jobset.")
-    folder = check_folder(out, overwrite=overwrite)
-    texts = {
-        f"{_name(request, shard)}.sky.yaml": yaml.safe_dump(
-            skypilot_task(request, shard, folder), sort_keys=False
-        )
-        for shard in range(request.shards)
-    }
-    write_folder(out, bundle, texts, overwrite=overwrite)
-    return [shlex.join(["sky", "jobs", "launch", "--detach-run", str(folder / name)]) for name in texts]
+    tasks = [skypilot_task(request, shard, folder) for shard in range(request.shards)]
+    texts = {f"{task['name']}.sky.yaml": yaml.safe_dump(task, sort_keys=False) for task in tasks}
+    return texts, [["sky", "jobs", "launch", "--detach-run", str(folder / name)] for name in texts]
 
 
 def _job_line(request: Request, shard: int) -> str:
@@ -201,14 +191,11 @@ def check_folder(out: str, *, overwrite: bool = False) -> Path:
     return folder
 
 
-def write_folder(out: str, bundle: Bundle, manifests: Mapping[str, str], *, overwrite: bool = False) -> Path:
-    folder = check_folder(out, overwrite=overwrite)
+def write_folder(folder: Path, bundle: Bundle, manifests: Mapping[str, str], overwrite: bool = False) -> None:
     files = bundle.files | {name: text.encode() for name, text in manifests.items()}
     modes = {name: 0o600 if name == "jobset.yaml" else bundle.mode(name) for name in files}
     present = [path.relative_to(folder) for path in folder.rglob("*")]
+    stale = [path.as_posix() for path in present if path.parts[0] != outputs.HIDDEN]
     output = outputs.Output(_COMMAND, storage.as_path(folder), [_FIRST, *files], bundle.sources, overwrite)
     with output.locked():
-        output.write(
-            files, stale=[p.as_posix() for p in present if p.parts[0] != outputs.HIDDEN], modes=modes
-        )
-    return folder
+        output.write(files, stale=stale, modes=modes)

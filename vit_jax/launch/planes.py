@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vit_jax.launch.gcloud import LONG_SECONDS, CloudError, Command, Gcloud
@@ -36,17 +36,15 @@ class Sighting:
     in_line: bool = False  # Pending, and Google has not found the machines yet.
 
 
+@dataclasses.dataclass
 class Plane(abc.ABC):
     """The machines of one shard. Every resource is called `name`, which no other launch can have."""
 
-    def __init__(
-        self, gcloud: Gcloud, machines: Machines, name: str, slices: int = 1, boot_script: str = ""
-    ) -> None:
-        self.gcloud = gcloud
-        self.machines = machines
-        self.name = name
-        self.slices = slices
-        self.boot_script = boot_script  # A local file, which every worker runs as it boots.
+    gcloud: Gcloud
+    machines: Machines
+    name: str
+    slices: int
+    boot_script: str  # A local file, which every worker runs as it boots.
 
     @abc.abstractmethod
     def create_commands(self) -> list[Command]: ...
@@ -76,19 +74,17 @@ class Plane(abc.ABC):
 
     def create(self) -> None:
         """Safe to repeat, as after a supervisor that died half-way."""
-        for command in self.create_commands():
-            try:
-                self.gcloud.run(command, LONG_SECONDS)
-            except CloudError as error:
-                if not error.already_exists:
-                    raise
+        self._run(self.create_commands(), is_done=lambda error: error.already_exists)
 
     def delete(self) -> None:
-        for command in self.delete_commands():
+        self._run(self.delete_commands(), is_done=lambda error: error.not_found)
+
+    def _run(self, commands: list[Command], is_done: Callable[[CloudError], bool]) -> None:
+        for command in commands:
             try:
                 self.gcloud.run(command, LONG_SECONDS)
             except CloudError as error:
-                if not error.not_found:
+                if not is_done(error):
                     raise
 
     def _command(self, *words: str, zonal: bool = True) -> Command:

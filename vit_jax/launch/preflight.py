@@ -1,7 +1,6 @@
 """Finds the mistakes that would otherwise show only on machines that are being paid for."""
 
 import dataclasses
-import json
 import logging
 import os
 import posixpath
@@ -10,11 +9,17 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from vit_jax import storage
+import jax
+
+from vit_jax import configs, experiment, storage
+from vit_jax.data.sources.spec import is_path
 from vit_jax.errors import UserError
+from vit_jax.experiment import benchmark
 from vit_jax.launch import bundle
-from vit_jax.launch.gcloud import CloudError, Command, Gcloud
-from vit_jax.launch.request import Job, Machines, Request
+from vit_jax.launch.request import Job, Request
+from vit_jax.settings import schema
+from vit_jax.studies import sweep
+from vit_jax.weights.files import folders
 
 log = logging.getLogger(__name__)
 _WANDB = "wandb==0.32.0"  # Not in constraints.txt, all of which every worker installs.
@@ -23,15 +28,10 @@ _PATH_KEYS = (*_SOURCE_KEYS, "data.data_dir", "data.exclude")
 
 
 def check_runs(request: Request) -> tuple[Request, list[Any]]:
-    """As `check`, and also returns the config of each run: one, or a sweep's trials."""
+    """The request, completed from its config, and the config of each run: one, or a sweep's trials."""
     request.check()
     job = request.job
     check_workdir(job)
-
-    import jax
-
-    from vit_jax import configs, experiment
-    from vit_jax.studies import sweep
 
     jax.config.update("jax_platforms", "cpu")  # This machine's own accelerator is not ours to take.
     config = configs.load_config(job.config, job.overrides)
@@ -72,8 +72,6 @@ def _with_wandb(job: Job) -> Job:
 
 def _as_benchmarked(job: Job, config: Any, devices: int) -> dict[str, Any]:
     """Overrides that set aside what `vit-jax benchmark` chooses for itself, or can do without."""
-    from vit_jax.experiment import benchmark
-
     changes: dict[str, Any] = {"evaluators.fewshot": ()}
     if benchmark.picks_batch_size(job.config, job.overrides):
         changes["batch_size"] = devices
@@ -96,9 +94,6 @@ def check_workdir(job: Job) -> None:
 
 def check_paths(job: Job, runs: Iterable[Any]) -> None:
     """A path on this machine means nothing on a worker."""
-    from vit_jax.data.sources.spec import is_path
-    from vit_jax.settings import schema
-
     shipped = list(bundle.included(job))
     if data_dir := job.env.get("TFDS_DATA_DIR"):
         _check_path("--env=TFDS_DATA_DIR", data_dir, job, shipped)
@@ -116,16 +111,14 @@ def check_paths(job: Job, runs: Iterable[Any]) -> None:
             elif key not in _SOURCE_KEYS or is_path(value):
                 _check_path(key, value, job, shipped)
         for key in schema.weights_keys(run):
-            if not run[key].startswith("hf:"):
-                _check_path(key, _without_choices(run[key]), job, shipped)
+            if not run[key].startswith(("hf:", "gs://")):
+                _check_path(key, folders.parse_location(run[key]).path, job, shipped)
     if unprepared:
         raise _not_prepared(sorted(unprepared), job)
 
 
 def data_buckets(job: Job, runs: Iterable[Any]) -> list[str]:
     """Those that are read again and again. Weights and lists are read once, and checkpoints are few."""
-    from vit_jax.settings import schema
-
     paths = []
     for run in runs:
         keys = {key: value for key, value in schema.flat(run).items() if key.startswith("data.")}
@@ -138,8 +131,6 @@ def data_buckets(job: Job, runs: Iterable[Any]) -> list[str]:
 
 def _warn_of_own_paths(job: Job, runs: Iterable[Any]) -> None:
     """Nothing says which of a user's keys are paths, so those that look like one get a warning."""
-    from vit_jax.settings import schema
-
     own = {(key, run[key]) for run in runs for key in schema.keys(run).keys() - schema.keys().keys()}
     for key, value in sorted(own, key=str):
         if isinstance(value, str) and (os.path.isabs(value) or ("/" in value and os.path.exists(value))):
@@ -147,12 +138,6 @@ def _warn_of_own_paths(job: Job, runs: Iterable[Any]) -> None:
                 _check_path(key, value, job, list(bundle.included(job)))
             except UserError as error:
                 log.warning(str(error))
-
-
-def _without_choices(location: str) -> str:
-    from vit_jax.weights.files import folders
-
-    return location if storage.is_remote(location) else folders.parse_location(location).path
 
 
 def _check_path(key: str, value: str, job: Job, shipped: list[str]) -> None:
@@ -187,61 +172,3 @@ def _not_prepared(names: list[str], job: Job) -> UserError:
 def _is_mounted(path: str, job: Job) -> bool:
     inside = posixpath.normpath(path) + "/"
     return any(inside.startswith(posixpath.normpath(mount).rstrip("/") + "/") for mount in job.mounts)
-
-
-# Whether the data is where the slice will be. Every epoch reads all of it, and Google bills each byte.
-
-
-REGION_FLAG = "--allow_other_region"
-_PAIRS = {  # Dual-regions that Google names. It lists the regions of the others.
-    "asia1": ("asia-northeast1", "asia-northeast2"),
-    "eur4": ("europe-north1", "europe-west4"),
-    "eur5": ("europe-west1", "europe-west2"),
-    "eur7": ("europe-west2", "europe-west3"),
-    "eur8": ("europe-west3", "europe-west6"),
-    "nam4": ("us-central1", "us-east1"),
-}
-
-
-def describe_bucket_command(bucket: str) -> Command:
-    fields = "--format=json(location,customPlacementConfig)"
-    return ["storage", "buckets", "describe", bucket, "--raw", fields, "--quiet"]
-
-
-def check_regions(machines: Machines, buckets: Iterable[str], gcloud: Gcloud) -> None:
-    """A multi-region, such as US, is near no zone: reading from one is always billed."""
-    places = {bucket: _places(bucket, gcloud) for bucket in buckets}
-    far = {
-        bucket: [zone for zone in machines.zones if machines.in_zone(zone).region not in where]
-        for bucket, where in places.items()
-    }
-    problems = [
-        f"{bucket} is in {' and '.join(places[bucket]).upper()}, not in the region of {' or '.join(zones)}."
-        for bucket, zones in far.items()
-        if zones
-    ]
-    if problems:
-        near = [zone for zone in machines.zones if not any(zone in zones for zones in far.values())]
-        cure = (
-            f"Launch with --zone={','.join(near)}"
-            if near
-            else "Keep the data in a bucket of one region, and choose a zone in that region"
-        )
-        raise UserError(
-            f"{' '.join(problems)} Google would bill every byte that the workers read, in every epoch. "
-            f"{cure}, or add {REGION_FLAG} to accept the cost."
-        )
-
-
-def _places(bucket: str, gcloud: Gcloud) -> list[str]:
-    try:
-        described = json.loads(gcloud.run(describe_bucket_command(bucket))) or {}
-    except (CloudError, json.JSONDecodeError) as error:
-        raise UserError(
-            f"Cannot tell whether {bucket} is in the slice's region, outside which every read is billed. "
-            f"To launch without knowing, add {REGION_FLAG}. gcloud says: {error}"
-        ) from None
-    location = described.get("location", "an unknown place").lower()
-    listed = described.get("customPlacementConfig", {}).get("dataLocations", [])
-    # A bucket in one zone lists that zone, and has its region as its location.
-    return [place.lower() for place in listed] if len(listed) > 1 else [*_PAIRS.get(location, [location])]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import filelock
 
 from vit_jax import migrations, storage
-from vit_jax.errors import UserError, check_choice, unknown
+from vit_jax.errors import UserError, check_choice
 from vit_jax.launch.gcloud import Gcloud
 from vit_jax.launch.planes import InstanceGroup, Plane, QueuedTpuNodes, TpuNodes
 from vit_jax.launch.request import Request, check_name
@@ -123,12 +123,9 @@ class Record:
     @classmethod
     def load(cls, name: str) -> "Record":
         check_name(name)
-        if name not in names():
-            raise (
-                unknown("launch", name, names())
-                if names()
-                else UserError(f"There are no launches in {home()}.")
-            )
+        if not names():
+            raise UserError(f"There are no launches in {home()}.")
+        check_choice("launch", name, names())
         saved = storage.read_object(path := home() / name / "launch.json")
         if saved.pop("format", None) not in range(1, FORMAT + 1):
             raise UserError(f"{name} was launched by another version of vit-jax. Use that one to manage it.")
@@ -188,13 +185,10 @@ class Record:
 
     def plane(self, gcloud: Gcloud, shard: int, zone: str | None = None) -> Plane:
         """In `zone`, or else wherever the shard is now."""
-        machines = self.request.machines
-        machines = machines.in_zone(
-            (self.progress(shard).zone if zone is None else zone) or machines.zones[0]
-        )
-        kind = (
-            InstanceGroup if machines.plane == "compute" else QueuedTpuNodes if machines.queued else TpuNodes
-        )
+        zone = self.progress(shard).zone if zone is None else zone
+        machines = self.request.machines.in_zone(zone or self.request.machines.zones[0])
+        nodes = QueuedTpuNodes if machines.queued else TpuNodes
+        kind = InstanceGroup if machines.plane == "compute" else nodes
         suffix = f"-s{shard}" if self.request.shards > 1 else ""
         name, boot_script = f"{self.name}-{self.token}{suffix}", str(self.boot_script(shard) or "")
         return kind(gcloud, machines, name, self.request.slices_per_shard, boot_script)

@@ -205,13 +205,7 @@ class Request:
         for flag in machines.create_flags:
             if not flag.startswith("--"):
                 raise UserError(f"{flag!r} is not a flag. Write, for example, --create_flag=--reserved.")
-            if flag.partition("=")[0] in (
-                "--zone",
-                "--project",
-                "--node-id",
-                "--node-prefix",
-                "--node-count",
-            ):
+            if re.fullmatch("--(zone|project|node-(id|prefix|count))", flag.partition("=")[0]):
                 raise UserError(
                     f"--create_flag={flag} would make a TPU that the launcher could not find again."
                 )

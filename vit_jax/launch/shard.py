@@ -6,7 +6,6 @@ import itertools
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from vit_jax import storage
 from vit_jax.launch import guard
@@ -14,7 +13,7 @@ from vit_jax.launch import record as records
 from vit_jax.launch.gcloud import Cancelled, CloudError, Gcloud
 from vit_jax.launch.guard import has_finished
 from vit_jax.launch.planes import Phase, Plane, Sighting
-from vit_jax.launch.record import Outcome, Progress, Record
+from vit_jax.launch.record import Outcome, Record
 from vit_jax.launch.workers import Report, Witness
 
 log = logging.getLogger(__name__)
@@ -24,58 +23,12 @@ _TAIL_LINES = 15
 _MOST_TAILS = 16
 
 
-class LogMirror:
-    def __init__(self, path: Path, progress: Progress, label: str) -> None:
-        self.path, self.progress, self.label = path, progress, label
-
-    def follow(self, workers: Witness, reports: Sequence[Report]) -> None:
-        sizes = {report.index: report.log_bytes for report in reports}
-        if not sizes:
-            return
-        progress = self.progress
-        # JAX's first process, which does the logging, need not be on the first worker.
-        longest = max(sizes, key=sizes.__getitem__)
-        # Each change shows a log from its start, so it takes a clear lead until the run has finished.
-        lead = 1 if has_finished(reports) else 1.25
-        if sizes[longest] > lead * sizes.get(progress.log_worker, 0):
-            progress.log_worker, progress.log_offset = longest, 0
-        size = sizes.get(progress.log_worker, 0)
-        if size < progress.log_offset:
-            progress.log_offset = 0
-        while progress.log_offset < size:
-            chunk = workers.read_log(progress.log_worker, progress.log_offset)
-            if not chunk:
-                return
-            self._append(chunk)
-            progress.log_offset += len(chunk)
-            for line in chunk.decode(errors="replace").splitlines():
-                log.info("%s| %s", self.label, line)
-
-    def last_words(self, workers: Witness, crashed: Sequence[Report], culprit: Report) -> str:
-        """Keeps the end of each crashed worker's log, and returns the culprit's."""
-        tails = {}
-        for report in [culprit, *(other for other in crashed if other != culprit)][:_MOST_TAILS]:
-            tail = workers.read_log(report.index, max(0, report.log_bytes - _TAIL_BYTES))
-            tails[report.index] = tail.decode(errors="replace")
-            if report.index != self.progress.log_worker:
-                self.note(f"The end of worker {report.index}'s log:\n{tails[report.index]}")
-        return "\n".join(f"    {line}" for line in tails[culprit.index].splitlines()[-_TAIL_LINES:])
-
-    def note(self, message: str) -> None:
-        self._append(f"== {time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n".encode(errors="replace"))
-
-    def _append(self, content: bytes) -> None:
-        with open(self.path, "ab") as file:
-            file.write(content)
-
-
 class Shard:
     def __init__(self, record: Record, shard: int, gcloud: Gcloud) -> None:
         self.record, self.shard, self.gcloud = record, shard, gcloud
         self.policy = record.request.policy
         self.progress = record.progress(shard)
         self.label = f"[shard {shard}] " if record.request.shards > 1 else ""
-        self.mirror = LogMirror(record.log(shard), self.progress, self.label)
         self._last_said = ""
 
     @property
@@ -101,8 +54,48 @@ class Shard:
     def say(self, message: str, level: int = logging.INFO) -> None:
         if message != self._last_said:
             log.log(level, "%s%s", self.label, message)
-            self.mirror.note(message)
+            self.note(message)
         self._last_said = message
+
+    def follow_log(self, workers: Witness, reports: Sequence[Report]) -> None:
+        sizes = {report.index: report.log_bytes for report in reports}
+        if not sizes:
+            return
+        progress = self.progress
+        # JAX's first process, which does the logging, need not be on the first worker.
+        longest = max(sizes, key=sizes.__getitem__)
+        # Each change shows a log from its start, so it takes a clear lead until the run has finished.
+        lead = 1 if has_finished(reports) else 1.25
+        if sizes[longest] > lead * sizes.get(progress.log_worker, 0):
+            progress.log_worker, progress.log_offset = longest, 0
+        size = sizes.get(progress.log_worker, 0)
+        if size < progress.log_offset:
+            progress.log_offset = 0
+        while progress.log_offset < size:
+            chunk = workers.read_log(progress.log_worker, progress.log_offset)
+            if not chunk:
+                return
+            self._append_to_log(chunk)
+            progress.log_offset += len(chunk)
+            for line in chunk.decode(errors="replace").splitlines():
+                log.info("%s| %s", self.label, line)
+
+    def last_words(self, workers: Witness, crashed: Sequence[Report], culprit: Report) -> str:
+        """Keeps the end of each crashed worker's log, and returns the culprit's."""
+        tails = {}
+        for report in [culprit, *(other for other in crashed if other != culprit)][:_MOST_TAILS]:
+            tail = workers.read_log(report.index, max(0, report.log_bytes - _TAIL_BYTES))
+            tails[report.index] = tail.decode(errors="replace")
+            if report.index != self.progress.log_worker:
+                self.note(f"The end of worker {report.index}'s log:\n{tails[report.index]}")
+        return "\n".join(f"    {line}" for line in tails[culprit.index].splitlines()[-_TAIL_LINES:])
+
+    def note(self, message: str) -> None:
+        self._append_to_log(f"== {time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n".encode(errors="replace"))
+
+    def _append_to_log(self, content: bytes) -> None:
+        with open(self.record.log(self.shard), "ab") as file:
+            file.write(content)
 
     def _news(self) -> tuple[str, bool]:
         return self.record.order, self.record.expired

@@ -109,7 +109,7 @@ class Supervisor(Shard):
         # Workers also leave notes when they crash of a preemption.
         if not guard.has_finished(reports) and not (reports and seen.phase == Phase.ABSENT):
             return self._stop(", with no slice up") if self._stopping else self._replace(seen)
-        self.mirror.follow(notes, reports)
+        self.follow_log(notes, reports)
         self.say(f"The run ended while no supervisor was watching, and {self.plane.name} has gone.")
         if guard.has_finished(reports):
             return self._finish(notes, may_rank=False)
@@ -143,7 +143,7 @@ class Supervisor(Shard):
                 self.progress.furthest_step = step
                 self.progress.failures = self.progress.interruptions = 0
             self._warn_of_guard(workers.guard_trouble)
-            self.mirror.follow(workers, reports)
+            self.follow_log(workers, reports)
             self.save()
             rounds_to_wait = self._advance(workers, reports)
         except CloudError as error:
@@ -215,9 +215,7 @@ class Supervisor(Shard):
         in_setup = culprit.task.startswith("setup")
         what = "Set-up" if in_setup else "The run"
         how = "vanished" if culprit.status == "vanished" else f"exited with status {culprit.status}"
-        message = (
-            f"{what} {how} on worker {culprit.index}:\n{self.mirror.last_words(workers, crashed, culprit)}"
-        )
+        message = f"{what} {how} on worker {culprit.index}:\n{self.last_words(workers, crashed, culprit)}"
         if culprit.status == "2" and not in_setup:
             return self.end(Outcome.REFUSED, message)
         return self._count_failure(message)
@@ -225,7 +223,7 @@ class Supervisor(Shard):
     def _count_interruption(self, workers: Witness, report: Report) -> int:
         self.progress.interruptions += 1
         what = f"Worker {report.index} exited with status 75, after a signal or a passing fault of storage"
-        words = self.mirror.last_words(workers, [report], report)
+        words = self.last_words(workers, [report], report)
         if self.progress.interruptions >= MOST_INTERRUPTIONS:
             return self.end(
                 Outcome.FAILED, f"{MOST_INTERRUPTIONS} interruptions without progress. {what}:\n{words}"
@@ -265,7 +263,7 @@ class Supervisor(Shard):
         if job.benchmark:
             output = witness.read_output()
             storage.write_whole(self.record.output(self.shard), output)
-            self.mirror.note(f"The report:\n{output.decode(errors='replace')}")
+            self.note(f"The report:\n{output.decode(errors='replace')}")
         with _finishing:
             others = [p for shard, p in enumerate(self.record.all_progress()) if shard != self.shard]
             last = bool(others) and all(other.shard_done for other in others) and not self.progress.shard_done

@@ -57,15 +57,13 @@ class Witness(Protocol):
     def read_output(self) -> bytes: ...
 
 
+@dataclasses.dataclass
 class Workers:
-    def __init__(
-        self, plane: Plane, workers: Sequence[Worker], folder: str, terms: Sequence[str] = ()
-    ) -> None:
-        self.plane = plane
-        self.workers = workers
-        self.folder = folder  # In the home directory, and named for the bundle.
-        self.terms = terms  # Given to guard.sh with each report. Onlookers have none.
-        self.guard_trouble = ""  # From the last report: why the slice may be unable to delete itself.
+    plane: Plane
+    workers: Sequence[Worker]
+    folder: str  # In the home directory, and named for the bundle.
+    terms: Sequence[str] = ()  # Given to guard.sh with each report. Onlookers have none.
+    guard_trouble: str = ""  # From the last report: why the slice may be unable to delete itself.
 
     def ship_commands(self, index: int, archive: str) -> list[Command]:
         worker, folder = self.workers[index], self.folder
