@@ -115,8 +115,8 @@ def test_a_crashed_run_goes_on_elsewhere_and_drops_no_row(stopped, tmp_path):
 def track(workdir, step, project="demo", known=None):
     record = types.SimpleNamespace(config={"seed": 0}, wandb_id=known)
     with tracking.track(Workdir(workdir), step, project, None, record) as (writers, note):
-        for writer in writers:
-            writer.write_scalars(step + 2, {"train/loss": 1.0})
+        for write in writers:
+            write({"step": step + 2, "train/loss": 1.0})
     return note
 
 

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from vit_jax import meter
 from vit_jax.runtime.journal import Journal
-from vit_jax.runtime.reporting.callbacks import write_row
 from vit_jax.runtime.reporting.events import Events
+from vit_jax.runtime.reporting.tracking import Writer
 from vit_jax.runtime.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -26,13 +26,10 @@ class Reporter:
         start_step: int,
         total_steps: int,
         batch_size: int,
-        writers: Sequence[Any] = (),
+        writers: Sequence[Writer] = (),
         work_until: Callable[[int], float] = float,
     ) -> None:
-        """`writers` are CLU writers that never raise. The caller closes them.
-
-        `work_until(step)` is the work of the first steps in any unit, if the steps are not all alike.
-        """
+        """`work_until(step)` is the work of the first steps in any unit, if the steps are not all alike."""
         self._writers, self._work_until, self._start_step = writers, work_until, start_step
         self._workdir, self._total_steps, self._batch_size = workdir, total_steps, batch_size
         self._metrics = Journal(workdir.metrics, start_step)
@@ -80,19 +77,11 @@ class Reporter:
         if steps and "gradient_max/first_layer" in steps[0]:
             first_step = row["step"] - len(steps) + 1
             self._gradients = self._gradients or Journal(self._workdir.gradients, first_step)
-            self._gradients.add(
-                *(
-                    {
-                        "step": step,
-                        **{key: value for key, value in metrics.items() if key.startswith("gradient_max/")},
-                    }
-                    for step, metrics in enumerate(steps, first_step)
-                )
-            )
+            peaks = [{k: x for k, x in metrics.items() if k.startswith("gradient_max/")} for metrics in steps]
+            self._gradients.add(*({"step": step} | each for step, each in enumerate(peaks, first_step)))
         self._metrics.add(row)
-        self._events.write(row)
-        for writer in self._writers:
-            write_row(writer, row)
+        for write in (self._events.write, *self._writers):
+            write(row)
         self._show(row, len(steps))
 
     def _show(self, row: Mapping[str, Any], steps: int) -> None:
@@ -120,7 +109,7 @@ class Reporter:
             self._printed_at = time.monotonic()
 
     def flush(self) -> None:
-        for sink in (self._metrics, self._gradients, self._events, *self._writers):
+        for sink in (self._metrics, self._gradients, self._events):
             if sink:
                 sink.flush()
 
