@@ -18,7 +18,7 @@ from typing import Any
 from vit_jax import environment, storage
 from vit_jax.errors import UserError
 
-log = logging.getLogger(__name__)
+_tell_once = functools.cache(logging.getLogger(__name__).info)
 _FEATURES_GB = "2"
 _PATIENCE_SECONDS = 60  # For another process that is writing.
 _SEAL_BYTES = 4
@@ -58,7 +58,7 @@ class Table:
     def __init__(self, purpose: str, limit: int, count: int) -> None:
         self.path = environment.cache_dir(purpose) / f"{purpose}.sqlite"
         self._limit, self._count, self._free = limit, count, 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._database: sqlite3.Connection | None = None
         with self._guarded():
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,12 +96,9 @@ class Table:
 
     def close(self) -> None:
         with self._lock:
-            self._close()
-
-    def _close(self) -> None:
-        if self._database:
-            self._database.close()
-        self._database = None
+            if self._database:
+                self._database.close()
+            self._database = None
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -109,7 +106,7 @@ class Table:
             try:
                 yield
             except (OSError, sqlite3.Error) as error:
-                self._close()
+                self.close()
                 if getattr(error, "sqlite_errorname", "").startswith(_DAMAGE):
                     with contextlib.suppress(OSError):  # The next job starts a new one.
                         self.path.unlink()
@@ -125,8 +122,3 @@ def _bytes_in(database: sqlite3.Connection) -> int:
     names = ("page_count", "freelist_count", "page_size")
     pages, unused, size = (database.execute(f"PRAGMA {name}").fetchone()[0] for name in names)
     return (pages - unused) * size
-
-
-@functools.cache
-def _tell_once(message: str) -> None:
-    log.info(message)

@@ -101,12 +101,9 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
         raise UserError(f"{name} must be {bounds}, but is {value}.")
 
 
-# Reports an error in a user's own source, data set or augmentation by its place in their file.
-
-
 @contextlib.contextmanager
 def blamed(what: str, owner: object) -> Iterator[None]:
-    """For calls into `owner`, a class or an instance. `what` begins the message."""
+    """Reports an error in `owner`, a user's class or instance, by its place in their file, after `what`."""
     try:
         yield
     except (UserError, RunFailed, MemoryError):

@@ -4,19 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vit_jax.analysis.embeddings import filter_components, position_similarity
-    from vit_jax.analysis.inspection import inspect
-    from vit_jax.analysis.reports import show_report, write_report
-    from vit_jax.analysis.tracing import trace_attention
-
-__all__ = [
-    "filter_components",
-    "inspect",
-    "position_similarity",
-    "show_report",
-    "trace_attention",
-    "write_report",
-]
+    from vit_jax.analysis.embeddings import filter_components as filter_components
+    from vit_jax.analysis.embeddings import position_similarity as position_similarity
+    from vit_jax.analysis.inspection import inspect as inspect
+    from vit_jax.analysis.reports import show_report as show_report
+    from vit_jax.analysis.reports import write_report as write_report
+    from vit_jax.analysis.tracing import trace_attention as trace_attention
 
 # Resolved on first use, since a report needs no JAX.
 _HOMES = {
@@ -27,6 +20,7 @@ _HOMES = {
     "trace_attention": "tracing",
     "write_report": "reports",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -28,15 +28,13 @@ def rollout(trace: Trace) -> bytes:
     wide, high = (_TILE * side / max(height, width) for side in (width, height))
     pair, step = 2 * wide + 0.05, high + 0.6
     cell = max(pair, 2 * _TILE) + 0.25
-    figure = _titled(across * cell + 0.25, down * step + 0.75, "Attention rollout")
-    _subtitle(figure, "Each patch's share of the output, from least (dark) to most (yellow)")
+    about = "Each patch's share of the output, from least (dark) to most (yellow)"
+    figure = _titled(across * cell + 0.25, down * step + 0.75, "Attention rollout", about)
     for index, pixels in enumerate(trace.pixels):
         left, top = 0.25 + index % across * cell, 0.8 + index // across * step
         photo, shares = _as_rgb(pixels), trace.rollout[index]
-        for offset, picture in ((0, photo), (wide + 0.05, _heat(photo, shares, trace.stride))):
-            axes = _place(figure, left + offset, top, wide, high)
-            axes.imshow(picture, interpolation="nearest" if width < 64 else "antialiased")
-            axes.set_axis_off()
+        _picture(figure, left, top, wide, high, photo)
+        _picture(figure, left + wide + 0.05, top, wide, high, _heat(photo, shares, trace.stride))
         name = style.shortened(os.path.basename(trace.names[index]), 30)
         caption = style.shortened(trace.captions[index], 48)
         _write(figure, left, top + high + 0.07, caption or name, size=10.5)
@@ -56,11 +54,9 @@ def heads(trace: Trace, index: int) -> bytes:
     wide, high = count * cell, depth * cell * min(rows / columns, 2)
     photo = _as_rgb(trace.pixels[index])
     photo_high = 1.7 * min(photo.shape[0] / photo.shape[1], 1.5)
-    figure = _titled(max(wide + 3.3, 7), max(high, photo_high + 1) + 1.55, "Attention of single heads")
-    _subtitle(figure, f"From {trace.query}; each map is scaled to its own largest weight")
-    axes = _place(figure, 0.25, 1.3, 1.7, photo_high)
-    axes.imshow(photo)
-    axes.set_axis_off()
+    about = f"From {trace.query}; each map is scaled to its own largest weight"
+    figure = _titled(max(wide + 3.3, 7), max(high, photo_high + 1) + 1.55, "Attention of single heads", about)
+    _picture(figure, 0.25, 1.3, 1.7, photo_high, photo)
     name = style.shortened(os.path.basename(trace.names[index]), 22)
     _write(figure, 0.25, 1.37 + photo_high, name, size=8.5, color=style.MUTED)
     axes = _place(figure, 3.05, 1.3, wide, high)
@@ -78,9 +74,9 @@ def distance(trace: Trace) -> bytes:
     """A dot for each head, as in Figure 7 (right)."""
     count = trace.distance.shape[1]
     height, width = trace.pixels.shape[1:3]
-    figure = _titled(7.4, 5.1, "Mean attention distance")
     images = f"{len(trace.names):,} image{'s' * (len(trace.names) > 1)}"
-    _subtitle(figure, f"A dot for each of {count} heads, averaged over {images} of {height} × {width} pixels")
+    about = f"A dot for each of {count} heads, averaged over {images} of {height} × {width} pixels"
+    figure = _titled(7.4, 5.1, "Mean attention distance", about)
     axes = _place(figure, 0.85, 0.9, 6.3, 3.55)
     kinds = [name.partition(" ")[2] for name in trace.layers]
     numbers = np.array([int(name.partition(" ")[0]) for name in trace.layers], float)
@@ -105,8 +101,8 @@ def positions(similarity: np.ndarray, which: str) -> bytes:
     rows, columns = similarity.shape[:2]
     side = float(np.clip(0.42 * max(rows, columns), 5, 14))
     wide, high = (side * count / max(rows, columns) for count in (columns, rows))
-    figure = _titled(max(wide + 2, 7), high + 1.55, "Position embedding similarity")
-    _subtitle(figure, f"Each tile compares one patch's {which} with those of all the patches")
+    about = f"Each tile compares one patch's {which} with those of all the patches"
+    figure = _titled(max(wide + 2, 7), high + 1.55, "Position embedding similarity", about)
     axes = _place(figure, 0.8, 0.9, wide, high)
     image = _mosaic(axes, similarity, [str(row + 1) for row in range(rows)], cmap="viridis", vmin=-1, vmax=1)
     axes.set(xlabel="Input patch column", ylabel="Input patch row")
@@ -118,17 +114,13 @@ def positions(similarity: np.ndarray, which: str) -> bytes:
 def filters(components: Components, which: str) -> bytes:
     """Figure 7 (left). Grey is zero."""
     count, height, width, channels = components.filters.shape
-    figure = _titled(7.4, -(-count // 7) * 1.2 + 1, f"Principal components of the {which}")
     shown = "" if channels in (1, 3) else f" (the mean of {channels} channels)"
-    _subtitle(
-        figure, f"The first {count}, {height} × {width} pixels each{shown}, with their shares of the variance"
-    )
+    about = f"The first {count}, {height} × {width} pixels each{shown}, with their shares of the variance"
+    figure = _titled(7.4, -(-count // 7) * 1.2 + 1, f"Principal components of the {which}", about)
     for index, (component, share) in enumerate(zip(*components, strict=True)):
         left, top = 0.25 + index % 7, 0.85 + index // 7 * 1.2
-        axes = _place(figure, left, top, 0.9, 0.9)
         scaled = 127.5 + 127.5 * component / max(abs(component).max(), 1e-30)
-        axes.imshow(_as_rgb(scaled), interpolation="nearest")
-        axes.set_axis_off()
+        _picture(figure, left, top, 0.9, 0.9, _as_rgb(scaled))
         _write(figure, left, top + 0.95, f"{index + 1}: {share:.1%}", size=8, color=style.MUTED)
     return style.render(figure)
 
@@ -138,18 +130,14 @@ def reconstructions(drawn: Mapping[str, np.ndarray]) -> bytes:
     """A row for each title, and a column for each image. Pixels run from 0 to 1."""
     count, height, width, _ = next(iter(drawn.values())).shape
     wide, high = (0.75 * _TILE * side / max(height, width) for side in (width, height))
-    figure = _titled(count * (wide + 0.05) + 0.45, len(drawn) * (high + 0.35) + 0.9, "Reconstructions")
-    _subtitle(figure, "The model did not see the grey patches")
+    about = "The model did not see the grey patches"
+    figure = _titled(count * (wide + 0.05) + 0.45, len(drawn) * (high + 0.35) + 0.9, "Reconstructions", about)
     for row, (title, pictures) in enumerate(drawn.items()):
         top = 0.85 + row * (high + 0.35)
         _write(figure, 0.25, top, style.shortened(title, 60), size=10.5)
         for column, pixels in enumerate(pictures):
-            axes = _place(figure, 0.25 + column * (wide + 0.05), top + 0.22, wide, high)
-            axes.imshow(
-                _as_rgb(255 * np.nan_to_num(pixels, nan=0.5)),
-                interpolation="nearest" if width < 64 else "antialiased",
-            )
-            axes.set_axis_off()
+            picture = _as_rgb(255 * np.nan_to_num(pixels, nan=0.5))
+            _picture(figure, 0.25 + column * (wide + 0.05), top + 0.22, wide, high, picture)
     return style.render(figure)
 
 
@@ -195,14 +183,17 @@ def _colour_bar(image: Any, axes: Axes, label: str, ticks: Sequence[float]) -> N
     axes.tick_params(length=0, labelsize=8.5)
 
 
-def _titled(width: float, height: float, title: str) -> Figure:
+def _titled(width: float, height: float, title: str, subtitle: str) -> Figure:
     figure = Figure((max(width, 5.3), height), dpi=_DPI)
     _write(figure, 0.25, 0.2, title, size=13, weight="bold")
+    _write(figure, 0.25, 0.48, subtitle, size=9.5, color=style.MUTED)
     return figure
 
 
-def _subtitle(figure: Figure, text: str) -> None:
-    _write(figure, 0.25, 0.48, text, size=9.5, color=style.MUTED)
+def _picture(figure: Figure, left: float, top: float, wide: float, high: float, rgb: np.ndarray) -> None:
+    axes = _place(figure, left, top, wide, high)
+    axes.imshow(rgb, interpolation="nearest" if rgb.shape[1] < 64 else "antialiased")
+    axes.set_axis_off()
 
 
 def _write(figure: Figure, left: float, top: float, text: str, **font: Any) -> None:

@@ -1,5 +1,6 @@
 """Examines an installation. Whatever might crash or hang is tried in another process."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -26,6 +27,7 @@ from vit_jax.doctor.run_checks import check_config_and_data, check_writable
 CONSTRAINTS = Path(__file__).parents[1] / "launch" / "constraints.txt"
 PROBE_SECONDS = 180.0
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "tf-nightly")
+_MAIN = ("jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", *_TENSORFLOWS, "tensorflow-datasets")
 _IMPORTS = """
 import json, tensorflow, tensorflow_datasets, flax.linen, optax, orbax.checkpoint, ml_collections
 from clu import metric_writers
@@ -90,20 +92,9 @@ def tested_versions(python: str | None = None) -> dict[str, str]:
 
 def check_versions(packages: Mapping[str, Package]) -> Iterator[Finding]:
     python = f"Python {platform.python_version()} ({sys.executable})"
-    yield Finding(
-        "ok", "vit-jax", f"{vit_jax.__version__} on {python}, {platform.system()} {platform.machine()}"
-    )
-    main = [
-        "jax",
-        "jaxlib",
-        "libtpu",
-        "flax",
-        "optax",
-        "orbax-checkpoint",
-        *_TENSORFLOWS,
-        "tensorflow-datasets",
-    ]
-    yield Finding("ok", "versions", ", ".join(f"{n} {packages[n].version}" for n in main if n in packages))
+    machine = f"{platform.system()} {platform.machine()}"
+    yield Finding("ok", "vit-jax", f"{vit_jax.__version__} on {python}, {machine}")
+    yield Finding("ok", "versions", ", ".join(f"{n} {packages[n].version}" for n in _MAIN if n in packages))
     untested = [
         f"{name} {packages[name].version} (tested: {version})"
         for name, version in tested_versions().items()
@@ -131,24 +122,19 @@ def check_conflicts(packages: Mapping[str, Package]) -> Iterator[Finding]:
     if len(plugins) > 1:
         cure = f"pip uninstall -y {min(plugins)} {min(plugins).replace('plugin', 'pjrt')}"
         yield Finding("problem", "conflict", f"{' and '.join(sorted(plugins))} both claim the GPU.", cure)
-    if "jax" in packages:
-        for extra in ["tpu", *(name.split("-")[1] for name in plugins)]:
-            for wanted in _requirements(packages["jax"], extra):
-                name = canonicalize_name(wanted.name)
-                if name in ("libtpu", *plugins) and name in packages and not _allows(wanted, packages[name]):
-                    yield Finding(
-                        "problem",
-                        "conflict",
-                        f"jax {packages['jax'].version} was built for {name}{wanted.specifier}, "
-                        f"not {packages[name].version}.",
-                        f'pip install "jax[{extra}]=={packages["jax"].version}"',
-                    )
+    extras = {"libtpu": "tpu"} | {plugin: plugin.split("-")[1] for plugin in plugins}
+    for name, extra in extras.items():
+        for wanted in _requirements(packages, "jax", extra) if name in packages else ():
+            if canonicalize_name(wanted.name) == name and not _allows(wanted, packages[name]):
+                jax, found = packages["jax"].version, packages[name].version
+                message = f"jax {jax} was built for {name}{wanted.specifier}, not {found}."
+                yield Finding("problem", "conflict", message, f'pip install "jax[{extra}]=={jax}"')
 
 
 def _unmet_requirements(packages: Mapping[str, Package]) -> Iterator[Finding]:
     """Ours and our dependencies', as `pip check` would find them after an install with --no-deps."""
     for owner in ["vit-jax", *tested_versions()]:
-        for wanted in _requirements(packages[owner]) if owner in packages else ():
+        for wanted in _requirements(packages, owner):
             name = canonicalize_name(wanted.name)
             alike = _TENSORFLOWS if name in _TENSORFLOWS else (name,)
             found = next((packages[each] for each in alike if each in packages), None)
@@ -159,14 +145,12 @@ def _unmet_requirements(packages: Mapping[str, Package]) -> Iterator[Finding]:
                 )
 
 
-def _requirements(package: Package, extra: str = "") -> Iterator[Requirement]:
-    for line in package.requires:
-        try:
+def _requirements(packages: Mapping[str, Package], owner: str, extra: str = "") -> Iterator[Requirement]:
+    for line in packages[owner].requires if owner in packages else ():
+        with contextlib.suppress(InvalidRequirement):
             wanted = Requirement(line)
-        except InvalidRequirement:
-            continue
-        if not wanted.marker or wanted.marker.evaluate({"extra": extra}):
-            yield wanted
+            if not wanted.marker or wanted.marker.evaluate({"extra": extra}):
+                yield wanted
 
 
 def _allows(wanted: Requirement, package: Package) -> bool:
