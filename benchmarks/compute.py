@@ -1,6 +1,10 @@
 """Pre-training compute counted from the real modules, beside the ViT paper's Table 6.
 
 python benchmarks/compute.py
+
+Models are traced at 224 px, with 1,000 classes and no pre-logits layer. GMACs cover the backbone's
+convolutions, dense layers and both attention matmuls. The paper's 859 exaFLOPs for R50+L/16 at 7 epochs is
+not half of its 1,668 at 14.
 """
 
 from vit_jax.models import counting, model_spec

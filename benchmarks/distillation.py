@@ -2,7 +2,9 @@
 
     python -m benchmarks.distillation --dataset=cifar10 --data=FOLDER
 
-Every student has the same steps, batches and optimizer. Scores are on the test split. Finished runs in
+The teacher has 204,000 parameters, and is trained by the `fast` config on the same images. A student has
+73,000 or 81,000. Every student has the same 1,500 steps of 128 images, and the same optimizer. The learning
+rate and the temperature were chosen on validation data. Scores are on the test split. Finished runs in
 --workdir are reused.
 """
 

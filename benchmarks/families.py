@@ -2,7 +2,10 @@
 
 python benchmarks/families.py --workdir=runs/families
 
-This runs the `families` sweep, or as much as is left of it, and prints the table of docs/models.md.
+This runs the `families` sweep, or as much as is left of it, and prints a row for each model. Each trains
+for 500 steps of 64 images, with AdamW at a rate of 3e-3 and no augmentation, in under a minute of CPU time.
+The rows are ranked on 1,200 held-out training images. The sampling error alone is 1.1 points there, and 0.4
+on the test split. docs/models.md sums up the results.
 """
 
 import argparse

@@ -8,6 +8,8 @@ the scaling to the accelerator, whose share is not timed here.
 
 With --randaugment, our own plain pipeline is the baseline, for RandAugment and for smaller images.
 RandAugment runs wholly on the host, so all of its cost is timed.
+
+The pipelines take turns, and each figure is the median of the rounds.
 """
 
 import argparse

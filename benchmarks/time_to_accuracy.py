@@ -6,6 +6,9 @@
 
 Each run is a new `vit-jax train` process with empty caches, timed from its start to its exit. Scores are on
 the test split. Finished runs in --workdir are reused, so use a new one after changing the code.
+
+Settings were chosen on held-out training images, with 15 to 20 CPU-minutes each for `timm` and for the `conv`
+variants. The `timm` ViT has AdamW, shifts, flips and mirrored evaluation.
 """
 
 import argparse
