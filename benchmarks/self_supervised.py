@@ -37,7 +37,7 @@ def score(weights, params, source: data.Source) -> tuple[float, float]:
     extract = extractor(weights.spec, weights.preprocessing)
     variables = jax.device_put({"params": {"backbone": params["backbone"]}})
     train, test = (extract(variables, source.splits[role]) for role in ("train", "test"))
-    neighbours = knn.knn_predict(train["features"], train["label"], test["features"], source.num_classes)
+    neighbours = knn.classify([train], test["features"], source.num_classes)
     linear = fewshot.fit(train["features"], train["label"], source.num_classes).predict(test["features"])
     return (neighbours == test["label"]).mean(), (linear == test["label"]).mean()
 

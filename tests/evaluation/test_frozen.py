@@ -158,7 +158,10 @@ def test_knn_and_fewshot_give_scikit_learns_balanced_scores(digit_features):
     supports = (np.isin(train.ids, probe.support.ids[draw]) for draw in probe.draws)
     ridges = [fewshot.fit(bank[chosen], train.labels()[chosen], 10).predict(queries) for chosen in supports]
     for result, draws in (
-        (frozen.knn(source, "test", 5), [knn.knn_predict(bank, train.labels(), queries, 10, 5)]),
+        (
+            frozen.knn(source, "test", 5),
+            [knn.classify([{"features": bank, "label": train.labels()}], queries, 10, 5)],
+        ),
         (frozen.fewshot(source, "test", (2, 5), 2, layer="pooled"), ridges),
     ):
         balanced = np.mean([metrics.balanced_accuracy_score(truth, each) for each in draws])

@@ -55,6 +55,13 @@ def test_shots_that_a_class_cannot_give_are_refused_or_left_out(colours):
         fewshot.Probe(source, (21,))
 
 
+def knn_predict(bank, labels, *arguments, **options):
+    batches = (slice(start, start + 32) for start in range(0, len(bank), 32))
+    return knn.classify(
+        ({"features": bank[at], "label": labels[at]} for at in batches), *arguments, **options
+    )
+
+
 @pytest.mark.parametrize("neighbours", [1, 20, 200])
 def test_knn_is_scikit_learns_in_any_chunks(neighbours, monkeypatch):
     monkeypatch.setattr(knn, "_BANK_CHUNK", 90)
@@ -62,21 +69,21 @@ def test_knn_is_scikit_learns_in_any_chunks(neighbours, monkeypatch):
     (bank, labels), (queries, _) = clusters(700, 12, 6, 1), clusters(150, 12, 6, 2)
     reference = KNeighborsClassifier(neighbours, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.2))
     expected = reference.fit(bank, labels).predict(queries)
-    np.testing.assert_array_equal(knn.knn_predict(bank, labels, queries, 6, neighbours, 0.2), expected)
+    np.testing.assert_array_equal(knn_predict(bank, labels, queries, 6, neighbours, 0.2), expected)
 
 
 def test_knn_with_a_short_or_unlabelled_bank():
     bank, queries = np.float32([[1, 0], [1, 0.2], [0, 1], [0, 0]]), np.float32([[2, 0], [0, 3]])
-    assert knn.knn_predict(bank, np.array([-1, 2, 1, 0]), queries, 3, temperature=1e-4).tolist() == [2, 1]
-    assert knn.knn_predict(bank, np.full(4, -1), queries, 3).tolist() == [-1, -1]
-    assert knn.knn_predict(bank[:0], np.zeros(0, int), queries, 3).tolist() == [-1, -1]
+    assert knn_predict(bank, np.array([-1, 2, 1, 0]), queries, 3, temperature=1e-4).tolist() == [2, 1]
+    assert knn_predict(bank, np.full(4, -1), queries, 3).tolist() == [-1, -1]
+    assert knn_predict(bank[:0], np.zeros(0, int), queries, 3).tolist() == [-1, -1]
 
 
 def test_knn_memory_does_not_grow_with_the_bank():
     def peak(count):
         (bank, labels), (queries, _) = clusters(count, 8, 5, 1), clusters(64, 8, 5, 2)
         tracemalloc.start()
-        knn.knn_predict(bank, labels, queries, 5)
+        knn_predict(bank, labels, queries, 5)
         highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return highest

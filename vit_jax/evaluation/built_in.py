@@ -112,13 +112,11 @@ class FewShot(Evaluator):
 
     def __call__(self, state: TrainState, tick: Tick) -> dict[str, Any]:
         features = functools.partial(self._forward.streaming, state.variables, tick=tick)
-        scores = self._probe.evaluate(features, self._splits, tick)
-        return named(
-            {
-                role: {f"fewshot_{shots}": sum(each) / len(each) for shots, each in by_shots.items()}
-                for role, by_shots in scores.items()
-            }
-        )
+        scores = {
+            role: {f"fewshot_{shots}": float((labels == seeds).mean()) for shots, seeds in by_shots.items()}
+            for role, (by_shots, labels) in self._probe.answer(features, self._splits, tick).items()
+        }
+        return named(scores)
 
 
 def _open_other(name: str, context: Context) -> data.Source:

@@ -1,7 +1,8 @@
 """The ViT paper's few-shot probe: ridge regression from frozen features onto targets of -1 and +1."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -41,11 +42,8 @@ def fit(features: np.ndarray, labels: np.ndarray, num_classes: int, l2: float = 
 
     def solve(gram: np.ndarray, right: np.ndarray) -> np.ndarray:
         # A diverged model's features should score badly, and not stop its run here.
-        return scipy.linalg.lu_solve(
-            scipy.linalg.lu_factor(gram + l2 * np.eye(len(gram)), check_finite=False),
-            right,
-            check_finite=False,
-        )
+        factors = scipy.linalg.lu_factor(gram + l2 * np.eye(len(gram)), check_finite=False)
+        return scipy.linalg.lu_solve(factors, right, check_finite=False)
 
     if len(inputs) < inputs.shape[1]:
         targets = np.where(labels[:, None] == np.arange(num_classes), 1.0, -1.0)
@@ -86,39 +84,20 @@ class Probe:
         self.support = pool.select(needed)
         self.draws = np.searchsorted(needed, draws)  # [seeds, classes, shots] of `support`'s indices.
 
-    def evaluate(
-        self,
-        features_of: Streaming,
-        held_out: Mapping[str, data.Split],
-        tick: Callable[[], None] = no_tick,
-    ) -> dict[str, dict[int, list[float]]]:
-        """Accuracies by held-out split, shots and seed. Each image goes through the model once."""
-        return {
-            role: {
-                shots: [float((each == labels).mean()) for each in seeds] for shots, seeds in by_shots.items()
-            }
-            for role, (by_shots, labels) in self.answer(features_of, held_out, tick).items()
-        }
-
     def answer(
         self, features_of: Streaming, held_out: Mapping[str, data.Split], tick: Callable[[], None] = no_tick
     ) -> dict[str, tuple[dict[int, list[np.ndarray]], np.ndarray]]:
         """For each held-out split, the predictions by shots and seed, and the labels."""
         support = whole(features_of, self.support)
         queries = {role: whole(features_of, split) for role, split in held_out.items()}
-        found: dict[str, dict[int, list[np.ndarray]]] = {
-            role: {n: [] for n in self.shots} for role in queries
-        }
-        for shots in self.shots:
-            for draw in self.draws:
-                tick()
-                chosen = draw[:, :shots].ravel()
-                ridge = fit(
-                    support["features"][chosen], support["label"][chosen], self._num_classes, self._l2
-                )
-                for role, rows in queries.items():
-                    found[role][shots].append(ridge.predict(rows["features"]))
-        return {role: (found[role], rows["label"]) for role, rows in queries.items()}
+        found: dict[str, Any] = {role: ({}, rows["label"]) for role, rows in queries.items()}
+        for shots, draw in itertools.product(self.shots, self.draws):
+            tick()
+            chosen = draw[:, :shots].ravel()
+            ridge = fit(support["features"][chosen], support["label"][chosen], self._num_classes, self._l2)
+            for role, (by_shots, _) in found.items():
+                by_shots.setdefault(shots, []).append(ridge.predict(queries[role]["features"]))
+        return found
 
 
 def _pool(train: data.Split, num_classes: int, shots: int) -> tuple[data.Split, np.ndarray]:

@@ -1,6 +1,8 @@
-"""Weighted k-nearest-neighbour classification by cosine similarity, in NumPy."""
+"""k-nearest neighbours by cosine similarity. A vote weighs exp(cosine / temperature)."""
 
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,9 +13,9 @@ from jax.sharding import Mesh
 from vit_jax import data
 from vit_jax.data import parallel
 from vit_jax.data.specs import Preprocessing
-from vit_jax.errors import UserError, check_range
+from vit_jax.errors import UserError
 from vit_jax.features import Streaming, whole
-from vit_jax.forward import Forward, collect
+from vit_jax.forward import Forward, Rows, collect
 from vit_jax.models import Backbone
 from vit_jax.objectives.siamese import unit
 from vit_jax.training import sharding
@@ -25,69 +27,50 @@ _BANK_CHUNK = 8192
 _QUERY_CHUNK = 256
 
 
-class Neighbours:
-    """Each query's nearest rows of a bank that is shown piece by piece, so the bank is never held."""
-
-    def __init__(self, queries: np.ndarray, count: int = NEIGHBOURS) -> None:
-        check_range("neighbours", count, 1)
-        self._count = count
-        self._queries = np.split(_unit(queries), range(_QUERY_CHUNK, len(queries), _QUERY_CHUNK))
-        # For each chunk of queries, its neighbours' similarities and labels.
-        self._nearest = [
-            (np.empty((len(chunk), 0), np.float32), np.empty((len(chunk), 0), np.int32))
-            for chunk in self._queries
-        ]
-
-    def add(self, bank: np.ndarray, labels: np.ndarray) -> None:
-        """Rows with a negative label are left out."""
-        for start in range(0, len(bank), _BANK_CHUNK):
-            rows = start + np.flatnonzero(labels[start : start + _BANK_CHUNK] >= 0)
-            self._merge(_unit(bank[rows]), labels[rows].astype(np.int32))
-
-    def _merge(self, bank: np.ndarray, bank_labels: np.ndarray) -> None:
-        def merge(chunk: int) -> tuple[np.ndarray, np.ndarray]:
-            similarities, labels = self._nearest[chunk]
-            new = self._queries[chunk] @ bank.T
-            similarities = np.hstack([similarities, new])
-            labels = np.hstack([labels, np.broadcast_to(bank_labels, new.shape)])
-            if similarities.shape[1] <= self._count:
-                return similarities, labels
-            kept = np.argpartition(similarities, -self._count)[:, -self._count :]
-            return np.take_along_axis(similarities, kept, 1), np.take_along_axis(labels, kept, 1)
-
-        self._nearest = list(parallel.map_ahead(merge, range(len(self._queries)), chunk=1))
-
-    def predict(self, num_classes: int, temperature: float = TEMPERATURE) -> np.ndarray:
-        """A neighbour's vote weighs exp(similarity / temperature). With no neighbour the answer is -1."""
-        check_range("temperature", temperature, 1e-6)
-        predictions = []
-        for similarities, labels in self._nearest:
-            best = similarities.max(1, keepdims=True, initial=-1)
-            votes = np.zeros((len(labels), num_classes))
-            np.add.at(
-                votes, (np.arange(len(labels))[:, None], labels), np.exp((similarities - best) / temperature)
-            )
-            predictions.append(np.where(votes.any(1), votes.argmax(1), -1))
-        return np.concatenate(predictions)
-
-
-def _unit(features: np.ndarray) -> np.ndarray:
-    features = np.asarray(features, np.float32)
-    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
-
-
-def knn_predict(
-    bank: np.ndarray,
-    bank_labels: np.ndarray,
+def classify(
+    bank: Iterable[Rows],
     queries: np.ndarray,
     num_classes: int,
     neighbours: int = NEIGHBOURS,
     temperature: float = TEMPERATURE,
 ) -> np.ndarray:
-    """Each query's class. Features need not be normalised, and bank rows labelled -1 do not vote."""
-    nearest = Neighbours(queries, neighbours)
-    nearest.add(np.asarray(bank), np.asarray(bank_labels))
-    return nearest.predict(num_classes, temperature)
+    """Each query's class, or -1 if nothing votes. The bank comes in batches, and is never held whole."""
+    chunks = np.split(_unit(queries), range(_QUERY_CHUNK, len(queries), _QUERY_CHUNK))
+    # For each chunk of queries, its neighbours' similarities and labels.
+    nearest = [(np.empty((len(x), 0), np.float32), np.empty((len(x), 0), np.int32)) for x in chunks]
+
+    def merge(features: np.ndarray, labels: np.ndarray, chunk: int) -> tuple[np.ndarray, np.ndarray]:
+        new = chunks[chunk] @ features.T
+        similarities = np.hstack([nearest[chunk][0], new])
+        labels = np.hstack([nearest[chunk][1], np.broadcast_to(labels, new.shape)])
+        if similarities.shape[1] <= neighbours:
+            return similarities, labels
+        kept = np.argpartition(similarities, -neighbours)[:, -neighbours:]
+        return np.take_along_axis(similarities, kept, 1), np.take_along_axis(labels, kept, 1)
+
+    def elect(similarities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        weights = np.exp((similarities - similarities.max(1, keepdims=True, initial=-1)) / temperature)
+        votes = np.zeros((len(labels), num_classes))
+        np.add.at(votes, (np.arange(len(labels))[:, None], labels), weights)
+        return np.where(votes.any(1), votes.argmax(1), -1)
+
+    for voters in _voters(bank):
+        nearest = list(parallel.map_ahead(functools.partial(merge, *voters), range(len(chunks)), chunk=1))
+    return np.concatenate([elect(*found) for found in nearest])
+
+
+def _voters(bank: Iterable[Rows]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The unit features and the labels of the labelled rows, from several batches at a time."""
+    batches = (rows for rows in bank if len(rows["label"]))
+    for first in batches:
+        group = [first, *itertools.islice(batches, (_BANK_CHUNK - 1) // len(first["label"]))]
+        features, labels = (np.concatenate([rows[key] for rows in group]) for key in ("features", "label"))
+        yield _unit(features[labels >= 0]), labels[labels >= 0].astype(np.int32)
+
+
+def _unit(features: np.ndarray) -> np.ndarray:
+    features = np.asarray(features, np.float32)
+    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
 
 
 def require_single_labels(source: data.Source, protocol: str, cure: str = "Use other data.") -> None:
@@ -111,26 +94,12 @@ def answer(
     temperature: float,
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Each split's predictions and labels, from one pass over the bank."""
-    queries = {role: whole(features_of, split) for role, split in held_out.items()}
-    nearest = {role: Neighbours(rows["features"], neighbours) for role, rows in queries.items()}
-    pending: list[dict[str, np.ndarray]] = []
-
-    def flush() -> None:
-        features, labels = (np.concatenate([rows[key] for rows in pending]) for key in ("features", "label"))
-        for found in nearest.values():
-            found.add(features, labels)
-        pending.clear()
-
-    with features_of(bank) as parts:
-        for rows in parts:
-            if (len(pending) + 1) * len(rows["label"]) > _BANK_CHUNK and pending:
-                flush()
-            pending.append(rows)
-    flush()
-    return {
-        role: (found.predict(num_classes, temperature), queries[role]["label"])
-        for role, found in nearest.items()
-    }
+    queries = [whole(features_of, split) for split in held_out.values()]
+    with features_of(bank) as batches:
+        features = np.concatenate([rows["features"] for rows in queries])
+        predicted = classify(batches, features, num_classes, neighbours, temperature)
+    parts = np.split(predicted, np.cumsum([len(rows["label"]) for rows in queries]))
+    return {role: (part, rows["label"]) for role, part, rows in zip(held_out, parts, queries, strict=False)}
 
 
 # MoCo v3's kNN monitor, and collapse measures, from the queue of recent training features.
