@@ -1,7 +1,6 @@
 """Reads the files in a tar or zip archive in one pass, and refuses an archive that is not whole."""
 
 import bz2
-import contextlib
 import copy
 import lzma
 import posixpath
@@ -49,17 +48,6 @@ class _StrictHeader(tarfile.TarInfo):
         if self.size < 0 or (self.type in _EXTENDED and self.size > limits.NOTE_BYTES.most):
             raise tarfile.ReadError(f"the header at byte {tar.offset:,} states {self.size:,} bytes")
         return super()._proc_member(tar)  # type: ignore[misc]
-
-
-@contextlib.contextmanager
-def _explained(pack: Pack) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except _DAMAGE as error:
-        where = f"{pack.name} in {pack.path}" if pack.start else pack.path
-        raise inventory.damaged(where, str(error).partition("\n")[0].rstrip(":")) from None
 
 
 def _tar_members(file: IO[bytes], start: int, mode: Any) -> Iterator[Member]:
@@ -122,7 +110,7 @@ def _members(pack: Pack, buffer: int | None = None) -> Iterator[Member]:
 
 def inner_tars(pack: Pack) -> list[Pack]:
     """The tars in a plain tar, from its headers alone."""
-    with _explained(pack):
+    with inventory.blaming(pack, _DAMAGE):
         return [
             pack._replace(name=member.name, start=member.offset, size=member.size)
             for member in _members(pack, buffer=2048)
@@ -146,35 +134,46 @@ def files(pack: Pack, wanted: Callable[[Member], bool]) -> Iterator[tuple[Member
                 # Given no size, zipfile expands a gigabyte before it compares with the stated one.
                 yield member, member.open().read(member.size + 1)
 
-    with _explained(pack):
+    with inventory.blaming(pack, _DAMAGE):
         yield from walk(_members(pack), "")
 
 
 # Indexes an archive's images, with the labels that WebDataset keeps beside them in KEY.cls or KEY.json.
 
+_Samples = dict[str, dict[str, Any]]  # The fields of each key.
+
 
 def read_webdataset(pack: Pack, keys: index.Keys, spool: storage.Path) -> index.Index:
-    sidecars = _Sidecars(pack, keys.label)
-    others: dict[str, int] = {}
+    others: dict[str, int] = {}  # The size of each file that is no image.
+    samples: _Samples = {}  # A sample's small files may come before or after its image.
+    sidecars = ("cls", "json", keys.label)
 
     def wanted(member: Member) -> bool:
-        if listing.is_image(name := member.name):
-            return keys.image in (None, _key_and_kind(name)[1])
-        others[name] = member.size
-        return name.rpartition(".")[2] in ("cls", "json", keys.label) and sidecars.has_room(member)
+        if listing.is_image(member.name):
+            return keys.image in (None, _key_and_kind(member.name)[1])
+        others[member.name] = member.size
+        key, _, kind = member.name.rpartition(".")
+        if kind in sidecars:
+            samples.setdefault(key, {})
+        return kind in sidecars and member.size <= limits.NOTE_BYTES.most
 
     def images() -> Iterator[index.Found]:
         for member, content in files(pack, wanted):
             if listing.is_image(member.name):
                 yield index.Found(member.name, content, member.offset)
             else:
-                sidecars.add(member.name, content)
+                samples[member.name.rpartition(".")[0]] |= _fields(pack, member.name, content, keys.label)
 
     found = index.collect(images(), spool if needs_spool(pack) else None)
     if keys.image and not found.names:
         raise UserError(f"{pack.path} has no images named KEY.{keys.image}. Check --image_key.")
+    bare = (name.rpartition(".")[0] for name in found.names)
+    owners = [stem if stem in samples else _key_and_kind(stem)[0] for stem in bare]
+    # A large file, such as COCO's annotations, was not read. That matters if an image has its key.
+    for name in (f"{key}.{kind}" for key in owners for kind in sidecars):
+        limits.NOTE_BYTES.check(f"{name} in {pack.path}", others.get(name, 0), "Keep only its label.")
+    _label(pack, found, owners, samples, keys.label)
     stems = {stem for name in found.names for stem in (name, name.rpartition(".")[0], _key_and_kind(name)[0])}
-    sidecars.attach(found)
     twins = {name for name in others if name.rpartition(".")[0] in stems}
     # A file with less than a byte for each image says nothing of them.
     found.unread = [name for name, size in others.items() if name not in twins and size > len(found.names)]
@@ -190,70 +189,46 @@ def _key_and_kind(name: str) -> tuple[str, str]:
     return posixpath.join(folder, key), kind
 
 
-class _Sidecars:
-    """The small files of one archive, by key. They may come before or after their images."""
+def _fields(pack: Pack, name: str, content: bytes, label_key: str | None) -> dict[str, Any]:
+    """What a small file says of its sample. Only the values that may be needed are kept."""
+    kind = name.rpartition(".")[2]
+    try:
+        text = content.decode("utf-8-sig").strip()
+        is_json = kind == "json" or re.fullmatch(r"-?(0|[1-9]\d*)", text)
+        value = limits.parse_json("it", text) if is_json else text
+    except ValueError as error:
+        raise UserError(f"{name} in {pack.path} cannot be read: {str(error).rstrip('.')}.") from None
+    fields = value if isinstance(value, dict) else {kind: value}
+    needed = (label_key, *index.USUAL_LABELS, "filename")
+    return {field: value if field in needed else None for field, value in fields.items()}
 
-    def __init__(self, pack: Pack, label_key: str | None):
-        self._pack, self._label_key = pack, label_key
-        self._values: dict[str, dict[str, Any]] = {}  # By extension or JSON field, then by key.
-        self._fields: dict[str, set[str]] = {}
-        self._file_names: dict[str, str] = {}
-        self._too_large: dict[str, Member] = {}
 
-    def has_room(self, member: Member) -> bool:
-        """A large file, such as COCO's annotations, is not read. That matters if an image has its key."""
-        if member.size <= limits.NOTE_BYTES.most:
-            return True
-        self._too_large[key := member.name.rpartition(".")[0]] = member
-        self._fields.setdefault(key, set())
-        return False
+def _label(pack: Pack, found: index.Index, keys: list[str], samples: _Samples, label_key: str | None) -> None:
+    """`keys` has the key of each image."""
+    own = [samples.get(key, {}) for key in keys]
+    found.fields = sorted(set().union(*own))
+    if label_key and label_key not in found.fields:
+        raise unknown(f"--label_key for {pack.path}", label_key, found.fields)
+    field = next((each for each in (label_key, "cls", *index.USUAL_LABELS) if each in found.fields), None)
+    if field or pack.is_shard:
+        _check_one_image_each(pack, keys, found.names)
+    if not field:
+        return
+    if lone := {key for key, fields in samples.items() if field in fields} - {*keys}:
+        raise UserError(f"The sample {min(lone)} in {pack.path} has a label but no image.")
+    found.labels = [fields.get(field) for fields in own]
+    originals = (fields.get("filename") for fields in own)
+    found.names = [x if isinstance(x, str) else name for x, name in zip(originals, found.names, strict=True)]
 
-    def add(self, name: str, content: bytes) -> None:
-        key, _, kind = name.rpartition(".")
-        try:
-            text = content.decode("utf-8-sig").strip()
-            is_json = kind == "json" or re.fullmatch(r"-?(0|[1-9]\d*)", text)
-            value = limits.parse_json("it", text) if is_json else text
-        except ValueError as error:
+
+def _check_one_image_each(pack: Pack, keys: list[str], names: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for key, name in zip(keys, names, strict=True):
+        if key in seen:
+            kinds = sorted({_key_and_kind(each)[1] for each in (seen[key], name)})
+            cure = f"Choose with --image_key={' or --image_key='.join(kinds)}."
             raise UserError(
-                f"{name} in {self._pack.path} cannot be read: {str(error).rstrip('.')}."
-            ) from None
-        fields = value if isinstance(value, dict) else {kind: value}
-        self._fields.setdefault(key, set()).update(fields)
-        for field in set(fields).intersection((self._label_key, *index.USUAL_LABELS)):
-            self._values.setdefault(field, {})[key] = fields[field]
-        if isinstance(original := fields.get("filename"), str):
-            self._file_names[key] = original
-
-    def attach(self, found: index.Index) -> None:
-        stems = (name.rpartition(".")[0] for name in found.names)
-        keys = [stem if stem in self._fields else _key_and_kind(stem)[0] for stem in stems]
-        for member in filter(None, map(self._too_large.get, keys)):
-            limits.NOTE_BYTES.check(
-                f"{member.name} in {self._pack.path}", member.size, "Keep only its label."
+                f"The sample {key} in {pack.path} has more than one image. "
+                + (cure if len(kinds) > 1 else "Keys must differ within a shard.")
             )
-        found.fields = sorted({field for key in keys for field in self._fields.get(key, ())})
-        if self._label_key and self._label_key not in found.fields:
-            raise unknown(f"--label_key for {self._pack.path}", self._label_key, found.fields)
-        field = next((f for f in (self._label_key, "cls", *index.USUAL_LABELS) if f in found.fields), None)
-        if field or self._pack.is_shard:
-            self._check_one_image_each(keys, found.names)
-        if not field:
-            return
-        labels = self._values[field]
-        if lone := set(labels) - set(keys):
-            raise UserError(f"The sample {min(lone)} in {self._pack.path} has a label but no image.")
-        found.labels = [labels.get(key) for key in keys]
-        found.names = [self._file_names.get(key, name) for key, name in zip(keys, found.names, strict=True)]
-
-    def _check_one_image_each(self, keys: list[str], names: list[str]) -> None:
-        seen: dict[str, str] = {}
-        for key, name in zip(keys, names, strict=True):
-            if key in seen:
-                kinds = sorted({_key_and_kind(each)[1] for each in (seen[key], name)})
-                cure = f"Choose with --image_key={' or --image_key='.join(kinds)}."
-                raise UserError(
-                    f"The sample {key} in {self._pack.path} has more than one image. "
-                    + (cure if len(kinds) > 1 else "Keys must differ within a shard.")
-                )
-            seen[key] = name
+        seen[key] = name

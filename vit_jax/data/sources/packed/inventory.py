@@ -1,6 +1,7 @@
 """Tells from names alone which files are packs of images, which split each is, and whether one is missing."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import os
@@ -100,22 +101,18 @@ class NeedsPreparing(UserError):
     """The source is packs, which nothing but `data prepare` reads."""
 
     def __init__(self, spec: Section, packs: Sequence[Pack]):
-        super().__init__(_advice(spec, packs))
         self.packs = packs
-
-
-def _advice(spec: Section, packs: Sequence[Pack]) -> str:
-    parquet = any(pack.is_parquet for pack in packs)
-    imagenet = any(pack.is_official or pack.stem.startswith("imagenet1k-") for pack in packs)
-    name = "imagenet2012" if imagenet else listing.default_name(spec.source)
-    out = spec.data_dir or os.environ.get("TFDS_DATA_DIR") or os.path.expanduser("~/tensorflow_datasets")
-    words = ["vit-jax", "data", "prepare", spec.source, f"--out={out}", f"--name={name}"]
-    words += [f"--label_key={spec.label_key}"] if spec.label_key else []
-    return (
-        f"{spec.source} has its images packed in {'Parquet files' if parquet else 'archives'}, which only "
-        f"`data prepare` reads. There is no need to unpack them. Run `{shlex.join(words)}`, and then use "
-        f"tfds:{name} as the source{f', with data.data_dir={out}' if spec.data_dir else ''}."
-    )
+        kind = "Parquet files" if any(pack.is_parquet for pack in packs) else "archives"
+        imagenet = any(pack.is_official or pack.stem.startswith("imagenet1k-") for pack in packs)
+        name = "imagenet2012" if imagenet else listing.default_name(spec.source)
+        out = spec.data_dir or os.environ.get("TFDS_DATA_DIR") or os.path.expanduser("~/tensorflow_datasets")
+        words = ["vit-jax", "data", "prepare", spec.source, f"--out={out}", f"--name={name}"]
+        words += [f"--label_key={spec.label_key}"] if spec.label_key else []
+        super().__init__(
+            f"{spec.source} has its images packed in {kind}, which only `data prepare` reads. There is no "
+            f"need to unpack them. Run `{shlex.join(words)}`, and then use tfds:{name} as the source"
+            f"{f', with data.data_dir={out}' if spec.data_dir else ''}."
+        )
 
 
 def arrange(spec: Section, packs: Sequence[Pack]) -> list[Pack]:
@@ -189,9 +186,8 @@ def listed_lengths(source: str, packs: Sequence[Pack]) -> dict[str, int]:
     """The samples in each shard by timm's _info.json, the only way to know that a last shard is missing."""
     lengths: dict[str, int] = {}
     here = {pack.path for pack in packs}
-    for folder in sorted(
-        {os.path.dirname(path) for path in here} if storage.as_path(source).is_dir() else ()
-    ):
+    folders = {os.path.dirname(path) for path in here} if storage.as_path(source).is_dir() else ()
+    for folder in sorted(folders):
         if not (info := storage.as_path(folder) / "_info.json").exists():
             continue
         try:
@@ -216,6 +212,18 @@ def _missing(source: str, count: int, example: str) -> UserError:
 
 def damaged(path: str, problem: object) -> UserError:
     return UserError(f"{path} is cut short or damaged ({str(problem).rstrip('.')}). Download it again.")
+
+
+@contextlib.contextmanager
+def blaming(pack: Pack, damage: tuple[type[Exception], ...]) -> Iterator[None]:
+    """For a library that reads the pack, and raises `damage` if it is not whole."""
+    try:
+        yield
+    except (UserError, MemoryError):  # Each can be of one of those types too.
+        raise
+    except damage as error:
+        where = f"{pack.name} in {pack.path}" if pack.start else pack.path
+        raise damaged(where, str(error).partition("\n")[0].rstrip(":")) from None
 
 
 def at(request: Request) -> list[Pack]:

@@ -1,6 +1,5 @@
 """Indexes a Parquet file of images, as Hugging Face's `datasets` writes it or with a column of bytes."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,16 +14,7 @@ from vit_jax.errors import UserError, unknown
 
 _ROWS = 64
 _SHRINK = "Remove the largest images, or shrink them."
-
-
-@contextlib.contextmanager
-def _explained(pack: Pack) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:  # Arrow's own is an ArrowException too.
-        raise
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise inventory.damaged(pack.path, error) from None
+_DAMAGE = (pyarrow.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Table:
@@ -32,7 +22,7 @@ class Table:
 
     def __init__(self, pack: Pack, keys: index.Keys):
         self._pack = pack
-        with _explained(pack):
+        with inventory.blaming(pack, _DAMAGE):
             # Without a buffer of its own, Arrow reads a row group's whole column, which may be gigabytes.
             self._file = pyarrow.parquet.ParquetFile(
                 extents.open_range(pack.path, 0, pack.size, buffer=2**16),
@@ -41,8 +31,9 @@ class Table:
                 page_checksum_verification=True,
             )
         schema = self._file.schema_arrow
+        self._groups = [*map(self._file.metadata.row_group, range(self._file.num_row_groups))]
         # A row's name, place and label are Python objects, and a few bytes of a file can repeat one for ever.
-        rows = sum(group.num_rows for group in self._groups())
+        rows = sum(group.num_rows for group in self._groups)
         limits.check_memory(f"Listing the {rows:,} rows of {pack.path}", 200 * rows, "Split the file.")
         try:
             self._names = _class_names(schema.metadata)
@@ -50,10 +41,9 @@ class Table:
             raise inventory.damaged(pack.path, f"its huggingface metadata: {error}") from None
         self.fields = [field.name for field in schema if _could_be_label(field.type)]
         pictures = [field.name for field in schema if _could_be_image(field.type)]
-        image = self._choose("image", keys.image, pictures, ("image", "img"), pictures)
-        if image is None:
+        self._image = self._choose("image", keys.image, pictures, ("image", "img"), pictures)
+        if self._image is None:
             raise UserError(f"{pack.path} has no column of images. It has: {', '.join(schema.names)}.")
-        self._image = image
         declared = [name for name in self.fields if name in self._names]
         self.label = self._choose("label", keys.label, self.fields, index.USUAL_LABELS, declared)
 
@@ -71,11 +61,8 @@ class Table:
         return choices[0] if choices else None
 
     def labels(self) -> list[Any] | None:
-        with _explained(self._pack):
+        with inventory.blaming(self._pack, _DAMAGE):
             return self._file.read([self.label], use_threads=False)[0].to_pylist() if self.label else None
-
-    def _groups(self) -> Iterator[Any]:
-        return map(self._file.metadata.row_group, range(self._file.num_row_groups))
 
     def _rows_at_once(self, group: Any) -> int:
         """The footer has no image's size. One may fill its group, and every row may repeat it."""
@@ -84,11 +71,11 @@ class Table:
         return min(max(limits.IMAGE_BYTES.most // max(size, 1), 1), _ROWS)
 
     def _images(self) -> Iterator[index.Found]:
-        with _explained(self._pack):
+        with inventory.blaming(self._pack, _DAMAGE):
             # Group by group, because one reader for all of them keeps what it has read.
             batches = (
                 batch
-                for number, rows in enumerate([*map(self._rows_at_once, self._groups())])
+                for number, rows in enumerate([*map(self._rows_at_once, self._groups)])
                 for batch in self._file.iter_batches(rows, [number], [self._image], use_threads=False)
             )
             for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
@@ -108,14 +95,9 @@ class Table:
         return found
 
 
-def _is_bytes(kind: Any) -> bool:
-    return types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
-
-
 def _could_be_image(kind: Any) -> bool:
-    if types.is_struct(kind):
-        return any(field.name == "bytes" and _is_bytes(field.type) for field in kind)
-    return _is_bytes(kind)
+    kinds = [field.type for field in kind if field.name == "bytes"] if types.is_struct(kind) else [kind]
+    return any(types.is_binary(x) or types.is_large_binary(x) or types.is_binary_view(x) for x in kinds)
 
 
 def _could_be_label(kind: Any) -> bool:

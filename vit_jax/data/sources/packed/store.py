@@ -1,5 +1,6 @@
 """Indexes packs on all cores, and presents them as a source with random access."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -41,72 +42,61 @@ class _Job(NamedTuple):
 
 
 class PackedStore(Store):
-    """The `rows` of the images of all the packs."""
+    """The images of all the packs, or a `part` of them."""
 
-    def __init__(self, found: "_Images", rows: np.ndarray, labels: np.ndarray):
-        self.count, self.scale = len(rows), found.scale
-        self.remote = any(map(storage.is_remote, found.holders))
-        self._images, self._rows, self._labels = found, rows, labels
+    _labels: np.ndarray
+
+    def __init__(self, jobs: Sequence[_Job], indexes: Sequence[Index]):
+        self._paths = [job.pack.path for job in jobs]
+        self._holders = [
+            str(job.file("images")) if index.spooled else job.pack.path
+            for job, index in zip(jobs, indexes, strict=True)
+        ]
+        self._packs = np.repeat(np.arange(len(jobs)), [len(index.names) for index in indexes])
+        self._names = np.array([name for index in indexes for name in index.names], object)
+        self._extents = np.concatenate([index.extents for index in indexes])
+        self._checksums = np.array([each for index in indexes for each in index.checksums], np.uint64)
+        self._has_imagenet = any(map(imagenet.is_its_image, self._names))
+        self.count, self.remote = len(self._names), any(map(storage.is_remote, self._holders))
+        self.scale = depth.Scale.of(each for index in indexes for each in index.extremes)
+
+    def part(self, rows: np.ndarray, labels: np.ndarray) -> "PackedStore":
+        part = copy.copy(self)
+        part.count, part._labels = len(rows), labels
+        part._packs, part._names = self._packs[rows], self._names[rows]
+        part._extents, part._checksums = self._extents[rows], self._checksums[rows]
+        return part
 
     def labels(self, ids: Ids) -> np.ndarray:
         return self._labels[as_array(ids)]
 
     def key(self, id_: int) -> str:
-        return self._images.names[self._rows[id_]]
+        return self._names[id_]
 
     def name(self, id_: int) -> str:
-        return self._images.describe(self._rows[id_])
+        return f"{self._names[id_]} in {self._paths[self._packs[id_]]}"
 
     def digest(self) -> bytes:
-        keys = order.hash_names(map(self.key, range(self.count)))
-        sizes_and_checksums = self._images.extents[self._rows, 1:]
-        return hashlib.sha256(
-            keys.tobytes() + sizes_and_checksums.tobytes() + self._labels.tobytes()
-        ).digest()
+        parts = order.hash_names(self._names), self._extents[:, 1:], self._labels
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
 
     def checksums(self, ids: Ids) -> np.ndarray | None:
         # ImageNet has copies across its splits, and published figures rest on those splits as they are.
-        return None if self._images.is_imagenet.any() else self._images.checksums[self._rows[as_array(ids)]]
+        return None if self._has_imagenet else self._checksums[as_array(ids)]
 
     def examples(self, ids: Ids) -> Iterator[Example]:
         for position, id_ in enumerate(ids):
-            yield Example(position, self._images.extent(self._rows[id_]), self._labels[id_])
+            offset, size, checksum = self._extents[id_].tolist()
+            # TFDS and torchvision do not turn ImageNet's photos, and published figures rest on that.
+            upright = not imagenet.is_its_image(self._names[id_])
+            extent = Extent(self._holders[self._packs[id_]], offset, size, checksum, upright)
+            yield Example(position, extent, self._labels[id_])
 
     def picture(self, content: Extent) -> images.Picture:
         return images.open_image(content.read(), upright=content.upright, pixel_range=self.pixel_range)
 
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         raise TypeError("Training cannot read packed images. Prepare them first.")
-
-
-class _Images:
-    def __init__(self, jobs: Sequence[_Job], indexes: Sequence[Index]):
-        self._paths = [job.pack.path for job in jobs]
-        self.holders = [
-            str(job.file("images")) if index.spooled else job.pack.path
-            for job, index in zip(jobs, indexes, strict=True)
-        ]
-        self._packs = np.repeat(np.arange(len(jobs)), [len(index.names) for index in indexes])
-        self.names = [name for index in indexes for name in index.names]
-        self.extents = np.concatenate([index.extents for index in indexes])
-        self.checksums = np.array([each for index in indexes for each in index.checksums], np.uint64)
-        self.scale = depth.Scale.of(each for index in indexes for each in index.extremes)
-        self.is_imagenet = np.fromiter(map(imagenet.is_its_image, self.names), bool)
-        starts = np.searchsorted(self._packs, np.arange(len(jobs))).tolist()
-        self.problems = {
-            start + place: f"{self.describe(start + place)} {problem}"
-            for start, index in zip(starts, indexes, strict=True)
-            for place, problem in index.problems
-        }
-
-    def describe(self, row: int) -> str:
-        return f"{self.names[row]} in {self._paths[self._packs[row]]}"
-
-    def extent(self, row: int) -> Extent:
-        offset, size, checksum = self.extents[row].tolist()
-        # TFDS and torchvision do not turn ImageNet's photos, and published figures rest on that.
-        upright = not self.is_imagenet[row]
-        return Extent(self.holders[self._packs[row]], offset, size, checksum, upright)
 
 
 def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path) -> Source:
@@ -121,33 +111,31 @@ def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path) -> S
     lengths = inventory.listed_lengths(spec.source, packs)
     jobs = [_Job(pack, keys, str(scratch)) for pack in packs]
     _index_all(jobs, scratch)
-    indexes = list(
-        parallel.map_ahead(Index.load, (job.file("json") for job in jobs), remote=storage.is_remote(scratch))
-    )
+    saved = (job.file("json") for job in jobs)
+    indexes = list(parallel.map_ahead(Index.load, saved, remote=storage.is_remote(scratch)))
     indexed = list(zip(packs, indexes, strict=True))
+    problems: dict[int, str] = {}  # By an image's place among those of all the packs.
+    start = 0
     for pack, index in indexed:
-        if (length := lengths.get(pack.path, len(index.names))) != len(index.names):
-            raise inventory.damaged(
-                pack.path, f"it has {len(index.names):,} of _info.json's {length:,} images"
-            )
+        count = len(index.names)
+        if (listed := lengths.get(pack.path, count)) != count:
+            raise inventory.damaged(pack.path, f"it has {count:,} of _info.json's {listed:,} images")
         if release:
             release.label(pack, index)
-    found = _Images(jobs, indexes)
-    if not found.names:
+        problems |= {start + place: problem for place, problem in index.problems}
+        start += count
+    if not (store := PackedStore(jobs, indexes)).count:
         raise UserError(f"{spec.source} holds no images. If it holds other archives, unpack it first.")
-    rows = labels.read(spec, indexed, found.describe)
+    rows = labels.read(spec, indexed, store.name)
     rows = rows.noting(doubts=() if release else _unread(spec, indexed, scratch))
-
-    def split_of(members: np.ndarray, numbers: np.ndarray) -> Split:
-        return Split.whole(PackedStore(found, rows.image[members], numbers))
-
-    problems = {row: found.problems[at] for row, at in enumerate(rows.image.tolist()) if at in found.problems}
+    places = enumerate(rows.image.tolist())
+    unusable = {row: f"{store.name(at)} {problems[at]}" for row, at in places if at in problems}
     has_lists = any(isinstance(label, list) for index in indexes for label in index.labels or ())
     return table.to_source(
         spec,
         rows,
-        split_of,
-        problems=problems,
+        lambda members, numbers: Split.whole(store.part(rows.image[members], numbers)),
+        problems=unusable,
         declared=labels.declared_names(indexed, rows),
         multi_label=has_lists and bool(rows.class_names),
     )
@@ -166,14 +154,12 @@ def _unread(spec: Section, indexed: labels.Indexed, scratch: storage.Path) -> It
         and not (inventory.is_pack(file.path) or listing.join(root, file.path).startswith(own))
     }
     places |= {name: pack.path for pack, index in indexed for name in index.unread}
-    if unread := [
-        name for name in leftovers.candidates([*places], spec.ignore) if not _ABOUT_SHARDS.search(name)
-    ]:
+    if unread := [x for x in leftovers.candidates([*places], spec.ignore) if not _ABOUT_SHARDS.search(x)]:
         kinds = sorted({f"*{posixpath.splitext(name)[1]}" for name in unread})
         yield (
             f"Files such as {unread[0]} in {places[unread[0]]} are not read, but may hold labels or splits. "
             "If they do, unpack the images beside them, and give that folder as the source. If not, set "
-            f"{roles.setting('ignore', ','.join([*filter(None, [spec.ignore]), *kinds]))}."
+            f"{roles.ignoring(spec, ','.join(kinds))}."
         )
 
 
@@ -200,9 +186,9 @@ def _without_withheld(packs: list[Pack], keys: Keys) -> list[Pack]:
 def _index_all(jobs: Sequence[_Job], scratch: storage.Path) -> None:
     done = {path.name for path in scratch.iterdir()} if scratch.exists() else set()
     # The largest go first, so that no core is left alone with one at the end.
-    pending = sorted(
-        (job for job in jobs if job.file("json").name not in done), key=lambda job: -job.pack.size
-    )
+    pending = [
+        job for job in sorted(jobs, key=lambda job: -job.pack.size) if job.file("json").name not in done
+    ]
     if not pending:
         return
     size = sum(job.pack.size for job in pending)
