@@ -39,9 +39,8 @@ def extremes(values: np.ndarray) -> Extremes:
     few = min(channels * ((height * width + 900) // 1000), (len(ordered) - 1) // 2)
     sound = int(np.searchsorted(ordered, 65535))  # A column or a corner may be saturated, or hold no data.
     hot = max(len(ordered) - sound, few) if sound > 0.9 * len(ordered) and ordered[-1] == 65535 else few
-    few, hot = (
-        (few, hot) if ordered[few] < ordered[-1 - hot] else (0, 0)
-    )  # On a flat ground, they are the picture.
+    if ordered[few] >= ordered[-1 - hot]:  # On a flat ground, they are the picture.
+        few = hot = 0
     return Extremes._make([*map(float, ordered[[0, few, len(ordered) // 10, -1 - hot, -1]]), is_float])
 
 

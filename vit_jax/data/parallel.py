@@ -50,14 +50,11 @@ def map_ahead(
 
 # Shares jobs among processes, for work with too much Python in it for threads to fill many cores.
 
-
-Job = TypeVar("Job")
-
 WORTHWHILE_BYTES = 64 * 2**20  # Less data is done before the processes would have started.
 
 
 def in_processes(
-    function: Callable[[Job], Result], jobs: Iterable[Job], *, most: int, size: float
+    function: Callable[[Item], Result], jobs: Iterable[Item], *, most: int, size: float
 ) -> Iterator[Result]:
     """The results as they finish, from up to `most` processes. `size` is the bytes of all the jobs."""
     # Unlike multiprocessing's, joblib's workers neither fork this process nor run the caller's script again.
@@ -77,7 +74,7 @@ def in_processes(
         ) from None
 
 
-def _work(function: Callable[[Job], Result], job: Job, parent: int) -> Result:
+def _work(function: Callable[[Item], Result], job: Item, parent: int) -> Result:
     _end_with(parent)
     return function(job)
 

@@ -44,11 +44,6 @@ def _floats(image: Tensor) -> Tensor:
     return tf.cast(image, tf.float32)
 
 
-def _by_rows(image: Tensor, per_channel: Tensor) -> Tensor:
-    """Repeats [C] along a row, for [H, W * C]: broadcasting over a short last axis is many times slower."""
-    return tf.tile(per_channel, [image.shape[1]])
-
-
 def _rows_of(image: Tensor) -> Tensor:
     return tf.reshape(image, [image.shape[0], -1])
 
@@ -96,20 +91,17 @@ def _luma(image: Tensor) -> Tensor:
     return _stored(_truncated(total + 0.5))[..., None]
 
 
-def _stretch(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and the offset that take each channel's extremes to 0 and 255."""
-    scale = tf.where(high > low, 255 / tf.maximum(high - low, 1), 1)
-    # The thousandth is so that the brightest is not truncated to 254.
-    return scale, tf.where(high > low, 1e-3 - low * scale, 0)
-
-
 def autocontrast(image: Tensor) -> Tensor:
     rows = _rows_of(image)
     low, high = (
         _floats(extreme(tf.reshape(_stored(extreme(rows, 0)), image.shape[1:]), 0))
         for extreme in (tf.reduce_min, tf.reduce_max)
     )
-    scale, offset = (_stored(_by_rows(image, each)) for each in _stretch(low, high))
+    scale = tf.where(high > low, 255 / tf.maximum(high - low, 1), 1)
+    # The thousandth is so that the brightest is not truncated to 254.
+    offset = tf.where(high > low, 1e-3 - low * scale, 0)
+    # Repeated along a row, because broadcasting over a short last axis is many times slower.
+    scale, offset = (_stored(tf.tile(each, [image.shape[1]])) for each in (scale, offset))
     return _on_rows(lambda rows: _truncated(_floats(rows) * scale + offset), image)
 
 
@@ -117,17 +109,12 @@ def equalise(image: Tensor) -> Tensor:
     _, width, channels = image.shape
     bins = tf.cast(_rows_of(image), tf.int32) + np.tile(256 * np.arange(channels, dtype=np.int32), width)
     counts = tf.math.unsorted_segment_sum(tf.ones_like(bins), bins, 256 * channels)
-    table = _equalising_table(tf.reshape(counts, [channels, 256]))
-    return tf.reshape(_stored(tf.gather(_stored(table), bins)), image.shape)
-
-
-def _equalising_table(counts: Tensor) -> Tensor:
-    """uint8 [C * 256], from the histograms [C, 256]."""
-    levels = tf.range(256)
+    counts, levels = tf.reshape(counts, [channels, 256]), tf.range(256)
     brightest = tf.reduce_max(tf.where(counts > 0, levels, 0), axis=1, keepdims=True)
     step = tf.reduce_sum(tf.where(levels < brightest, counts, 0), axis=1, keepdims=True) // 255
     table = tf.minimum((tf.cumsum(counts, axis=1, exclusive=True) + step // 2) // tf.maximum(step, 1), 255)
-    return tf.reshape(tf.cast(tf.where(step > 0, table, levels), tf.uint8), [-1])
+    table = tf.reshape(tf.cast(tf.where(step > 0, table, levels), tf.uint8), [-1])
+    return tf.reshape(_stored(tf.gather(_stored(table), bins)), image.shape)
 
 
 def contrast(image: Tensor, factor: Tensor) -> Tensor:
@@ -155,16 +142,12 @@ def sharpness(image: Tensor, factor: Tensor) -> Tensor:
     return tf.reshape(xla.dynamic_update_slice(rows, inside, [1, channels]), image.shape)
 
 
-def _between_indices(matrix: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """An `affine` matrix, for pixel centres at whole numbers."""
-    a, b, c, d, e, f = (_floats(value) for value in matrix)
-    return a, b, c + (a + b - 1) / 2, d, e, f + (d + e - 1) / 2
-
-
 def affine(image: Tensor, matrix: Sequence[Tensor], fill: Sequence[int], smooth: bool) -> Tensor:
     """Output (x, y) shows input (a x + b y + c, d x + e y + f), with pixel centres at halves, as Pillow's."""
     height, width, channels = image.shape
-    a, b, c, d, e, f = tf.unstack(_stored(tf.stack(_between_indices(matrix))))
+    a, b, c, d, e, f = map(_floats, matrix)
+    c, f = c + (a + b - 1) / 2, f + (d + e - 1) / 2  # For pixel centres at whole numbers.
+    a, b, c, d, e, f = tf.unstack(_stored(tf.stack([a, b, c, d, e, f])))
     if not smooth and all(isinstance(matrix[i], int) and matrix[i] == (i in (0, 4)) for i in (0, 1, 3, 4)):
         return _shifted(image, _nearest(f), _nearest(c), fill)
     x, y = _floats(tf.range(width)), _floats(tf.range(height))[:, None]

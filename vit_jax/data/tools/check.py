@@ -64,9 +64,8 @@ def _read(
     digests = np.zeros(split.count, np.uint64)
     counts = np.zeros(source.num_classes, np.int64)
     results = parallel.map_ahead(digest, split.examples(), remote=split.store.remote)
-    for example, result, is_blank in tqdm(
-        results, total=split.count, unit=" images", disable=None, leave=False, delay=1
-    ):
+    progress = tqdm(results, total=split.count, unit=" images", disable=None, leave=False, delay=1)
+    for example, result, is_blank in progress:
         if isinstance(result, str):
             unreadable.append(result)
         else:
@@ -101,13 +100,13 @@ def describe(report: dict[str, Any]) -> str:
     for name in dict.fromkeys(names):
         lines.append("".join(f"{split['classes'][name]:>12,}" for split in splits.values()) + f"  {name}")
     lines.append("".join(f"{split['count']:>12,}" for split in splits.values()) + "  (all)")
-    lines += ["", *report.get("understood", ())]
+    lines += ["", *report["understood"]]
     duplicates = [
         " = ".join(f"{x['path']} ({', '.join([x['split'], *x['labels']])})" for x in group)
         for group in report["duplicates"]
     ]
     lines += _section("Unreadable", report["unreadable"], None)
-    lines += _section("Nearly blank", report.get("blank", ()), _SHOWN)
+    lines += _section("Nearly blank", report["blank"], _SHOWN)
     lines += _section("Ignored", report["ignored"], _SHOWN)
     lines += _section("Sets of duplicates", duplicates, _SHOWN)
     lines += ["", f"Sets of duplicates under two labels: {report['under_two_labels']:,}"]

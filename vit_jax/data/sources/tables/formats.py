@@ -4,6 +4,7 @@ import codecs
 import csv
 import functools
 import io
+import itertools
 import json
 import re
 import warnings
@@ -43,13 +44,8 @@ class Parsing(NamedTuple):
 
 
 def _head(rows: Iterable[Row]) -> list[Sequence[str]]:
-    head: list[Sequence[str]] = []
-    for _, cells in rows:
-        if any(cells := [cell.strip() for cell in cells]):
-            head.append(cells)
-        if len(head) == 200:
-            break
-    return head
+    stripped = ([cell.strip() for cell in cells] for _, cells in rows)
+    return list(itertools.islice(filter(any, stripped), 200))
 
 
 def read_bytes(name: str) -> bytes:
@@ -69,7 +65,9 @@ def read_text(name: str, encoding: str | None) -> tuple[str, bool]:
     except LookupError:
         raise UserError(f"data.encoding={encoding} is not an encoding, such as cp1251 or gbk.") from None
     decoded = UnicodeDammit(read_bytes(name) or b" ", user_encodings=tried)
-    text, used = _without_noise(decoded.unicode_markup or ""), decoded.original_encoding or "utf"
+    text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf"
+    if any(mark in text for mark in "\x1b\0\x1a\u200b\ufeff"):  # Far quicker than the pattern.
+        text = _NOISE.sub("", text)
     used = "unknown" if decoded.contains_replacement_characters else used
     if encoding and not used.startswith(("utf", tried[1])):
         raise UserError(f"{name} is not in data.encoding={encoding}. Correct that, or save it as UTF-8.")
@@ -77,10 +75,6 @@ def read_text(name: str, encoding: str | None) -> tuple[str, bool]:
         lines = text.count("\n")
         limits.check_memory(f"Reading the {lines:,} lines of {name}", _ROW_BYTES * lines, "Split it.")
     return text, not (encoding or used.startswith("utf"))
-
-
-def _without_noise(text: str) -> str:
-    return _NOISE.sub("", text) if any(mark in text for mark in "\x1b\0\x1a\u200b\ufeff") else text
 
 
 def delimited(name: str, text: str) -> list[Parsing]:
@@ -109,11 +103,10 @@ def _spaced_rows(text: str) -> Iterator[Row]:
             rows.append((number, [line] if line.startswith("#") else cells))
     body = [cells for _, cells in rows if listing.is_image(cells[0])]
     body = body or [cells for _, cells in rows[1:] or rows if not cells[0].startswith("#")]
-    is_columns = len(set(map(len, body))) == 1 and any(
-        all(
-            _NUMBER.fullmatch(cell) or listing.is_image(cell) or cell.lower() in roles.EXACT for cell in cells
-        )
-        for cells in list(zip(*body, strict=True))[1:]
+    columns = list(zip(*body, strict=True)) if len(set(map(len, body))) == 1 else []
+    is_columns = any(
+        all(_NUMBER.fullmatch(x) or listing.is_image(x) or x.lower() in roles.EXACT for x in cells)
+        for cells in columns[1:]
     )
     for number, cells in rows:
         if not is_columns and len(cells) > 2:

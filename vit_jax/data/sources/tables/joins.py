@@ -43,21 +43,16 @@ def join(sheet: Sheet, other: Sheet) -> Sheet | None:
     if (rows == 0).any():  # The first row is no header.
         header = [stem if len(added) == 1 else f"{stem}.{column + 1}" for column in added]
     else:
-        header = [
-            x if sheet.find(x := other.columns[column][0]) is None else f"{stem}.{x}" for column in added
-        ]
+        titles = (other.columns[column][0] for column in added)
+        header = [title if sheet.find(title) is None else f"{stem}.{title}" for title in titles]
+    cells = [Column.chain([other.columns[column], Column.of([""])]).take(rows) for column in added]
+    note = f"{name} has a row for {(rows >= 0).sum():,} of the {len(rows):,} in {sheet.name}."
     return dataclasses.replace(
         sheet,
-        columns=[
-            *sheet.columns,
-            *(Column.chain([other.columns[c], Column.of([""])]).take(rows) for c in added),
-        ],
+        columns=[*sheet.columns, *cells],
         header=[*map(sheet.title, range(len(sheet.columns))), *header],
         lists=[*sheet.lists, *other.lists],
-        notes=(
-            *sheet.notes,
-            f"{name} has a row for {(rows >= 0).sum():,} of the {len(rows):,} in {sheet.name}.",
-        ),
+        notes=(*sheet.notes, note),
         is_guessed=sheet.is_guessed or other.is_guessed,
     )
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -83,8 +84,7 @@ def _as_lists(
 
     whole = {text: [_class_name(text)] for text in texts}
     if separator := spec.label_separator:
-        pattern = r"\s+" if separator in ("space", "newline") else re.escape(separator)
-        pattern = "\n" if separator == "newline" else pattern
+        pattern = {"space": r"\s+", "newline": "\n"}.get(separator, re.escape(separator))
         return (whole, "") if separator == "none" else (cut(pattern), f"separated by {separator}")
     if spec.layout == "auto" and texts and all(map(_BRACKETED.fullmatch, texts)):
         return {text: _items(text[1:-1]) for text in texts}, "lists in brackets"
@@ -172,9 +172,7 @@ def _from_indicators(spec: Section, names: Sequence[str], cells: Column[tuple[st
 
     def label(row: tuple[str | None, ...]) -> Label:
         is_known = spec.unlabelled == "keep" or unknown.isdisjoint(row)
-        return (
-            tuple(name for name, cell in zip(names, row, strict=True) if cell == "yes") if is_known else None
-        )
+        return tuple(itertools.compress(names, (cell == "yes" for cell in row))) if is_known else None
 
     labels = answers.map(label)
     if spec.multi_label or any(each and len(each) > 1 for each in labels.values):

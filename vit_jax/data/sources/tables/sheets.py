@@ -136,12 +136,8 @@ def of_images(name: str, ways: Sequence[Parsing], finder: Finder, image_key: str
 
     header, start = _header(way.head, path, is_named)
     sheet = whole(name, way.rows()).take(slice(start, None))
-    sheet = _body(
-        dataclasses.replace(sheet, header=header, path=path, lists=way.lists, usual=way.usual),
-        is_named,
-        has_ids,
-    )
-    if not len(sheet):
+    sheet = dataclasses.replace(sheet, header=header, path=path, lists=way.lists, usual=way.usual)
+    if not len(sheet := _body(sheet, is_named, has_ids)):
         raise NamesNoImages(f"{name} names no images.")
     return sheet
 

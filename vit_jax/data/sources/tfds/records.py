@@ -3,9 +3,9 @@
 import collections
 import contextlib
 import functools
-import itertools
 import os
 import re
+import resource
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -149,13 +149,10 @@ class _Selection:
 
     def read(self, shard: Any) -> Any:
         tf = tensorflow()
-        positions = tf.ensure_shape(
-            tf.numpy_function(self._positions, [shard], tf.int32, stateful=False), [None]
-        )
+        positions = tf.numpy_function(self._positions, [shard], tf.int32, stateful=False)
+        index = tf.data.Dataset.from_tensor_slices(tf.ensure_shape(positions, [None]))
         records = tf.data.TFRecordDataset(tf.gather(self._shards.paths, shard), buffer_size=2**20)
-        rows = tf.data.Dataset.zip(
-            {"index": tf.data.Dataset.from_tensor_slices(positions), "record": records}
-        )
+        rows = tf.data.Dataset.zip({"index": index, "record": records})
         # A file cut short at the end of a record would otherwise pass for a whole one.
         rows = rows.apply(tf.data.experimental.assert_cardinality(tf.size(positions, tf.int64)))
         return rows.filter(unconverted(lambda row: row["index"] >= 0))
@@ -205,6 +202,7 @@ def shuffled(shards: Shards, ids: Ids, *, seed: int, skip: int, buffer: int) -> 
 
 _FILES_PER_CONNECTION = 3  # A socket, and a pair with which the HTTP library wakes itself.
 _MOST_FILES = 4096
+_Key = tuple[object, str, int]  # Who owns a reader, its path, and the files that it keeps open.
 _LARGEST_GAP = 32  # Fetching this many unwanted records costs about as much as another request.
 
 
@@ -219,8 +217,6 @@ def unexplained(problem: str) -> RunFailed:
 
 def _spare_files() -> int:
     """Half of the limit on open files. Checkpoints, logs and the other hosts need the rest."""
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MOST_FILES if limit == resource.RLIM_INFINITY else min(limit // 2, _MOST_FILES)
 
@@ -230,14 +226,21 @@ class _Readers:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._idle: collections.OrderedDict[Any, list[tuple[Any, int]]] = collections.OrderedDict()
+        self._idle: dict[_Key, list[Any]] = {}  # Those that were used longest ago come first.
         self._files = 0
 
     @contextlib.contextmanager
-    def borrow(self, owner: int, path: str, remote: bool) -> Iterator[Any]:
+    def borrow(self, owner: object, path: str, remote: bool) -> Iterator[Any]:
         """A reader that no other thread is using."""
-        key, files = (owner, path), _FILES_PER_CONNECTION if remote else 1
-        reader = self._take_or_reserve(key, files)
+        key = owner, path, (files := _FILES_PER_CONNECTION if remote else 1)
+        with self._changed:
+            while not self._idle.get(key) and self._files + files > max(_spare_files(), files):
+                if self._idle:
+                    self._drop(next(iter(self._idle)))
+                else:
+                    self._changed.wait()
+            reader = self._idle[key].pop() if self._idle.get(key) else None
+            self._files += 0 if reader else files
         try:
             reader = reader or _open(path, remote)
             yield reader
@@ -246,35 +249,20 @@ class _Readers:
             raise
         finally:
             with self._changed:
-                if reader is None:
-                    self._files -= files
+                if reader:
+                    self._idle[key] = [*self._idle.pop(key, ()), reader]
                 else:
-                    self._idle.setdefault(key, []).append((reader, files))
-                    self._idle.move_to_end(key)
+                    self._files -= files
                 self._changed.notify_all()
 
-    def _take_or_reserve(self, key: Any, files: int) -> Any:
-        with self._changed:
-            while key not in self._idle:
-                if self._files + files <= max(_spare_files(), files):
-                    self._files += files
-                    return None
-                if self._idle:
-                    self._drop(next(iter(self._idle)))
-                else:
-                    self._changed.wait()
-            reader, _ = self._idle[key].pop()
-            if not self._idle[key]:
-                del self._idle[key]
-            return reader
-
-    def _drop(self, key: Any) -> None:
+    def _drop(self, key: _Key) -> None:
         # Closing a reader would not close its connection; letting go of it does.
-        self._files -= sum(files for _, files in self._idle.pop(key, ()))
+        dropped = self._idle.pop(key, ())
+        self._files -= key[2] * len(dropped)
 
-    def forget(self, owner: int) -> None:
+    def forget(self, owner: object) -> None:
         with self._changed:
-            for key in [key for key in list(self._idle) if key[0] == owner]:
+            for key in [key for key in list(self._idle) if key[0] is owner]:
                 self._drop(key)
 
 
@@ -289,14 +277,14 @@ def _open(path: str, remote: bool) -> Any:
     return reader
 
 
-_READERS, _OWNERS = _Readers(), itertools.count()
+_READERS = _Readers()
 
 
 class ArrayRecords:
     """Opens only the files that are asked for."""
 
     def __init__(self, shards: Shards):
-        self._shards, self._owner = shards, next(_OWNERS)
+        self._shards, self._owner = shards, object()
         weakref.finalize(self, _READERS.forget, self._owner).atexit = False
 
     def read(self, ids: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from vit_jax import environment, lock, outputs, storage
 from vit_jax.components import Section
 from vit_jax.data import listing, order
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets
+from vit_jax.data.sources.tfds import shard_writer
 from vit_jax.errors import RunFailed, UserError, unknown
 
 # What the builders of our recipes' data sets import beyond our own requirements.
@@ -32,29 +33,20 @@ def _by_name(name: str, data_dir: str | None) -> Any:
     try:
         return tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
     except tfds.core.DatasetNotFoundError:
-        raise _not_prepared(name, data_dir or str(tfds.core.constants.DATA_DIR)) from None
+        raise _not_prepared(name, str(storage.as_path(data_dir or tfds.core.constants.DATA_DIR))) from None
     except ValueError as error:
         raise UserError(f"tfds:{name} cannot be opened: {str(error).strip().splitlines()[0]}") from None
 
 
 def _not_prepared(name: str, data_dir: str) -> UserError:
     base = _base(name)
-    prepared: list[str] = []
-    with contextlib.suppress(OSError):
-        prepared = sorted(
-            path.name
-            for path in storage.as_path(data_dir).iterdir()
-            if path.name not in ("downloads", outputs.HIDDEN)
-        )
+    prepared = sorted({*listing.names_in(data_dir)} - {"downloads", outputs.HIDDEN})
     if base not in (known := [*prepared, *_catalogue()]):
         return UserError(f"{unknown('TFDS data set', base, known)} Looked in {data_dir} (data.data_dir).")
     problem = f"The TFDS data set {name} is not prepared in {data_dir}."
-    if base in prepared:
-        files = {file.path for file in listing.list_files(str(storage.as_path(data_dir) / base))[1]}
-        if "1.0.0/prepared_from.json" in files and "1.0.0/dataset_info.json" not in files:
-            return UserError(
-                f"{problem} It was begun: rerun that `vit-jax data prepare` command to finish it."
-            )
+    files = listing.names_in(listing.join(data_dir, f"{base}/1.0.0"))
+    if "prepared_from.json" in files and "dataset_info.json" not in files:
+        return UserError(f"{problem} It was begun: rerun that `vit-jax data prepare` command to finish it.")
     if base not in _catalogue():
         return UserError(f"{problem} Check its version, or set data.data_dir to where it is.")
     return UserError(f"{problem} {_how_to_get(name, data_dir)} Or set data.data_dir to where it is.")
@@ -71,9 +63,7 @@ def _catalogue() -> list[str]:
 def _how_to_get(name: str, data_dir: str) -> str:
     base = _base(name)
     if base == "imagenet2012":
-        command = (
-            f"vit-jax data prepare IMAGENET_FOLDER {shlex.quote(f'--out={data_dir}')} --name=imagenet2012"
-        )
+        command = f"vit-jax data prepare IMAGENET_FOLDER {shlex.quote(f'--out={data_dir}')} --name={base}"
         return f"Run `{command}`, on a folder with the official tars, or with Parquet or WebDataset shards."
     where = shlex.quote(f"--data_dir={data_dir}")
     command = f"vit-jax data download {shlex.quote(name)} {where}"
@@ -113,25 +103,27 @@ def download(
     if module := _missing_module(base):  # Before a download that may take hours.
         raise UserError(f"TFDS needs {module} to build {name}. Run {_install(module)}, and then this again.")
     with lock.hold(root / base, "--data_dir", root / outputs.HIDDEN / f"prepare-{base}"):
-        build = _build_and_upload if storage.is_remote(root) else _build
-        return str(build(name, root, manual_dir, file_format))
-
-
-def _build_and_upload(
-    name: str, root: storage.Path, manual_dir: str | None, file_format: str | None
-) -> storage.Path:
-    # TFDS unpacks files and renames folders as it builds, which a bucket does slowly or not at all.
-    local = storage.as_path(environment.cache_dir("tfds") / f"{order.hash_names([f'{root} {name}'])[0]:016x}")
-    built = _build(name, local, manual_dir, file_format)
-    _upload(local / _base(name), root / _base(name))
-    local.rmtree()
-    return root / built.relative_to(local)
+        if not storage.is_remote(root):
+            return str(_build(name, root, manual_dir, file_format))
+        # TFDS unpacks files and renames folders as it builds, which a bucket does slowly or not at all.
+        own = order.hash_names([f"{root} {name}"])[0]
+        local = storage.as_path(environment.cache_dir("tfds") / f"{own:016x}")
+        built = _build(name, local, manual_dir, file_format)
+        paths = [os.path.join(folder, each) for folder, _, names in os.walk(local / base) for each in names]
+        with storage.writing(root / base, "--data_dir"):
+            # TFDS takes a data set to be there once it sees dataset_info.json.
+            for path in sorted(paths, key=lambda path: path.endswith("dataset_info.json")):
+                shard_writer.publish(path, root / os.path.relpath(path, local))
+        local.rmtree()
+        return str(root / built.relative_to(local))
 
 
 def _build(name: str, root: storage.Path, manual_dir: str | None, file_format: str | None) -> storage.Path:
-    import requests
-
     tfds = tensorflow_datasets()
+    import requests
+    from tensorflow_datasets.core.download import download_manager, extractor
+
+    bad_files = (download_manager.NonMatchingChecksumError, extractor.ExtractError)
     manual = storage.as_path(manual_dir) if manual_dir else root / "downloads/manual"
     steps = _manual_steps(_base(name))
     by_hand = (
@@ -154,28 +146,12 @@ def _build(name: str, root: storage.Path, manual_dir: str | None, file_format: s
         raise UserError(f"TFDS needs another package to build {name}: {_gist(error)}.{cure}") from None
     except (requests.RequestException, tfds.download.DownloadError) as error:
         raise RunFailed(f"{name} could not be downloaded: {_gist(error)}. Rerun the command.") from None
-    except (AssertionError, OSError, ValueError, tensorflow().errors.OpError, *_download_faults()) as error:
+    except (AssertionError, OSError, ValueError, tensorflow().errors.OpError, *bad_files) as error:
         if steps:
             raise UserError(f"{_gist(error)}\n{by_hand}") from None
         raise RunFailed(f"TFDS could not build {name} in {root}: {_gist(error)}") from None
     return storage.as_path(builder.data_dir)
 
 
-def _download_faults() -> tuple[type[Exception], ...]:
-    from tensorflow_datasets.core.download import download_manager, extractor
-
-    return download_manager.NonMatchingChecksumError, extractor.ExtractError
-
-
 def _gist(error: BaseException) -> str:
     return " ".join(str(error).split())[:500].rstrip(".")
-
-
-def _upload(local: storage.Path, remote: storage.Path) -> None:
-    from vit_jax.data.sources.tfds import shard_writer
-
-    paths = [os.path.join(folder, name) for folder, _, names in os.walk(local) for name in names]
-    with storage.writing(remote, "--data_dir"):
-        # TFDS takes a data set to be there once it sees dataset_info.json.
-        for path in sorted(paths, key=lambda path: path.endswith("dataset_info.json")):
-            shard_writer.publish(path, remote / os.path.relpath(path, local))
