@@ -30,11 +30,8 @@ def hold(place: storage.Path, flag: str = "--workdir", stem: storage.Path | None
             f"{place} is in use by {holder or 'another run'}. Stop it, or choose another {flag}."
         )
 
-    locked, beating = (
-        (stem.with_suffix(".lock"), stem.with_suffix(".json"))
-        if stem
-        else (place / ".lock", place / "lock.json")
-    )
+    locked = stem.with_suffix(".lock") if stem else place / ".lock"
+    beating = stem.with_suffix(".json") if stem else place / "lock.json"
     with contextlib.ExitStack() as stack:
         with storage.writing(place, flag):
             if storage.is_remote(place) or not _lock_file(locked, in_use, stack):

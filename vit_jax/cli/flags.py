@@ -27,10 +27,8 @@ def check_numbers(args: argparse.Namespace) -> None:
         for value in given if isinstance(given, tuple | list) else [given]:
             if isinstance(value, float) and not math.isfinite(value):
                 raise UserError(f"--{name} must be a finite number, but is {value}.")
-    if getattr(args, "num_heads", None) is not None:
-        check_range("--num_heads", args.num_heads, 1)
-    if getattr(args, "num_processes", None) is not None:
-        check_range("--num_processes", args.num_processes, 1)
+            if name in ("num_heads", "num_processes") and value is not None:
+                check_range(f"--{name}", value, 1)
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:

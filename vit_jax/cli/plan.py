@@ -6,6 +6,11 @@ from typing import Any
 from vit_jax.cli import flags
 
 GIB = 2**30
+_BASES = {
+    "compiler": "compiler estimates, not measurements",
+    "rough": "rough estimates from counted FLOPs and bytes, not measurements",
+}
+Rows = dict[str, list[str]]  # Lines, by their heading.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def describe(report: dict[str, Any]) -> str:
-    from vit_jax.experiment.plan import BASES
-
-    basis = BASES.get(report["basis"], report["basis"])  # A saved report may have the words themselves.
+    basis = _BASES.get(report["basis"], report["basis"])  # A saved report may have the words themselves.
     title = f"{report['model']} on {report['tpu']} ({report['chips']} chips). These are {basis}."
     sections = [title, _table(report)]
     if suggestion := report.get("suggestion"):
@@ -68,90 +71,75 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def _table(report: dict[str, Any]) -> str:
+    """A heading is shown only beside the first of its lines."""
+    rows = _memory(report) | (_speed(report) | _run(report) if report["fits"] else {})
+    return "\n".join(
+        f"{'' if number else heading:<13}{line}"
+        for heading, lines in rows.items()
+        for number, line in enumerate(lines)
+    )
+
+
+def _memory(report: dict[str, Any]) -> Rows:
     mesh = ", ".join(f"{axis}={size}" for axis, size in report["mesh"].items())
     step = f"batch {report['batch_size']:,}"
     if "remat" in report:
         step += f", microbatch {report['microbatch_size']:,}, remat {report['remat']}"
+    verdict, which = ("fits", "needs the most memory") if report["fits"] else ("does NOT fit", "does not fit")
+    used, capacity = report["hbm_bytes"] / GIB, report["hbm_capacity_bytes"] / GIB
     parts = (f"{name.replace('_', ' ')} {n / GIB:.2f}" for name, n in report["hbm_breakdown"].items() if n)
-    rows = [
-        ("step", f"{step}; mesh {mesh}; {report['dtype']}, {report['attention']} attention"),
-        (
-            "memory",
-            f"{'fits' if report['fits'] else 'does NOT fit'}: {report['hbm_bytes'] / GIB:.2f} of"
-            f" {report['hbm_capacity_bytes'] / GIB:.0f} GiB per device",
-        ),
-        ("", ", ".join(parts)),
-    ]
-    if "phase" in report:
-        which = "needs the most memory" if report["fits"] else "does not fit"
-        rows.insert(0, ("phase", f"the one with {report['phase']}, which {which}"))
-    if report["fits"]:
-        rows += _speed(report) + _phases(report) + _length(report) + _costliest(report)
-    return "\n".join(f"{name:<13}{text}" for name, text in rows)
+    return {
+        "phase": [f"the one with {report['phase']}, which {which}"] if "phase" in report else [],
+        "step": [f"{step}; mesh {mesh}; {report['dtype']}, {report['attention']} attention"],
+        "memory": [f"{verdict}: {used:.2f} of {capacity:.0f} GiB per device", ", ".join(parts)],
+    }
 
 
-def _speed(report: dict[str, Any]) -> list[tuple[str, str]]:
-    cycles = report["cycles_breakdown"]
-    traffic = ", ".join(
-        f"{kind} {size / 2**20:,.1f} MiB" for kind, size in report["collective_bytes"].items()
-    )
-    parts = (
-        f"XLA {cycles['xla']:,.0f}, kernels {cycles['kernel']:,.0f} (a lower bound),"
-        f" other copies {cycles['copy']:,.0f}"
-    )
-    views = f", {report['views']} views of each" if report.get("views", 1) > 1 else ""
-    return [
-        ("compute", f"{report['cycles_per_image']:,.0f} cycles per image on one chip"),
-        *([] if report["basis"] == "rough" else [("", parts)]),
-        ("collectives", f"{report['collective_cycles_per_image']:,.0f} cycles per image"),
-        ("", f"each step a device sends {traffic or 'nothing'}"),
-        (
-            "speed",
+def _speed(report: dict[str, Any]) -> Rows:
+    compute = [f"{report['cycles_per_image']:,.0f} cycles per image on one chip"]
+    if report["basis"] != "rough":
+        parts = "XLA {xla:,.0f}, kernels {kernel:,.0f} (a lower bound), other copies {copy:,.0f}"
+        compute.append(parts.format(**report["cycles_breakdown"]))
+    traffic = [f"{kind} {size / 2**20:,.1f} MiB" for kind, size in report["collective_bytes"].items()]
+    decoding = f"{report['images_per_second_per_host']:,.0f} images/s"
+    decoding += f", {report['views']} views of each" if report.get("views", 1) > 1 else ""
+    decoding += ", in the fastest phase" if "phases" in report else ""
+    return {
+        "compute": compute,
+        "collectives": [
+            f"{report['collective_cycles_per_image']:,.0f} cycles per image",
+            f"each step a device sends {', '.join(traffic) or 'nothing'}",
+        ],
+        "speed": [
             f"{report['images_per_second']:,.0f} images/s, {1000 * report['step_seconds']:,.1f} ms per step,"
             f" {report['mfu']:.0%} of peak FLOP/s",
-        ),
-        (
-            "",
             f"{report['images_per_second_if_overlapped']:,.0f} images/s if collectives overlap compute fully",
-        ),
-        (
-            "input",
-            f"each of {report['hosts']} host(s) must decode"
-            f" {report['images_per_second_per_host']:,.0f} images/s{views}"
-            + (", in the fastest phase" if "phases" in report else ""),
-        ),
-        *(("caveat", caveat) for caveat in report["caveats"]),
-    ]
+        ],
+        "input": [f"each of {report['hosts']} host(s) must decode {decoding}"],
+        "caveat": report["caveats"],
+    }
 
 
-def _phases(report: dict[str, Any]) -> list[tuple[str, str]]:
-    return [
-        (
-            "" if row else "all phases",
+def _run(report: dict[str, Any]) -> Rows:
+    return {
+        "all phases": [
             f"{phase['share']:4.0%} of the steps at {phase['images_per_second']:,.0f} images/s in"
-            f" {phase['hbm_bytes'] / GIB:.2f} GiB: " + (phase["changes"] or "the config's own values"),
-        )
-        for row, phase in enumerate(report.get("phases", ()))
-    ]
+            f" {phase['hbm_bytes'] / GIB:.2f} GiB: " + (phase["changes"] or "the config's own values")
+            for phase in report.get("phases", ())
+        ],
+        "run": [_length(report)] if "total_steps" in report else [],
+        "costliest": [
+            f"{item['cycles_per_image'] / report['cycles_per_image']:5.1%}  {item['name']}"
+            for item in report["costliest"]
+        ],
+    }
 
 
-def _length(report: dict[str, Any]) -> list[tuple[str, str]]:
-    if "total_steps" not in report:
-        return []
+def _length(report: dict[str, Any]) -> str:
     if report["total_steps"] is None:
-        return [("run", "for its length and chip-hours, pass --config.data.num_examples")]
+        return "for its length and chip-hours, pass --config.data.num_examples"
     hours, chip_hours = (
         f"{x:,.0f}" if x >= 100 else f"{x:.2g}" if x < 1 else f"{x:.1f}"
         for x in (report["hours"], report["chip_hours"])
     )
-    return [("run", f"{report['total_steps']:,} steps: {hours} hours, {chip_hours} chip-hours")]
-
-
-def _costliest(report: dict[str, Any]) -> list[tuple[str, str]]:
-    return [
-        (
-            "" if row else "costliest",
-            f"{item['cycles_per_image'] / report['cycles_per_image']:5.1%}  {item['name']}",
-        )
-        for row, item in enumerate(report["costliest"])
-    ]
+    return f"{report['total_steps']:,} steps: {hours} hours, {chip_hours} chip-hours"

@@ -30,7 +30,7 @@ def as_sweep(study: Study, paper: str, base: str, metric: str, shared: Mapping[s
         for trial in study.trials
     )
     inherited = [
-        key for one in arguments for key in sweep_format.with_arguments(base, dict(one))["about.assumed"]
+        key for one in arguments for key in sweep_format.with_arguments(base, dict(one)).about.assumed
     ]
     return provenance.describe(
         config,

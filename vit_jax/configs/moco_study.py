@@ -4,8 +4,6 @@ Trials are ranked by kNN accuracy on 1% of ImageNet's training images, which the
 published figures are linear-probe accuracies: run `linear_probe` on a trial to compare with them.
 """
 
-from typing import Any
-
 from ml_collections import ConfigDict
 
 from vit_jax.configs import _datasets, _studies, moco_v3
@@ -19,11 +17,6 @@ _RATES = {_RATE: (0.5e-4, 1e-4, 1.5e-4)}
 _LEARNED_PATCHES = {"objective.freeze_patches": False}
 _BOTH_PROJECTIONS = {"objective.freeze_patches": (False, True)}
 _CLIP_PATCHES = {"optimizer.clip_on": "patch_embedding"}
-
-
-def _each(values: dict[str, Any]) -> dict[str, list[Any]]:
-    return {key: [value] for key, value in values.items()}
-
 
 # The stability studies and the search run for 100 epochs, and the rest for 300.
 SHORT_STUDIES = {
@@ -64,8 +57,8 @@ SHORT_STUDIES = {
         "A learned patch projection with BatchNorm, WeightNorm or a clipped gradient, beside a fixed one.",
         "Section 4.2",
         grid(_BOTH_PROJECTIONS)
-        + grid(_each(_LEARNED_PATCHES), {"model.patch_norm": ("batch", "weight")})
-        + grid(_each(_LEARNED_PATCHES | _CLIP_PATCHES), {"optimizer.clip_norm": (1e-2, 1e-4, 1e-6)}),
+        + grid([_LEARNED_PATCHES], {"model.patch_norm": ("batch", "weight")})
+        + grid([_LEARNED_PATCHES | _CLIP_PATCHES], {"optimizer.clip_norm": (1e-2, 1e-4, 1e-6)}),
         assumed=("optimizer.clip_norm",),
     ),
     "search": Study(

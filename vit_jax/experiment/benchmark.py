@@ -66,12 +66,8 @@ def benchmark(
     hosts.check_same(inputs.flat(read_recipe(config).values) | description.versions())
     source, no_input = _open_source(config, needs_data)
     if source:
-        facts = {
-            "num_classes": source.num_classes,
-            "channels": source.channels,
-            "multi_label": source.multi_label,
-        }
-        config = configs.load_config(config, {f"data.{key}": value for key, value in facts.items()})
+        facts = {f"data.{key}": getattr(source, key) for key in ("num_classes", "channels", "multi_label")}
+        config = configs.load_config(config, facts)
     chosen = abstract_run(config)
     chosen.recipe.check_unused_keys(chosen.task.model)
 
@@ -173,16 +169,12 @@ def _phases(chosen: Run, source: data.Source | None, own: dict[str, Any], second
             log.info(f"Compiling and timing the step with {phase.title}...")
             with memory.out_of_memory_explained(phase.step):
                 timed[phase.step] = timing.time_step(phase.step, seconds)
-        figures = {
-            name: timed[phase.step][name] for name in ("images_per_second", "memory_bytes", "compile_seconds")
-        }
-        fed = _input(run, phase, source, figures, seconds) if source and phase.changes else own["input"]
-        share = phase.steps / run.task.total_steps
-        rows.append(
-            {"changes": phase.changes, "share": share, "attention": phase.attention}
-            | figures
-            | {"input": fed}
-        )
+        step = timed[phase.step]
+        row = {"changes": phase.changes, "share": phase.steps / run.task.total_steps}
+        row["attention"] = phase.attention
+        row |= {name: step[name] for name in ("images_per_second", "memory_bytes", "compile_seconds")}
+        row["input"] = _input(run, phase, source, step, seconds) if source and phase.changes else own["input"]
+        rows.append(row)
     mean = 1 / sum(row["share"] / row["images_per_second"] for row in rows)
     return {"phases": rows, "mean_images_per_second": mean}
 

@@ -29,8 +29,6 @@ from vit_jax.trees import path_name
 
 log = logging.getLogger(__name__)
 
-BASIS = "compiler estimates, not measurements"
-BASES = {"compiler": BASIS, "rough": "rough estimates from counted FLOPs and bytes, not measurements"}
 _UNREAD_WEIGHTS = (
     "init_from was not read. Weights from PyTorch bring the exact GELU, which takes more memory; to plan with"
     " it, pass --config.model.gelu=erf, or --config.model.name=None to read them."
@@ -88,7 +86,7 @@ def plan_inference(
 
 
 def _resolve(basis: str) -> str:
-    check_choice("basis", basis, ("auto", *BASES))
+    check_choice("basis", basis, ("auto", "compiler", "rough"))
     return basis if basis != "auto" else "compiler" if has_compiler() else "rough"
 
 
@@ -214,6 +212,7 @@ def _report(run: Run, result: Estimate, flops_per_image: float, basis: str) -> d
     if (cost := result.cost) is None:
         return report | dict.fromkeys(("cycles_per_image", "images_per_second", "mfu"))
     rate, peak = result.images / result.step_seconds, target.tpu.peak_flops * target.num_devices
+    overlapped_cycles = max(cost.compute_cycles, cost.cycles("collective"))
     return report | {
         "cycles_per_image": result.cycles_per_image,
         "cycles_breakdown": {kind: result.per_image(cost.cycles(kind)) for kind in ("xla", "kernel", "copy")},
@@ -221,9 +220,7 @@ def _report(run: Run, result: Estimate, flops_per_image: float, basis: str) -> d
         "collective_bytes": cost.traffic(),
         "step_seconds": result.step_seconds,
         "images_per_second": rate,
-        "images_per_second_if_overlapped": result.images
-        * target.tpu.clock_hz
-        / max(cost.compute_cycles, cost.cycles("collective")),
+        "images_per_second_if_overlapped": result.images * target.tpu.clock_hz / overlapped_cycles,
         "images_per_second_per_host": rate / target.hosts,
         "mfu": rate * flops_per_image / peak,
         "costliest": [

@@ -26,11 +26,8 @@ def install(*, tpu_compiler: bool = False) -> None:
         kept = ", ".join(_pins(before)) or "nothing"
         raise RunFailed(f"pip could not install the dependencies of vit-jax while keeping {kept}:\n{problem}")
     # Where there is a libtpu already, jax[tpu] might ask for another version of it.
-    if (
-        tpu_compiler
-        and "libtpu" not in before
-        and (problem := _pip_install([*_pins(_installed()), "jax[tpu]"]))
-    ):
+    needs_compiler = tpu_compiler and "libtpu" not in before
+    if needs_compiler and (problem := _pip_install([*_pins(_installed()), "jax[tpu]"])):
         print(f"The TPU compiler could not be installed, so plans will be rough estimates.\n{problem}")
     if stale := _replaced_after_import(before):
         print(

@@ -63,10 +63,8 @@ def _files(source: "Source", per_class: int) -> Iterator[tuple[str, bytes]]:
             pixels = images.to_array(split.store.picture(example.content), source.channels)
             file = io.BytesIO()
             Image.fromarray(pixels[..., 0] if source.channels == 1 else pixels).save(file, "PNG")
-            yield (
-                f"{role}/{source.class_names[label].replace('/', ' or ')}/{counts[label]}.png",
-                file.getvalue(),
-            )
+            name = source.class_names[label].replace("/", " or ")
+            yield f"{role}/{name}/{counts[label]}.png", file.getvalue()
             counts[label] += 1
             if counts.total() == per_class * source.num_classes:
                 break

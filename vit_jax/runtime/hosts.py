@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import faulthandler
+import functools
 import json
 import logging
 import os
@@ -54,18 +55,11 @@ def start(
         jax.config.update("jax_platforms", "cpu")
     # Its SIGTERM handler would compete with ours, which also works in a single process.
     jax.config.update("jax_enable_preemption_service", False)
+    join = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=_PEER_TIMEOUT_SECONDS)
     if all(given):
-        jax.distributed.initialize(
-            coordinator,
-            num_processes,
-            process_id,
-            cluster_detection_method="deactivate",
-            heartbeat_timeout_seconds=_PEER_TIMEOUT_SECONDS,
-        )
+        join(coordinator, num_processes, process_id, cluster_detection_method="deactivate")
     elif in_cluster(os.environ) or (platform != "cpu" and _on_cloud_tpu()):
-        jax.distributed.initialize(
-            local_device_ids=slurm.own_gpus(os.environ), heartbeat_timeout_seconds=_PEER_TIMEOUT_SECONDS
-        )
+        join(local_device_ids=slurm.own_gpus(os.environ))
     if platform:
         _require(platform)
     if jax.process_count() > 1:

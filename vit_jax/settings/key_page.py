@@ -1,5 +1,6 @@
 """Lays the keys out for a terminal, and as docs/keys.md, which this module prints when it is run."""
 
+import functools
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from vit_jax.components import Kind
 from vit_jax.settings import key_list
 from vit_jax.settings.key_list import Row
 
+_wrap = functools.partial(textwrap.wrap, width=100, break_on_hyphens=False, break_long_words=False)
 REGENERATE = "python -m vit_jax.settings.key_page > docs/keys.md"
 _OPENING = f"""\
 <!-- Generated from the comments on the config fields. Edit those, and run:
@@ -68,9 +70,9 @@ def as_text(rows: Sequence[Row]) -> str:
     for row in sorted(rows, key=lambda row: _place(row.section)):
         default = "required" if row.required else f"default {_code(row.default)}"
         head = f"{row.key}  ({_values(row)}; {default})".replace("`", "")
-        groups.setdefault((row.section, row.components), []).extend(
-            _wrapped(head, "  ", "        ") + _wrapped(row.meaning, "      ", "      ")
-        )
+        lines = groups.setdefault((row.section, row.components), [])
+        lines += _wrap(head, initial_indent=" " * 2, subsequent_indent=" " * 8)
+        lines += _wrap(row.meaning, initial_indent=" " * 6, subsequent_indent=" " * 6)
     parts = [
         "\n".join([_title(components).replace("`", "") if components else section, *lines])
         for (section, components), lines in groups.items()
@@ -83,17 +85,6 @@ def as_text(rows: Sequence[Row]) -> str:
             "Unset model.* and preprocess.* keys follow model.name and the weights, then these defaults."
         )
     return "\n\n".join(parts) or "It has no keys of its own."
-
-
-def _wrapped(text: str, first: str, rest: str) -> list[str]:
-    return textwrap.wrap(
-        text,
-        100,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
 
 
 def _title(components: Sequence[str]) -> str:
@@ -148,18 +139,12 @@ def _components(kind: Kind, rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _table(rows: Sequence[Row]) -> str:
-    lines = [
-        (
-            _code(row.key),
-            _values(row),
-            "required" if row.required else _code(row.default),
-            _linked(row.meaning),
-        )
-        for row in rows
-    ]
-    cells = [" | ".join(cell.replace("|", r"\|") for cell in line) for line in lines]
-    header = ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
-    return "\n".join([*header, *(f"| {line} |" for line in cells)]) if rows else ""
+    lines = ["| Key | Values | Default | Meaning |", "|---|---|---|---|"]
+    for row in rows:
+        default = "required" if row.required else _code(row.default)
+        cells = _code(row.key), _values(row), default, _linked(row.meaning)
+        lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join(lines) if rows else ""
 
 
 def _values(row: Row) -> str:

@@ -182,9 +182,9 @@ def _trials(config: ConfigDict) -> list[Trial]:
     changes = _changes(config) if section.base else {}
     trials: dict[str, Trial] = {}
     chosen = {name: config[name] for name in schema.CHOICES}
-    each_trials_keys = [schema.keys(chosen | schema.choices({**given, **pinned})) for given in section.trials]
     anyones = keys_of_trials(section.trials, chosen)
-    for given, known in zip(section.trials, each_trials_keys, strict=True):
+    for given in section.trials:
+        known = schema.keys(chosen | schema.choices({**given, **pinned}))
         try:
             # A grid may pair one component's key with another component, which has no such key.
             own = {name: value for name, value in given.items() if name in known or name not in anyones}
@@ -192,23 +192,19 @@ def _trials(config: ConfigDict) -> list[Trial]:
                 name: _converted(name, value, known) for name, value in own.items() if name not in pinned
             }
             keys = {name: value for name, value in settings.items() if not name.startswith(ARGUMENT)}
-            start = (
-                whole
-                if len(keys) == len(settings)
-                else loading.settings_of(_base(section.base, settings)) | changes
-            )
+            start = whole
+            if len(keys) < len(settings):
+                start = loading.settings_of(with_arguments(section.base, settings)) | changes
         except UserError as error:
             raise UserError(f"In the trial with {describe_settings(given)}: {error}") from None
         if "seed" in settings and section.seeds:
             raise UserError("A trial sets seed and the sweep has seeds too; give them in one place.")
         settings.pop("seed", None)
+        fixed = {name: value for name, value in pinned.items() if name in known}
+        # Trials that were measured in different ways must not share a table.
+        measures = [key for key in known if key.startswith("evaluators.") and key != "evaluators.batch_size"]
         for seed in [{"seed": seed} for seed in section.seeds if "seed" not in pinned] or [{}]:
-            fixed = {name: value for name, value in pinned.items() if name in known}
             loading.override(run := loading.filled(start), keys | fixed | seed)
-            # Trials that were measured in different ways must not share a table.
-            measures = [
-                key for key in known if key.startswith("evaluators.") and key != "evaluators.batch_size"
-            ]
             name = provenance.checksum(provenance.recipe(run, also=(*keys, *measures)))
             trials.setdefault(name, Trial(name, settings, run.seed, run))
     return list(trials.values())
@@ -235,12 +231,8 @@ def _changes(config: ConfigDict) -> Settings:
     return changes | {name: whole[name] for name in follow if config[name] != changed[name]}
 
 
-def with_arguments(base: str | None, settings: Settings) -> Settings:
-    """The base config's values, given the `args.` among the settings."""
-    return schema.flat(_base(base, settings))
-
-
-def _base(base: str | None, settings: Settings) -> ConfigDict:
+def with_arguments(base: str | None, settings: Settings) -> ConfigDict:
+    """The base config, given the `args.` among the settings."""
     if not base:
         raise UserError(f"{ARGUMENT} settings need the sweep's base as a config's name, not as a ConfigDict.")
     # Of an argument that is given twice, the later counts.

@@ -31,13 +31,10 @@ def check_workdir(folder: storage.Path, protocol: str, overwrite: bool) -> None:
     files = {FILE: _is_claim, **_RESULTS.get(protocol, {})}
     outputs.check_writable(folder, "--workdir")
     outputs.check_replaceable(folder, files, overwrite=overwrite, flag="--workdir")
-    if not outputs.recognised(folder / FILE, _is_claim):
-        for sign, is_ours in {
-            Workdir(folder).config.name: is_config,
-            "sweep.json": sweep_table.is_record,
-        }.items():
-            if outputs.recognised(folder / sign, is_ours):
-                raise UserError(f"{folder} holds another run. Give the protocol a --workdir of its own.")
+    signs = {Workdir(folder).config: is_config, folder / "sweep.json": sweep_table.is_record}
+    is_claimed = outputs.recognised(folder / FILE, _is_claim)
+    if not is_claimed and any(outputs.recognised(*sign) for sign in signs.items()):
+        raise UserError(f"{folder} holds another run. Give the protocol a --workdir of its own.")
     if protocol == "linear":  # Its workdir is its one run's.
         Workdir(folder).check(overwrite=overwrite)
 

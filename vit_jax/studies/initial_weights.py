@@ -101,12 +101,9 @@ class InitialWeights:
         return self.study / FOLDER / f"{provenance.checksum(location)}.json"
 
     def _noted(self, location: str) -> dict[str, Any] | None:
-        path = self._record(location)
-        return (
-            migrations.weights_note(storage.read_object(path, origin=str, copy=str))
-            if path.exists()
-            else None
-        )
+        if not (path := self._record(location)).exists():
+            return None
+        return migrations.weights_note(storage.read_object(path, origin=str, copy=str))
 
     def _note(self, location: str, origin: str, name: str) -> None:
         """Shards that start together each make a copy, and all use the first to be finished."""

@@ -13,7 +13,7 @@ from vit_jax.data.splits import ROLE_NAMES
 from vit_jax.errors import UserError, check_choice
 from vit_jax.evaluation import fewshot, imagenet, knn
 from vit_jax.evaluation.frozen import Frozen
-from vit_jax.experiment import recollection
+from vit_jax.experiment import remembering
 from vit_jax.runtime import compilation, hosts
 from vit_jax.settings import provenance, schema
 from vit_jax.studies import claims, finetune, initial_weights, linear, vtab
@@ -76,7 +76,7 @@ def evaluate(
     hosts.check_same({"preprocessing": dataclasses.asdict(loaded.preprocessing)})
     request = Request(str(weights), loaded, str(source or ""), converted, num_heads, command)
     if protocol not in ("vtab", "objectnet") and not loaded.seen:
-        seen = recollection.seen_by(loaded, _source_spec(request))
+        seen = remembering.seen_by(loaded, _source_spec(request))
         request = dataclasses.replace(request, weights=dataclasses.replace(loaded, seen=seen))
     return {"protocol": protocol, **PROTOCOLS[protocol](request, **options)}
 

@@ -171,12 +171,8 @@ def _check_reported(metric: str, trial: Trial, summary: dict[str, Any]) -> None:
 
 def _check_workdir(folder: storage.Path, overwrite: bool) -> None:
     config = Workdir(folder).config
-    is_sweeps = outputs.recognised(config, outputs.json_with("sweep"))
-    if (
-        config.exists()
-        and not is_sweeps
-        and not outputs.recognised(folder / "sweep.json", sweep_table.is_record)
-    ):
+    signs = {config: outputs.json_with("sweep"), folder / "sweep.json": sweep_table.is_record}
+    if config.exists() and not any(outputs.recognised(*sign) for sign in signs.items()):
         if outputs.recognised(config, is_config):
             raise UserError(f"{folder} holds a single run. Give the sweep another --workdir.")
         if not overwrite:

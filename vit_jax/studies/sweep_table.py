@@ -6,7 +6,7 @@ import logging
 import math
 import statistics
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vit_jax import outputs, storage
@@ -98,10 +98,13 @@ def _setting_names(result: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(name for entry in result["trials"] for name in entry["settings"]))
 
 
-def _groups(result: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[Entry]]]:
-    """Each row of the table, with its trials."""
+def _groups(result: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], dict[str, int], list[str]]]:
+    """Each row of the table, with the numbers of its trials that have no result, and the trials' workdirs."""
     by_id = {entry["id"]: entry for entry in result["trials"]}
-    return [(row, [by_id[name] for name in row["trials"]]) for row in result["table"]]
+    for row in result["table"]:
+        statuses = [by_id[name]["status"] for name in row["trials"]]
+        unscored = {status: statuses.count(status) for status in ("diverged", "pending")}
+        yield row, unscored, [by_id[name]["workdir"] for name in row["trials"]]
 
 
 def _setting(row: Mapping[str, Any], name: str) -> Any:
@@ -114,36 +117,24 @@ def _setting(row: Mapping[str, Any], name: str) -> Any:
 
 def _as_csv(result: Mapping[str, Any]) -> bytes:
     names, rows = _setting_names(result), []
-    for row, entries in _groups(result):
-        statuses = [entry["status"] for entry in entries]
-        counts = (row["runs"], statuses.count("diverged"), statuses.count("pending"))
+    for row, unscored, workdirs in _groups(result):
         settings, scores = (_setting(row, name) for name in names), (row[name] for name in _SCORES)
-        workdirs = " ".join(entry["workdir"] for entry in entries)
-        rows.append([row["rank"], *settings, result["metric"], *counts, *scores, workdirs])
+        counts = (row["runs"], *unscored.values())
+        rows.append([row["rank"], *settings, result["metric"], *counts, *scores, " ".join(workdirs)])
     text = spreadsheet.csv_text(["rank", *names, *_LAST_COLUMNS], rows)
-    return text.encode(
-        "ascii" if text.isascii() else "utf-8-sig", "backslashreplace"
-    )  # Excel needs the mark.
+    encoding = "ascii" if text.isascii() else "utf-8-sig"  # Excel needs the mark.
+    return text.encode(encoding, "backslashreplace")
 
 
 def as_text(result: Mapping[str, Any]) -> str:
     names = _setting_names(result)
     rows = [["rank", *names, "runs", result["metric"], "test", "workdir"]]
-    for row, entries in _groups(result):
-        statuses = [entry["status"] for entry in entries]
-        notes = [
-            f"{statuses.count(status)} {status}" for status in ("diverged", "pending") if status in statuses
-        ]
-        rows.append(
-            [
-                str(row["rank"] or "-"),
-                *(str(_setting(row, name)) for name in names),
-                str(row["runs"]) + (f" ({', '.join(notes)})" if notes else ""),
-                _with_spread(row["mean"], row["std"]),
-                _with_spread(row["test_mean"], row["test_std"]),
-                entries[0]["workdir"] + (", ..." if len(entries) > 1 else ""),
-            ]
-        )
+    for row, unscored, (workdir, *others) in _groups(result):
+        notes = ", ".join(f"{count} {status}" for status, count in unscored.items() if count)
+        runs = f"{row['runs']} ({notes})" if notes else str(row["runs"])
+        settings = (str(_setting(row, name)) for name in names)
+        scores = _with_spread(row["mean"], row["std"]), _with_spread(row["test_mean"], row["test_std"])
+        rows.append([str(row["rank"] or "-"), *settings, runs, *scores, workdir + ", ..." * bool(others)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

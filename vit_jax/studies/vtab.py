@@ -85,14 +85,8 @@ def _publish(folder: storage.Path, runs: Mapping[str, ConfigDict]) -> dict[str, 
             theirs = configs.load_config(workdir.config, {"init_from": config.init_from})
         if provenance.recipe(theirs) == provenance.recipe(config):
             scores = development.scores(summary, workdir.path)
-            tasks.append(
-                {
-                    "name": name,
-                    "group": TASKS[name].group,
-                    "accuracy": scores["accuracy"],
-                    "count": scores["count"],
-                }
-            )
+            task = {"name": name, "group": TASKS[name].group}
+            tasks.append(task | {key: scores[key] for key in ("accuracy", "count")})
     result = summarise(tasks)
     storage.write_json(folder / "vtab.json", result)
     return result

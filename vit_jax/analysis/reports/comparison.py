@@ -49,11 +49,14 @@ def _colours(runs: Runs) -> dict[str, str]:
     return dict(zip(runs, itertools.cycle(COLOURS), strict=False))
 
 
+def _by_split(run: Run, result: Mapping[str, Any]) -> dict[str, Any]:
+    """By "validation/" or "eval/" name. Without a test split, "eval/" would only repeat the others."""
+    return {f"{'eval' if run.has_test else 'validation'}/{key}": value for key, value in result.items()}
+
+
 def _scores_of(run: Run) -> dict[str, Any]:
-    """By "validation/" and "eval/" name. Without a test split, "eval/" would only repeat the others."""
-    last = "eval" if run.has_test else "validation"
     found = {key: value for key, value in run.latest.items() if key.startswith("validation/")}
-    return found | {f"{last}/{key}": value for key, value in run.result.items() if is_number(value)}
+    return found | _by_split(run, {key: value for key, value in run.result.items() if is_number(value)})
 
 
 def _measures(runs: Runs, prefix: str) -> list[str]:
@@ -98,13 +101,7 @@ def _scores(runs: Runs) -> Table:
         return [[cell(title), *cells]] if any(each.value is not None for each in cells) else []
 
     colours, scores = _colours(runs), [_scores_of(run) for run in runs.values()]
-    intervals = [
-        {
-            f"{'eval' if run.has_test else 'validation'}/{key}": x
-            for key, x in caveats.intervals(run.result).items()
-        }
-        for run in runs.values()
-    ]
+    intervals = [_by_split(run, caveats.intervals(run.result)) for run in runs.values()]
     rows = row("State", [cell(run.state, colours[name]) for name, run in runs.items()])
     rows += row("Model", [cell(run.model) for run in runs.values()])
     for prefix, split in (("validation", "Validation"), ("eval", "Test")):
