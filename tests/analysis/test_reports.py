@@ -189,6 +189,12 @@ def test_every_models_family_is_told_from_its_name():
         assert sweep.family(name) == ("Hybrid" if spec.hybrid else families.get(spec.family, "Axial"))
 
 
+@pytest.mark.parametrize("weights", ["runs/my_vit", "hf:microsoft/resnet-50", "bits.npz", "mine:Net"])
+def test_the_location_of_weights_is_not_taken_for_a_family(weights):
+    assert sweep.family(weights) == "Other"
+    assert {sweep.family(name) for name in ("ViT-B_16", "DINOv2-reg-S/14")} == {"Transformer"}
+
+
 def write_vtab(folder):
     scores = [("dtd", "natural", 0.5), ("svhn", "natural", 0.75), ("dmlab", "structured", 0.25)]
     tasks = [{"name": name, "group": group, "accuracy": score, "count": 8} for name, group, score in scores]

@@ -1,6 +1,7 @@
 """The page about a sweep."""
 
 import collections
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,13 @@ from vit_jax.analysis.reports import charts, run
 from vit_jax.analysis.reports.page import Cell, Chart, Page, Section, Table, as_text, cell, is_number
 from vit_jax.analysis.style import COLOURS, MUTED
 from vit_jax.runtime.workdir import Workdir
+
+_FAMILIES = {
+    "Axial": r"axial(-?resnet-?|-\w+/)\d+",
+    "Hybrid": r"r\d*\+\w+/\d+",
+    "ResNet": r"(bit-)?r\d+x[\d.]+|resnet-?\d+",
+    "Transformer": r"([\w-]+-)?(ti|s|b|l|h)/\d+",
+}
 
 
 class Entry(NamedTuple):
@@ -110,13 +118,9 @@ def _curves(folder: storage.Path, metric: str, entries: Sequence[Entry]) -> list
 
 
 def family(model: str) -> str:
-    """The groups of the paper's Figure 5, from a model's name."""
-    name = model.casefold().removeprefix("vit-")
-    if name.startswith("axial"):
-        return "Axial"
-    if "+" in name:
-        return "Hybrid"
-    return "ResNet" if name.startswith(("r", "bit")) else "Transformer"
+    """The groups of the paper's Figure 5, from a model's name. The location of weights does not tell."""
+    name = model.casefold().replace("_", "/").removeprefix("vit-")
+    return next((group for group, form in _FAMILIES.items() if re.fullmatch(form, name)), "Other")
 
 
 def _trends(metric: str, entries: Sequence[Entry]) -> list[Chart]:
