@@ -14,9 +14,8 @@ from vit_jax.models import ModelSpec
 from vit_jax.weights import layout, position_tables
 from vit_jax.weights.bundle import Weights
 
-# timm's and transformers', for BiT and the hybrids' stems alike; and those of BiT's own code.
+# timm's and transformers', for BiT and the hybrids' stems alike.
 TORCH_CONVOLUTIONS: dict[str, Any] = dict(conv_standardisation="variance", conv_eps=1e-8, group_norm_eps=1e-5)
-BIT_CONVOLUTIONS: dict[str, Any] = dict(TORCH_CONVOLUTIONS, conv_eps=1e-10)
 
 # An epsilon this far below a LayerNorm's input variance moves ViT-B/16's logits by a few millionths.
 _NEGLIGIBLE = 2.5e-6
@@ -24,17 +23,6 @@ _NEGLIGIBLE = 2.5e-6
 
 def of_convolutions(spec: ModelSpec) -> dict[str, Any]:
     return {field: getattr(spec, field) for field in TORCH_CONVOLUTIONS}
-
-
-def check_torch_bit(format_name: str, spec: ModelSpec) -> None:
-    if not spec.zero_pad_pool or spec.group_norm_eps != TORCH_CONVOLUTIONS["group_norm_eps"]:
-        raise layout.inexpressible(format_name, "a BiT without zero_pad_pool=True and group_norm_eps=1e-5")
-
-
-def add_batch_counters(arrays: dict[str, np.ndarray]) -> None:
-    """PyTorch's BatchNorm expects one, though a fixed momentum never reads it."""
-    for name in [name for name in arrays if name.endswith(".running_var")]:
-        arrays[name.replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
 
 
 def convert(weights: Weights, wanted: Mapping[str, Any]) -> Weights:
@@ -53,7 +41,7 @@ def convert(weights: Weights, wanted: Mapping[str, Any]) -> Weights:
             return leaf
         return leaf * (_filter_gains(leaf, old, new) if path.endswith("kernel") else gain)
 
-    return _rescaled(weights, new, rescale)
+    return _rescaled(dataclasses.replace(weights, spec=new), rescale)
 
 
 def _filter_gains(kernel: np.ndarray, old: ModelSpec, new: ModelSpec) -> np.ndarray:
@@ -85,21 +73,16 @@ def stream_gain(weights: Weights, eps: float) -> float:
 
 def scale_stream(weights: Weights, gain: float, norm_eps: float) -> Weights:
     """Scales everything that writes to the residual stream. Positions become a learned table."""
-    spec = weights.spec.replace(norm_eps=norm_eps)
+    weights = dataclasses.replace(weights, spec=weights.spec.replace(norm_eps=norm_eps))
     if gain == 1:
-        return dataclasses.replace(weights, spec=spec)
-    writers = ("patch_embedding/", "class_token", "distillation_token", "registers", "position/", "pre_norm/")
-    weights = dataclasses.replace(weights, spec=spec)
-    if spec.position != "rotary":
+        return weights
+    if weights.spec.position != "rotary":
         weights = position_tables.as_learned(weights)
-    return _rescaled(
-        weights, weights.spec, lambda path, x: x * gain if path.startswith(writers) or "/out/" in path else x
-    )
+    writers = ("patch_embedding/", "class_token", "distillation_token", "registers", "position/", "pre_norm/")
+    return _rescaled(weights, lambda path, x: x * gain if path.startswith(writers) or "/out/" in path else x)
 
 
-def _rescaled(weights: Weights, spec: ModelSpec, rescale: Callable[[str, np.ndarray], np.ndarray]) -> Weights:
+def _rescaled(weights: Weights, rescale: Callable[[str, np.ndarray], np.ndarray]) -> Weights:
     flat = layout.flatten(weights.params["backbone"])
     backbone = {path: np.asarray(rescale(path, np.asarray(leaf)), np.float32) for path, leaf in flat.items()}
-    return dataclasses.replace(
-        weights, spec=spec, params={**weights.params, "backbone": layout.unflatten(backbone)}
-    )
+    return dataclasses.replace(weights, params={**weights.params, "backbone": layout.unflatten(backbone)})

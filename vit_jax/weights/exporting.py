@@ -1,24 +1,18 @@
 """Writes weights in another library's format."""
 
 import importlib
-import types
 
 from vit_jax import outputs, storage
 from vit_jax.errors import UserError, check_choice
 from vit_jax.weights import layout
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import folders
-from vit_jax.weights.formats import google_bit, google_vit, hf, peft, peft_export, timm
+from vit_jax.weights.formats import hf, npz, peft, peft_export, timm
 
 FORMATS = ("hf", "timm", "npz", "onnx", "peft")
 DTYPES = ("float32", "int8")
 _FOLDER_FORMATS = {"hf": hf.write, "timm": timm.write, "peft": peft_export.write}
-_CHECKS = {
-    "hf": hf.check,
-    "timm": timm.check,
-    "peft": peft_export.check,
-    "npz": lambda weights: _npz(weights).check(weights),
-}
+_CHECKS = {"hf": hf.check, "timm": timm.check, "peft": peft_export.check, "npz": npz.check}
 _CONFIG, _PROCESSOR, _TENSORS = "config.json", "preprocessor_config.json", "model.safetensors"
 _READ_FIRST = (peft.CONFIG, "processor_config.json", _TENSORS)  # By transformers, if they are there.
 _TENSOR_FILES = (*folders.TENSOR_FILES, *peft.TENSOR_FILES)
@@ -47,7 +41,7 @@ def export(
         files = {name: made[name] for name in output.names}
         stale = [_TENSORS, *_FOLDER_FILES["peft"]]  # An adapter beside merged weights would count twice.
     elif format == "npz":
-        files, stale = {name: _npz(weights).write(weights)}, []
+        files, stale = {name: npz.write(weights)}, []
     else:
         made = importlib.import_module("vit_jax.weights.formats.onnx").write(weights, name, dtype)
         files, stale = dict(sorted(made.items())), [f"{name}.data"]
@@ -71,10 +65,6 @@ def _problem(weights: Weights, format: str) -> str:
     except layout.Inexpressible as error:
         return error.problem
     return ""
-
-
-def _npz(weights: Weights) -> types.ModuleType:
-    return google_bit if weights.spec.family == "bit" else google_vit
 
 
 def check_target(

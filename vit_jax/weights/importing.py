@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,8 @@ from vit_jax.weights.files import containers, folders, leftovers, unwrapping
 from vit_jax.weights.files.folders import Folder, Location, Settings
 from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.files.unwrapping import Contents
-from vit_jax.weights.formats import google_bit, google_vit, hf, open_clip, peft, timm
+from vit_jax.weights.formats import hf, npz, open_clip, peft, timm
 from vit_jax.weights.position_tables import Size
-from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 # The file that describes each kind of folder, and the names of its weights.
@@ -27,16 +26,6 @@ _KINDS = {
     open_clip.CONFIG: open_clip.TENSOR_FILES,
     peft.CONFIG: peft.TENSOR_FILES,
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class _Found:
-    """A model's tensors, and the files that describe them."""
-
-    contents: Contents
-    config: Settings | None = None
-    processor: Settings | None = None
-    seen: Seen | None = None
 
 
 def read(
@@ -56,11 +45,29 @@ def read(
         return _with_scores(as_stated(onnx.read(storage.as_path(place.path)), place))
     stated = statements.of_location(place.path, place.stated)
     found = _open(place, stated)
-    stated = statements.of_entries(place.path, found.contents.entries, stated) | stated
+    stated = statements.of_entries(place.path, found.entries, stated) | stated
     pixels = place.size or stated.get("size") or image_size
     size = Size((pixels[0], pixels[1]), is_trained=bool(place.size)) if pixels else None
-    weights = _read_model(found, stated.get("num_heads") if num_heads is None else num_heads, size)
-    return _with_scores(_stating(dataclasses.replace(weights, origin=place.path), place, stated))
+    num_heads = stated.get("num_heads") if num_heads is None else num_heads
+    weights = _reader(found)(dataclasses.replace(found, num_heads=num_heads, size=size))
+    weights = dataclasses.replace(weights, seen=found.seen or weights.seen, origin=place.path)
+    if found.mask_token is not None and not weights.pretraining:
+        weights = _with_mask_token(weights, found.mask_token.astype(np.float32).ravel())
+    weights = heads.with_users_layers(weights, found.tensors.users_head, found.unplaced)
+    return _with_scores(_stating(weights, place, stated))
+
+
+def _reader(found: Contents) -> Callable[[Contents], Weights]:
+    if found.config:
+        return timm.read if "architecture" in found.config.values else hf.read
+    return {"hf": hf.read, "google": npz.read}.get(found.architecture.library, timm.read_bare)
+
+
+def _with_mask_token(weights: Weights, token: np.ndarray) -> Weights:
+    if len(token) != weights.spec.width or not token.any() or not np.isfinite(token).all():  # Exports have 0.
+        return weights
+    kept = Pretraining({"name": "dinov2"}, {"mask_token": {"embedding": token}})
+    return dataclasses.replace(weights, pretraining=kept)
 
 
 def _with_scores(weights: Weights) -> Weights:
@@ -107,7 +114,7 @@ def _takes(weights: Weights, size: tuple[int, int]) -> bool:
     return all(grid or ()) and not (has_tables and grid != own_grid)
 
 
-def _open(place: Location, stated: Mapping[str, Any], may_adapt: bool = True) -> _Found:
+def _open(place: Location, stated: Mapping[str, Any], may_adapt: bool = True) -> Contents:
     if place.path.startswith("hf:"):
         return _open_folder(folders.on_hub(place.path), place, stated, may_adapt)
     path = storage.as_path(place.path)
@@ -122,10 +129,10 @@ def _open(place: Location, stated: Mapping[str, Any], may_adapt: bool = True) ->
         contents = unwrapping.unwrap(listing, place.path, place.key, stated.get("ignore", ()))
     if contents.architecture.library == "open_clip":
         contents = dataclasses.replace(contents, entries=open_clip.with_run(contents.entries, path))
-    return _Found(contents)
+    return contents
 
 
-def _open_folder(folder: Folder, place: Location, stated: Mapping[str, Any], may_adapt: bool) -> _Found:
+def _open_folder(folder: Folder, place: Location, stated: Mapping[str, Any], may_adapt: bool) -> Contents:
     """An unsupported model is refused before its weights are downloaded."""
     ignore, files = stated.get("ignore", ()), folders.TENSOR_FILES
     config = folder.settings("config.json")
@@ -153,13 +160,14 @@ def _open_folder(folder: Folder, place: Location, stated: Mapping[str, Any], may
     else:
         with folder.listed(files) as (listing, origin):
             seen = notes.seen_in(listing.header, origin) if is_export else None
-            found = _Found(unwrapping.unwrap(listing, origin, place.key, ignore), config, processor, seen)
+            found = unwrapping.unwrap(listing, origin, place.key, ignore)
+        found = dataclasses.replace(found, config=config, processor=processor, seen=seen)
     if adapter:  # Its own config and processor come before those of its base.
         with folder.listed(peft.TENSOR_FILES) as (listing, origin):
             seen = notes.seen_in(listing.header, origin) or found.seen
             arrays = Tensors(origin, {name: stored.read() for name, stored in listing.tensors.items()})
-        config = peft.merge(found.contents, arrays, adapter, config, found.config)
-        found = _Found(found.contents, config, processor or found.processor, seen)
+        config = peft.merge(found, arrays, adapter, config)
+        found = dataclasses.replace(found, config=config, processor=processor or found.processor, seen=seen)
     used = (*ignore, place.stated.get("classes", "").rpartition("/")[2], *peft.TENSOR_FILES * bool(adapter))
     leftovers.check_files(folder.origin, folder.unread(), used, is_export)
     return found
@@ -169,28 +177,3 @@ def _processor(folder: Folder) -> Settings | None:
     """transformers prefers the one that was saved together with a tokenizer."""
     alone, both = map(folder.settings, ("preprocessor_config.json", "processor_config.json"))
     return both.section("image_processor") if both and "image_processor" in both.values else alone
-
-
-def _read_model(found: _Found, num_heads: int | None, size: Size | None) -> Weights:
-    contents, config = found.contents, found.config
-    tensors, known = contents.tensors, contents.architecture
-    if config and "architecture" in config.values:
-        weights = hf.with_problem_type(timm.read(tensors, config, num_heads, size), config)
-    elif config or known.library == "hf":
-        config = config or Settings(tensors.origin, {"model_type": hf.family_of(tensors, known.family)})
-        weights = hf.read(tensors, config, found.processor, num_heads, size)
-    elif known.library != "google":
-        weights = timm.read_bare(contents, num_heads, size)
-    elif known.family == "bit":
-        weights = google_bit.read(tensors)
-    else:
-        weights = google_vit.read(tensors, num_heads, size)
-    weights = dataclasses.replace(weights, seen=found.seen or weights.seen)
-    if contents.mask_token is not None and not weights.pretraining:
-        token = contents.mask_token.astype(np.float32).ravel()
-        if (
-            len(token) == weights.spec.width and token.any() and np.isfinite(token).all()
-        ):  # Exports have zeros.
-            kept = Pretraining({"name": "dinov2"}, {"mask_token": {"embedding": token}})
-            weights = dataclasses.replace(weights, pretraining=kept)
-    return heads.with_users_layers(weights, tensors.users_head, contents.unplaced)

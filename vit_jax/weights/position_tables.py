@@ -35,10 +35,8 @@ def token_rows(spec: ModelSpec) -> int:
 def as_table(weights: Weights) -> np.ndarray:
     """On the table's own grid, after the rows of the class and distillation tokens, if the model has them."""
     spec, grid = weights.spec, weights.spec.table_grid(weights.preprocessing.size)
-    return _on_grid(weights, grid) if spec.has_position_table else _zeros(spec, grid)
-
-
-def _zeros(spec: ModelSpec, grid: tuple[int, int]) -> np.ndarray:
+    if spec.has_position_table:
+        return _on_grid(weights, grid)
     return np.zeros((token_rows(spec) + math.prod(grid), spec.width), np.float32)
 
 

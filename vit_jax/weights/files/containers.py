@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import shutil
-import struct
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -35,7 +34,7 @@ def listed(path: storage.PathLike, origin: str) -> Iterator[Listing]:
         elif start.startswith(torch_pickle.LEGACY_START):
             yield torch_pickle.list_legacy(local, origin)
         elif start[4:9] == b"\0\0\0\0{":  # The header's length, then the header.
-            limits.check_memory(f"Reading {origin}", size, torch_pickle.LARGER_MACHINE)
+            limits.check_memory(f"Reading {origin}", size, tensors.LARGER_MACHINE)
             yield _list_safetensors(local, origin)
         elif start.startswith(b"version https://git-lfs"):
             raise UserError(f"{origin} is a Git LFS pointer, not the weights; run `git lfs pull`.")
@@ -63,17 +62,12 @@ def local_copy(path: storage.PathLike, origin: str) -> Iterator[Path]:
         raise UserError(f"{origin} cannot be read: permission denied.") from None
 
 
-def _cut_short(origin: str, tensor: str | None, detail: object) -> UserError:
-    where = f" at tensor {tensor!r}" if tensor else ""
-    return UserError(f"{origin} is truncated or damaged{where} ({detail}); fetch or save it again.")
-
-
 def _open_zip(path: Path, origin: str) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(path)
     except zips.DAMAGE as error:
         faults.check(error, origin)
-        raise _cut_short(origin, _last_array_begun(path), "the archive has no index") from None
+        raise tensors.damaged(origin, _last_array_begun(path), "the archive has no index") from None
 
 
 def _list_zip(archive: zipfile.ZipFile, origin: str) -> Listing:
@@ -85,21 +79,19 @@ def _list_zip(archive: zipfile.ZipFile, origin: str) -> Listing:
             f"{origin} is a zip archive of other files, such as {', '.join(names[:3])}. If the weights are "
             "among them, unpack it and give their file or folder."
         )
-    zips.check_memory(origin, [*map(archive.getinfo, members)], torch_pickle.LARGER_MACHINE)
+    zips.check_memory(origin, [*map(archive.getinfo, members)], tensors.LARGER_MACHINE)
     return tensors.of_arrays({name[:-4]: _read_array(archive, name, origin) for name in members})
 
 
 def _read_array(archive: zipfile.ZipFile, member: str, origin: str) -> np.ndarray:
-    try:
-        array = zips.read_array(archive, archive.getinfo(member))
-    except zips.HoldsObjects:
-        raise UserError(
-            f"{origin} holds pickled Python objects at tensor {member[:-4]!r}, which are not read. Save "
-            "each array under a name of its own."
-        ) from None
-    except zips.DAMAGE as error:
-        faults.check(error, origin)
-        raise _cut_short(origin, member[:-4], error) from None
+    with tensors.damage_named(origin, member[:-4]):
+        try:
+            array = zips.read_array(archive, archive.getinfo(member))
+        except zips.HoldsObjects:
+            raise UserError(
+                f"{origin} holds pickled Python objects at tensor {member[:-4]!r}, which are not read. Save "
+                "each array under a name of its own."
+            ) from None
     # NumPy saves bfloat16 as two anonymous bytes.
     return array.view(jnp.bfloat16) if array.dtype == np.dtype("V2") else array
 
@@ -121,7 +113,7 @@ def _list_safetensors(path: Path, origin: str) -> Listing:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (It is no dict.)
             return Listing(tensors.of_arrays(arrays).tensors, header=file.metadata() or {})
     except safetensors.SafetensorError as error:
-        raise _cut_short(origin, _first_tensor_cut(path), error) from None
+        raise tensors.damaged(origin, _first_tensor_cut(path), error) from None
     except (TypeError, AttributeError) as error:
         raise UserError(
             f"{origin} holds numbers of a kind that vit-jax does not read ({error}). Save the model in "
@@ -132,7 +124,7 @@ def _list_safetensors(path: Path, origin: str) -> Listing:
 def _first_tensor_cut(path: Path) -> str | None:
     size = path.stat().st_size
     with open(path, "rb") as file, contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        (length,) = struct.unpack("<Q", file.read(8))
+        length = int.from_bytes(file.read(8), "little")
         header = limits.parse_json(path, file.read(min(length, 10**8)))  # safetensors' own limit.
         ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
         return min(end for end in ends if 8 + length + end[0] > size)[1]

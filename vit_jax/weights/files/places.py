@@ -1,6 +1,7 @@
 """Finds where in a file the models of known architectures lie, and chooses one."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator
 
@@ -27,6 +28,8 @@ _TEXT = (  # The rest of an open_clip model.
     "text|transformer|token_embedding|positional_embedding|ln_final|text_projection|attn_mask|logit_(scale|bias)"
     "|input_resolution|context_length|vocab_size"
 )
+_hf = functools.partial(Architecture, "hf", head="classifier")
+_hf_resnet = functools.partial(_hf, blocks=("encoder.stages.",), head="classifier.1")
 ARCHITECTURES = (
     Architecture("google", "vit", "embedding/kernel", ("Transformer/",), homes=("img",), unread="txt|t|b"),
     Architecture(
@@ -38,37 +41,24 @@ ARCHITECTURES = (
     Architecture("timm", "bit", "stem.conv.weight", ("stages.0.blocks.0.conv1.",), "head.fc"),
     Architecture("timm", "resnet", "conv1.weight", ("layer1.0.",), "fc"),
     Architecture("torchvision", "vit", "class_token", ("encoder.layers.encoder_layer_",), "heads.head"),
-    Architecture(
-        "hf",
+    _hf(
         "vit",
         "embeddings.patch_embeddings.projection.weight",
         ("encoder.layer.", "layers."),
-        "classifier",
         homes=("vit", "deit", "dinov2", "dinov2_with_registers"),
         beside=("cls_classifier", "distillation_classifier", "decoder"),
     ),
-    Architecture(
-        "hf", "dinov3_vit", "embeddings.patch_embeddings.weight", ("layer.", "model.layer."), "classifier"
-    ),
-    Architecture(
-        "hf",
+    _hf("dinov3_vit", "embeddings.patch_embeddings.weight", ("layer.", "model.layer.")),
+    _hf(
         "clip",  # SigLIP has the same names.
         "embeddings.patch_embedding.weight",
         ("encoder.layers.",),
-        "classifier",
         homes=("vision_model",),
         beside=("visual_projection",),
         unread="text_model|text_projection|logit_scale|logit_bias",
     ),
-    Architecture("hf", "bit", "embedder.convolution.weight", ("encoder.stages.",), "classifier.1", ("bit",)),
-    Architecture(
-        "hf",
-        "resnet",
-        "embedder.embedder.convolution.weight",
-        ("encoder.stages.",),
-        "classifier.1",
-        homes=("resnet",),
-    ),
+    _hf_resnet("bit", "embedder.convolution.weight", homes=("bit",)),
+    _hf_resnet("resnet", "embedder.embedder.convolution.weight", homes=("resnet",)),
     Architecture("google", "bit", "resnet/group_norm/gamma", ("resnet/block",)),
 )
 HYBRID_STEM = "patch_embed.backbone."  # A BiT that is part of a timm ViT, and no model of its own.
@@ -89,10 +79,6 @@ class Place:
         """The prefix of the library's larger class, if the model lies in one."""
         homes = (home for home in self.architecture.homes if dotted(self.prefix).endswith(dotted(home)))
         return next((self.prefix[: -len(home) - 1] for home in homes), None)
-
-
-def first_tensors(library: str) -> dict[str, str]:
-    return {known.family: known.first for known in ARCHITECTURES if known.library == library}
 
 
 def find(listing: Listing) -> list[Place]:

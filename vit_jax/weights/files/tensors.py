@@ -1,18 +1,22 @@
 """A file's named tensors. Every complaint about them names the file and the tensor."""
 
+import contextlib
 import dataclasses
 import os
+import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax import limits
+from vit_jax import faults, limits
+from vit_jax.data import zips
 from vit_jax.errors import UserError
 
 Shape = tuple[int, ...]
+LARGER_MACHINE = "Use a machine with more."
 
 # A file that was cut or corrupted fails as it is opened, so these are the causes that remain.
 _VARIANT = "It is a variant that vit-jax does not build"
@@ -42,6 +46,9 @@ class Tensors:
 
     def first_of(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self), None)
+
+    def holds(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.arrays)
 
     def under(self, prefix: str) -> "Tensors":
         inside = {name.removeprefix(prefix): x for name, x in self.arrays.items() if name.startswith(prefix)}
@@ -151,6 +158,29 @@ class Listing:
 
 def of_arrays(arrays: Mapping[str, np.ndarray]) -> Listing:
     return Listing({name: Stored(array.shape, array.view) for name, array in arrays.items()})
+
+
+def damaged(origin: str, tensor: str | None, detail: object) -> UserError:
+    where = f" at tensor {tensor!r}" if tensor else ""
+    return UserError(f"{origin} is truncated or damaged{where} ({detail}); fetch or save it again.")
+
+
+@contextlib.contextmanager
+def damage_named(origin: str, tensor: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (
+        *zips.DAMAGE,
+        pickle.UnpicklingError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        faults.check(error, origin)
+        raise damaged(origin, tensor, error) from None
 
 
 def parts(name: str) -> list[str]:

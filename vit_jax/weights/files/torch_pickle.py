@@ -22,13 +22,12 @@ from typing import IO, Any, cast
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax import faults, limits
+from vit_jax import limits
 from vit_jax.data import zips
 from vit_jax.errors import UserError
-from vit_jax.weights.files.tensors import Listing, Stored
+from vit_jax.weights.files.tensors import LARGER_MACHINE, Listing, Stored, damage_named
 
 LEGACY_START = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # Before PyTorch 1.6.
-LARGER_MACHINE = "Use a machine with more."
 
 _DTYPES: dict[str, Any] = {
     "FloatStorage": "<f4",
@@ -51,7 +50,6 @@ _PLAIN_VALUES = re.compile(
     r"|torch\.(device|Size)|torchvision\.transforms\..*|transformers\.train(er_utils|ing_args)\..*"
     r"|accelerate\.utils\.dataclasses\..*|easydict\.EasyDict|yacs\.config\.CfgNode"
 )
-_DAMAGE = (*zips.DAMAGE, pickle.UnpicklingError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +71,7 @@ class _Tensor:
             raise ValueError("it has more numbers than are stored")
         return np.ndarray(self.shape, self.dtype, data, self.offset * size, strides)
 
-    def checked(self) -> "_Tensor":
+    def check(self) -> None:
         """A pickle can put anything in any field."""
         is_regular = (
             type(self.shape) is type(self.strides) is tuple and len(self.shape) == len(self.strides) <= 32
@@ -81,7 +79,6 @@ class _Tensor:
         numbers = (self.offset, *self.shape, *self.strides) if is_regular else (None,)
         if not (isinstance(self.dtype, np.dtype) and all(type(n) is int and 0 <= n < 2**40 for n in numbers)):
             raise ValueError("it has no valid shape")
-        return self
 
 
 class _Placeholder(dict):
@@ -199,34 +196,29 @@ def list_zip(archive: zipfile.ZipFile, origin: str) -> Listing:
         limits.check_memory(f"Reading {origin}", held, LARGER_MACHINE)
         return zips.read(archive, member)
 
-    def read_index() -> tuple[Any, int]:
+    with damage_named(origin):
         _vet(io.BytesIO(pickled := read(index)), len(pickled), origin)
-        return _Unpickler(io.BytesIO(pickled), origin).load(), len(pickled)
-
-    checkpoint, size = _guarded(origin, "", read_index)
-    return _list(checkpoint, size, lambda key: read(f"{folder}data/" + key), origin)
+        checkpoint = _Unpickler(io.BytesIO(pickled), origin).load()
+    return _list(checkpoint, len(pickled), lambda key: read(f"{folder}data/" + key), origin)
 
 
 def list_legacy(path: Path, origin: str) -> Listing:
     """Five pickles (magic number, version, system, checkpoint, storage keys), then the storages."""
     spans: dict[str, tuple[int, int]] = {}
-
-    def read_index() -> tuple[Any, int]:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            readers = [_Unpickler(file, origin) for _ in range(5)]
+    with damage_named(origin), open(path, "rb") as file:
+        readers = [_Unpickler(file, origin) for _ in range(5)]
+        # Unlike a file, a map allocates only what there is to read.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             for _ in readers:
-                _vet(
-                    mapped, len(mapped), origin
-                )  # Unlike a file, a map allocates only what there is to read.
-            *_, checkpoint, keys = (reader.load() for reader in readers)
-            size = file.tell()
-            for key in keys:
-                if (dtype := readers[3].dtypes[key]).kind == "V" and dtype.itemsize == 1:
-                    raise UserError(f"{origin} holds numbers of an unknown kind; save its state_dict alone.")
-                length = int.from_bytes(file.read(8), "little") * dtype.itemsize
-                spans[key] = file.tell(), min(length, path.stat().st_size)
-                file.seek(spans[key][1], io.SEEK_CUR)
-        return checkpoint, size
+                _vet(mapped, len(mapped), origin)
+        *_, checkpoint, keys = (reader.load() for reader in readers)
+        size = file.tell()
+        for key in keys:
+            if (dtype := readers[3].dtypes[key]).kind == "V" and dtype.itemsize == 1:
+                raise UserError(f"{origin} holds numbers of an unknown kind; save its state_dict alone.")
+            length = int.from_bytes(file.read(8), "little") * dtype.itemsize
+            spans[key] = file.tell(), min(length, path.stat().st_size)
+            file.seek(spans[key][1], io.SEEK_CUR)
 
     def read_storage(key: str) -> bytes:
         limits.check_memory(f"Reading {origin}", spans[key][1], LARGER_MACHINE)
@@ -234,7 +226,6 @@ def list_legacy(path: Path, origin: str) -> Listing:
             file.seek(spans[key][0])
             return file.read(spans[key][1])
 
-    checkpoint, size = _guarded(origin, "", read_index)
     return _list(checkpoint, size, read_storage, origin)
 
 
@@ -246,7 +237,8 @@ def _list(checkpoint: Any, size: int, read_storage: Callable[[str], bytes], orig
     read_storage = functools.cache(read_storage)  # All the tensors may be views of one.
 
     def read(name: str, tensor: _Tensor) -> np.ndarray:
-        return _guarded(origin, f" at tensor {name!r}", lambda: tensor.view(read_storage(tensor.key)))
+        with damage_named(origin, name):
+            return tensor.view(read_storage(tensor.key))
 
     listing, seen, waiting = Listing({}), set(), collections.deque([("", checkpoint, 0)])
     room = 100 * size + 10**6  # For the names. Holders that are shared would multiply them.
@@ -262,22 +254,9 @@ def _list(checkpoint: Any, size: int, read_storage: Callable[[str], bytes], orig
             if (room := room - len(name) - 20) < 0 or depth > limits.NESTING.most:
                 raise limits.too_deep(origin)
             if isinstance(value, _Tensor):
-                shape = _guarded(
-                    origin, f" at tensor {name!r}", functools.partial(_Tensor.checked, value)
-                ).shape
-                listing.tensors[name] = Stored(shape, functools.partial(read, name, value), wrapper)
+                with damage_named(origin, name):
+                    value.check()
+                listing.tensors[name] = Stored(value.shape, functools.partial(read, name, value), wrapper)
             elif is_new and isinstance(value, Mapping | list | tuple):
                 waiting.append((f"{name}.", value, depth + 1))
     return listing
-
-
-def _guarded(origin: str, where: str, read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except UserError:
-        raise
-    except _DAMAGE as error:
-        faults.check(error, origin)
-        raise UserError(
-            f"{origin} is truncated or damaged{where} ({error}); fetch or save it again."
-        ) from None

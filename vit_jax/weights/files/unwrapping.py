@@ -11,8 +11,11 @@ import numpy as np
 
 from vit_jax.errors import UserError
 from vit_jax.weights.files import leftovers, places
+from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.places import Architecture, Place
 from vit_jax.weights.files.tensors import Listing, Tensors, dotted, has_word, parts, shared_start, some
+from vit_jax.weights.position_tables import Size
+from vit_jax.weights.seen import Seen
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +31,20 @@ _PROBE_EPS = 1e-6  # Of the BatchNorm in MAE's linear probe.
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
+    """A model's tensors, and all that a format's reader has to go by."""
+
     tensors: Tensors  # Under their library's own names.
     architecture: Architecture
     entries: leftovers.Entries
     unplaced: list[str]  # Layers outside the model. A file does not say how they are joined to it.
     mask_token: np.ndarray | None = None  # What stood in for a hidden patch in pre-training.
+    # What the files beside them state.
+    config: Settings | None = None
+    processor: Settings | None = None
+    seen: Seen | None = None
+    # What the user states.
+    num_heads: int | None = None
+    size: Size | None = None
 
 
 def unwrap(listing: Listing, origin: str, key: str = "", ignore: Iterable[str] = ()) -> Contents:

@@ -6,48 +6,41 @@ from typing import Any
 
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
-from vit_jax.models import ModelSpec
 from vit_jax.models.resnet import EXPANSION, root_width
 from vit_jax.weights import epsilons, layout, notes, statements
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files import places
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
-from vit_jax.weights.formats import hf_families, hf_processor, hf_vit, mae_decoder
+from vit_jax.weights.files.unwrapping import Contents
+from vit_jax.weights.formats import hf_families, hf_processor, hf_vit, mae_decoder, resnets
 from vit_jax.weights.layout import Layout, inexpressible, nested
-from vit_jax.weights.position_tables import Size
 
-_BIT_UNIT = {
-    **{f"{kind}{i}": f"{kind}{i}" for kind in ("conv", "norm") for i in (1, 2, 3)},
-    "shortcut_conv": "downsample.conv",
-}
-_RESNET_UNIT = {
-    **{f"conv{i + 1}": f"layer.{i}.convolution" for i in range(3)},
-    **{f"norm{i + 1}": f"layer.{i}.normalization" for i in range(3)},
-    "shortcut_conv": "shortcut.convolution",
-    "shortcut_norm": "shortcut.normalization",
-}
-# A classifier keeps all but its head under the model type's name; a bare encoder has no prefix.
-_MODULES = {
+_STAGES = "encoder.stages.{}.layers.{}."
+_RESNET_UNIT = (
+    "layer.{}.convolution",
+    "layer.{}.normalization",
+    "shortcut.convolution",
+    "shortcut.normalization",
+)
+_RESNETS = {
     "bit": {
         "root_conv": "embedder.convolution",
-        **nested("stage_{}/unit_{}/", "encoder.stages.{}.layers.{}.", _BIT_UNIT),
+        **resnets.units(_STAGES, resnets.BIT_UNIT),
         "final_norm": "norm",
     },
     "resnet": {
         "root_conv": "embedder.embedder.convolution",
         "root_norm": "embedder.embedder.normalization",
-        **nested("stage_{}/unit_{}/", "encoder.stages.{}.layers.{}.", _RESNET_UNIT),
+        **resnets.units(_STAGES, _RESNET_UNIT, "012"),
     },
 }
-_RESNETS = tuple(_MODULES)
-
-
-def _resnet_layout(family: str, prefix: str = "") -> Layout:
-    return Layout({**nested("", prefix, _MODULES[family]), "head": "classifier.1"})
-
-
-_FIRST_TENSORS = places.first_tensors("hf")
+# The settings that change a ResNet's outputs but not its tensors.
+_RESNET_SETTINGS: dict[str, dict[str, Any]] = {
+    "bit": dict(
+        layer_type="preactivation", global_padding=None, embedding_dynamic_padding=False, output_stride=32
+    ),
+    "resnet": dict(layer_type="bottleneck", downsample_in_first_stage=False, downsample_in_bottleneck=False),
+}
 _FAMILIES = {**hf_families.MODEL_TYPES, **{family: family for family in _RESNETS}}
 _MULTI_LABEL, _REGRESSION = "multi_label_classification", "regression"
 _MAE_KEYS = {
@@ -57,9 +50,9 @@ _MAE_KEYS = {
 }
 
 
-def family_of(tensors: Tensors, found: str) -> str:
-    """The `model_type` of a file without its config.json. `found` is its architecture's family."""
-    return found if found in _RESNETS else hf_vit.family_of(tensors)
+def _resnet_layout(family: str, prefix: str = "") -> Layout:
+    """A classifier keeps all but its head under the model type's name; a bare encoder has no prefix."""
+    return Layout({**nested("", prefix, _RESNETS[family]), "head": "classifier.1"})
 
 
 def check_supported(config: Settings) -> str:
@@ -68,17 +61,13 @@ def check_supported(config: Settings) -> str:
     return config.choose("model_type", "", _FAMILIES)
 
 
-def read(
-    tensors: Tensors,
-    config: Settings,
-    processor: Settings | None,
-    num_heads: int | None,
-    size: Size | None = None,
-) -> Weights:
-    family = check_supported(config)
+def read(found: Contents) -> Weights:
+    tensors, processor = found.tensors, found.processor
+    shown = found.architecture.family if found.architecture.family in _RESNETS else hf_vit.family_of(tensors)
+    family = check_supported(config := found.config or Settings(tensors.origin, {"model_type": shown}))
     decoder = mae_decoder.split_off(tensors, "decoder.")
     if vit := hf_families.FAMILIES.get(family):
-        weights = hf_vit.read(tensors, vit, config, num_heads, size)
+        weights = hf_vit.read(found, vit, config)
         stated = {ours: config.values[key] for key, ours in _MAE_KEYS.items() if key in config.values}
         if not stated.get("mask_ratio", 1):  # Saved for features, so it says nothing about pre-training.
             del stated["mask_ratio"]
@@ -111,29 +100,11 @@ def with_problem_type(weights: Weights, config: Settings) -> Weights:
 
 
 def _read_resnet(tensors: Tensors, config: Settings, family: str) -> Weights:
-    plan = _resnet_layout(family)
-    head = plan.name("head/kernel")
-    num_classes = tensors.shape(head, 2)[0] if tensors.first_of((head, plan.name("head/bias"))) else 0
-    width, channels, *_ = tensors.shape(_FIRST_TENSORS[family], 4)
-    spec = _resnet_spec(tensors, config, family, width)
-    return plan.read(tensors, spec, Preprocessing(channels=channels), num_classes)
-
-
-def _resnet_spec(tensors: Tensors, config: Settings, family: str, width: int) -> ModelSpec:
-    units = layout.unit_counts(tensors, r"encoder\.stages\.{}\.layers\.{}\.")
-    spec = ModelSpec(family, units=config.get("depths", units, list), width_factor=width / 64)
-    config.require(hidden_act="relu")
-    if family == "resnet":
-        config.require(
-            layer_type="bottleneck", downsample_in_first_stage=False, downsample_in_bottleneck=False
-        )
-        return spec
-    config.require(
-        layer_type="preactivation", global_padding=None, embedding_dynamic_padding=False, output_stride=32
-    )
-    return spec.replace(
-        groups=config.get("num_groups", 32), zero_pad_pool=True, **epsilons.TORCH_CONVOLUTIONS
-    )
+    config.require(hidden_act="relu", **_RESNET_SETTINGS[family])
+    stated = {"groups": config.get("num_groups", 32)} if family == "bit" else {}
+    if depths := config.get("depths", []):
+        stated["units"] = depths
+    return resnets.read(tensors, _resnet_layout(family), family, Preprocessing(), **stated)
 
 
 def _labels(config: Settings, num_classes: int) -> tuple[str, ...] | None:
@@ -146,10 +117,6 @@ def _labels(config: Settings, num_classes: int) -> tuple[str, ...] | None:
             f"0 to {num_classes - 1}. They come from different models; fetch or save the folder again."
         )
     return tuple(str(names[str(i)]) for i in range(num_classes))
-
-
-def _placeholders(num_classes: int) -> tuple[str, ...]:
-    return tuple(f"LABEL_{i}" for i in range(num_classes))
 
 
 def check(weights: Weights) -> None:
@@ -166,11 +133,10 @@ def write(weights: Weights) -> dict[str, bytes]:
     else:
         config = _resnet_config(weights)
         plan = _resnet_layout(spec.family, f"{spec.family}." if weights.num_classes else "")
-        arrays = plan.write(epsilons.convert(weights, epsilons.TORCH_CONVOLUTIONS))
-        epsilons.add_batch_counters(arrays)
+        arrays = resnets.write(weights, plan)
     config[notes.KEY] = notes.write(weights, lists=False)
     if weights.num_classes:
-        labels = weights.labels or _placeholders(weights.num_classes)
+        labels = weights.labels or [f"LABEL_{i}" for i in range(weights.num_classes)]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: i for i, label in enumerate(labels)}
         config["problem_type"] = (
@@ -195,12 +161,13 @@ def _resnet_config(weights: Weights) -> dict[str, Any]:
         "depths": list(spec.units),
         "hidden_sizes": [EXPANSION * root * 2**i for i in range(len(spec.units))],
         "hidden_act": "relu",
+        "layer_type": _RESNET_SETTINGS[spec.family]["layer_type"],
     }
     if spec.family == "resnet":
-        return {**config, "layer_type": "bottleneck"}
-    epsilons.check_torch_bit("hf", spec)
+        return config
+    resnets.check_bit("hf", spec)
     if root % 8 or root % spec.groups or len(spec.units) > 4:
         raise inexpressible(
             "hf", "a BiT with over four stages, or a width that 8 or its groups do not divide"
         )
-    return {**config, "layer_type": "preactivation", "num_groups": spec.groups}
+    return {**config, "num_groups": spec.groups}

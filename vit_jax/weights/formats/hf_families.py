@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from vit_jax.data.specs import Preprocessing
+from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.formats import pixels
 from vit_jax.weights.layout import QKV, QKV_LAYERS, fused, nested
 
@@ -23,7 +24,6 @@ class ModelClass:
     needs: str = ""  # The module of ours that only this class has.
     unused: tuple[str, ...] = ()  # The modules of ours that it holds and never reads.
     has_pooler: bool = False
-    model_type: str = ""  # If not the family's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +36,8 @@ class Family:
     block: Mapping[str, str]
     classes: tuple[ModelClass, ...]  # The first that fits is taken.
     preprocessing: Preprocessing  # For a model that was saved without its processor.
-    fixed: Mapping[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # Our keys, as all its models set them.
+    # Our keys, as all its models set them.
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Our keys in which its models differ, and the setting that states each.
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     gated: Mapping[str, str] = dataclasses.field(default_factory=dict)  # A SwiGLU's rows in `block`.
@@ -52,6 +51,7 @@ class Family:
     is_square: bool = False  # It cannot hold a table of another shape.
     has_mlp_ratio: bool = False  # It states the MLP's width as a whole multiple of the model's.
     mask_token: tuple[int, ...] = ()  # The leading axes of a token that only pre-training reads.
+    tower_type: str = ""  # With a text tower: the `model_type` of the classes that have no classifier.
     flat: tuple[str, ...] = ()  # The modules of ours that it stores with no leading axes.
 
 
@@ -73,6 +73,7 @@ _EMBEDDINGS = {
     "position": "embeddings.position_embeddings",
     "final_norm": "layernorm",
 }
+_TOWER_HOME = "vision_model."
 _TOWER = {
     "patch_embedding": "embeddings.patch_embedding",
     "position": "embeddings.position_embedding.weight",
@@ -83,6 +84,13 @@ _TOWER_BLOCK = {
     **{f"attention/{name}": f"self_attn.{name[0]}_proj" for name in QKV},
     "attention/out": "self_attn.out_proj",
     "mlp_norm": "layer_norm2",
+    **_MLP,
+}
+_POOL = {
+    "probe": "probe",
+    **fused(QKV_LAYERS, "attention.in_proj_"),
+    "attention/out": "attention.out_proj",
+    "mlp_norm": "layernorm",
     **_MLP,
 }
 _HEAD = ("classifier",)
@@ -215,56 +223,34 @@ CLIP = Family(
     block=_TOWER_BLOCK,
     classes=(
         ModelClass(
-            "CLIPForImageClassification", "vision_model.", _HEAD, "patch_mean", "none", unused=("final_norm",)
+            "CLIPForImageClassification", _TOWER_HOME, _HEAD, "patch_mean", "none", unused=("final_norm",)
         ),
-        ModelClass(
-            "CLIPVisionModelWithProjection",
-            "vision_model.",
-            needs="projection",
-            model_type="clip_vision_model",
-        ),
-        ModelClass("CLIPVisionModel", "vision_model.", model_type="clip_vision_model"),
+        ModelClass("CLIPVisionModelWithProjection", _TOWER_HOME, needs="projection"),
+        ModelClass("CLIPVisionModel", _TOWER_HOME),
     ),
     preprocessing=dataclasses.replace(pixels.CLIP, crop_rounding="down"),
     fixed={"pre_norm": True, "patch_bias": False},
     options={"projection": "projection_dim"},
     defaults={"layer_norm_eps": 1e-5, "num_attention_heads": 12, "hidden_act": "quick_gelu"},
     is_square=True,
+    tower_type="clip_vision_model",
     flat=("class_token", "position"),
 )
 SIGLIP = Family(
     "siglip",
     "SigLIP",
-    modules={
-        **_TOWER,
-        **nested(
-            "attention_pool/",
-            "head.",
-            {
-                "probe": "probe",
-                **fused(QKV_LAYERS, "attention.in_proj_"),
-                "attention/out": "attention.out_proj",
-                "mlp_norm": "layernorm",
-                **_MLP,
-            },
-        ),
-    },
+    modules={**_TOWER, **nested("attention_pool/", "head.", _POOL)},
     blocks="encoder.layers",
     block=_TOWER_BLOCK,
     classes=(
-        ModelClass("SiglipForImageClassification", "vision_model.", _HEAD, "mean"),
-        ModelClass(
-            "SiglipVisionModel",
-            "vision_model.",
-            pool="attention",
-            needs="attention_pool/mlp/out",
-            model_type="siglip_vision_model",
-        ),
-        ModelClass("SiglipVisionModel", "vision_model.", pool="mean", model_type="siglip_vision_model"),
+        ModelClass("SiglipForImageClassification", _TOWER_HOME, _HEAD, "mean"),
+        ModelClass("SiglipVisionModel", _TOWER_HOME, pool="attention", needs="attention_pool/mlp/out"),
+        ModelClass("SiglipVisionModel", _TOWER_HOME, pool="mean"),
     ),
     preprocessing=pixels.SIGLIP,
     defaults={"num_attention_heads": 12, "hidden_act": "gelu_pytorch_tanh"},
     is_square=True,
+    tower_type="siglip_vision_model",
     flat=("position",),
 )
 
@@ -273,7 +259,22 @@ FAMILIES = {
     for family in (VIT, MAE, DEIT, DINOV2, DINOV2_WITH_REGISTERS, DINOV3, CLIP, SIGLIP)
 }
 # Every `model_type` of config.json, to its family's.
-MODEL_TYPES = {kind.model_type or name: name for name, family in FAMILIES.items() for kind in family.classes}
+MODEL_TYPES = {each: name for name, family in FAMILIES.items() for each in (name, family.tower_type) if each}
+
+
+def block_rows(
+    blocks: Iterable[str], block: Mapping[str, str], tensors: Tensors | None, in_memory: bool = False
+) -> dict[str, str]:
+    """A layout's rows, with the names that `tensors` has, or else those on disk or `in_memory`."""
+
+    def spelt(names: list[str]) -> str:
+        held = (name for name in names if tensors and tensors.holds(name.format(0).partition("[")[0]))
+        return next(held, names[-1 if in_memory else 0])
+
+    start = spelt([name + ".{}." for name in blocks])
+    return {
+        "block_{}/" + ours: spelt([start + x for x in theirs.split("|")]) for ours, theirs in block.items()
+    }
 
 
 def spellings(name: str) -> Iterator[str]:

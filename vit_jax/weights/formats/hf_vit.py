@@ -11,11 +11,11 @@ from vit_jax.weights import heads, layout, position_tables, statements
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Shape, Tensors
+from vit_jax.weights.files.unwrapping import Contents
 from vit_jax.weights.formats import hf_families as families
 from vit_jax.weights.formats import pixels
 from vit_jax.weights.formats.hf_families import Family, ModelClass
 from vit_jax.weights.layout import Layout, inexpressible
-from vit_jax.weights.position_tables import Size
 
 # Exports have the first name of each kind.
 _GELUS = {
@@ -44,16 +44,11 @@ def layout_of(
     family: Family, prefix: str, swiglu: bool, tensors: Tensors | None = None, in_memory: bool = False
 ) -> Layout:
     """With the names that `tensors` has, or else those on disk or `in_memory`."""
-
-    def found(names: list[str]) -> str:
-        starts = {name: name.format(0).partition("[")[0] for name in names}
-        usual = names[-1 if in_memory else 0]
-        return next((name for name in names if tensors and tensors.under(starts[name]).arrays), usual)
-
-    blocks = found([f"{prefix}{name}.{{}}." for name in family.blocks.split("|")])
+    blocks = (prefix + name for name in family.blocks.split("|"))
     modules = layout.nested("", prefix, family.modules) | {"projection": "visual_projection", "head": _HEAD}
-    for ours, theirs in {**family.block, **(family.gated if swiglu else {})}.items():
-        modules["block_{}/" + ours] = found([blocks + name for name in theirs.split("|")])
+    modules |= families.block_rows(
+        blocks, {**family.block, **(family.gated if swiglu else {})}, tensors, in_memory
+    )
     flat = [modules[name] for name in family.flat]
 
     def reshape(name: str, shape: Shape) -> Shape:
@@ -62,11 +57,13 @@ def layout_of(
     return Layout(modules, reshape=reshape, token_row=True)
 
 
-def read(
-    tensors: Tensors, family: Family, config: Settings, num_heads: int | None, size: Size | None
-) -> Weights:
+def read(found: Contents, family: Family, config: Settings) -> Weights:
     """With the family's usual preprocessing. The tensors decide the class, and which options are on."""
-    is_bare, named = config.values.keys() <= {"model_type"}, config.get("architectures", [])
+    tensors, is_bare, named = (
+        found.tensors,
+        config.values.keys() <= {"model_type"},
+        config.get("architectures", []),
+    )
     config = _vision_config(config, family, is_bare)
     gated = layout_of(family, "", True, tensors)
     swiglu = bool(family.gated) and gated.tensor("block_0/mlp/gate/kernel") in tensors
@@ -78,15 +75,16 @@ def read(
     if len(kind.heads) > 1:
         heads.join_heads(tensors, kind.heads, _HEAD, width)
     _set_aside_unread(tensors, plan, kind)
-    num_classes = tensors.shape(f"{_HEAD}.weight", 2)[0] if tensors.under(f"{_HEAD}.").arrays else 0
+    num_classes = tensors.shape(f"{_HEAD}.weight", 2)[0] if tensors.holds(f"{_HEAD}.") else 0
 
     width, stated_heads = config.get("hidden_size", width), config.get("num_attention_heads", 0)
     hidden = plan.tensor("block_0/mlp/hidden/kernel").replace(".0.", r".(\d+).")
+    mlp_dim = plan.outputs(tensors, "block_0/mlp/hidden")
     spec = ModelSpec(
         width=width,
         depth=config.get("num_hidden_layers", tensors.count(hidden)),
-        mlp_dim=_mlp_dim(tensors, plan, family, config),
-        num_heads=layout.attention_heads(tensors.origin, stated_heads, num_heads, width),
+        mlp_dim=mlp_dim if family.has_mlp_ratio else config.get("intermediate_size", mlp_dim),
+        num_heads=layout.attention_heads(tensors.origin, stated_heads, found.num_heads, width),
         patch_size=patch_size,
         pool=kind.pool,
         final_norm=kind.final_norm,
@@ -105,7 +103,7 @@ def read(
         dataclasses.replace(usual, size=stated or usual.size),
         num_classes,
         size_is_stated=bool(stated),
-        size=None if family.takes_any_size or (family.keeps_grid and stated) else size,
+        size=None if family.takes_any_size or (family.keeps_grid and stated) else found.size,
         zeros=_absent_biases(tensors, plan, family, config),
     )
     if family is families.CLIP and is_bare:
@@ -148,11 +146,6 @@ def _set_aside_unread(tensors: Tensors, plan: Layout, kind: ModelClass) -> None:
     tensors.discard(rf"({'|'.join(unread)})\..*")
     if (registers := plan.modules.get("registers", "")) in tensors and not tensors.arrays[registers].size:
         del tensors.arrays[registers]
-
-
-def _mlp_dim(tensors: Tensors, plan: Layout, family: Family, config: Settings) -> int:
-    found = plan.outputs(tensors, "block_0/mlp/hidden")
-    return found if family.has_mlp_ratio else config.get("intermediate_size", found)
 
 
 def _gelu(config: Settings, family: Family, swiglu: bool) -> str:
@@ -326,6 +319,7 @@ def _config(weights: Weights, family: Family, kind: ModelClass) -> dict[str, Any
         config |= {"rope_theta": float(spec.rotary_base), "pos_embed_rescale": rescale}
     if family is families.SIGLIP:
         config["vision_use_head"] = spec.pool == "attention"
-    if family.classes[-1].model_type and not kind.model_type:  # Its settings are those of both towers.
+    if family.tower_type and kind.heads:  # Its settings are those of both towers.
         config = {"vision_config": config}
-    return {**config, "model_type": kind.model_type or family.model_type, "architectures": [kind.name]}
+    model_type = family.tower_type if family.tower_type and not kind.heads else family.model_type
+    return {**config, "model_type": model_type, "architectures": [kind.name]}

@@ -17,6 +17,7 @@ from vit_jax.models.positions import sincos_table
 from vit_jax.weights import layout
 from vit_jax.weights.bundle import Pretraining, Weights
 from vit_jax.weights.files.tensors import Tensors
+from vit_jax.weights.formats import hf_families
 from vit_jax.weights.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,8 @@ def split_off(tensors: Tensors, prefix: str = "") -> Tensors:
     """Takes the decoder's tensors out of `tensors`."""
     inside = tensors.under(prefix)
     inside.arrays = {name: x for name, x in inside.arrays.items() if prefix or re.fullmatch(_NAMES, name)}
-    tensors.arrays = {
-        name: x for name, x in tensors.arrays.items() if name not in {prefix + n for n in inside.arrays}
-    }
+    for name in inside.arrays:
+        del tensors.arrays[prefix + name]
     return inside
 
 
@@ -53,19 +53,13 @@ def attach(weights: Weights, tensors: Tensors, block: Mapping[str, str], **keys:
 
 
 def _read(tensors: Tensors, encoder: Weights, block: Mapping[str, str], keys: dict[str, Any]) -> Pretraining:
-    blocks = next((name for name in _BLOCKS if tensors.under(f"{name}.").arrays), _BLOCKS[0])
     modules = {"embedding": "decoder_embed", "mask_token": "mask_token", "pixels": "decoder_pred"}
-    modules["transformer/final_norm"] = "decoder_norm"
-    for ours, theirs in block.items():
-        names = [f"{blocks}.{{}}.{name}" for name in theirs.split("|")]
-        held = (name for name in names if tensors.under(name.format(0).partition("[")[0]).arrays)
-        modules["transformer/block_{}/" + ours] = next(held, names[0])
+    layers = hf_families.block_rows(_BLOCKS, block, tensors) | {"final_norm": "decoder_norm"}
+    modules |= layout.nested("transformer/", "", layers)
     plan, (width, _) = Layout(modules), tensors.shape("decoder_embed.weight", 2)
     heads = keys.get("decoder_heads") or max(width // _AUTHORS_HEAD_SIZE, 1)
-    depth, mlp_dim = (
-        tensors.count(rf"{blocks}\.(\d+)\."),
-        plan.outputs(tensors, "transformer/block_0/mlp/hidden"),
-    )
+    depth = tensors.count(rf"(?:{'|'.join(_BLOCKS)})\.(\d+)\.")
+    mlp_dim = plan.outputs(tensors, "transformer/block_0/mlp/hidden")
     _take_table(tensors, encoder.spec.table_grid(encoder.preprocessing.size), width)
 
     spec = ModelSpec(width=width, depth=depth, mlp_dim=mlp_dim, num_heads=heads, position="none", pool="mean")

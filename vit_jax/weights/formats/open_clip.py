@@ -27,10 +27,8 @@ def as_timm(config: Settings, ignore: tuple[str, ...]) -> Settings:
     leftovers.refuse(config.origin, unknown)
     arguments: dict[str, Any] = {"img_size": (size := tower.sides("image_size", (224, 224)))}
     if name := tower.get("timm_model_name", ""):
-        # With any other, timm's classifier serves as the projection.
-        Settings(config.origin, {"timm_proj": tower.values.get("timm_proj", "linear")}).choose(
-            "timm_proj", "", dict.fromkeys(("none", "linear"))
-        )
+        if tower.values.get("timm_proj", "linear") not in ("none", "linear"):  # timm's head would project.
+            raise tower.error("timm_proj", "is not supported; vit-jax builds 'none', 'linear'")
         arguments |= {"global_pool": tower.get("timm_pool", "avg"), **tower.get("timm_model_kwargs", {})}
     else:
         arguments |= {

@@ -47,13 +47,11 @@ def base_of(config: Settings) -> str:
     raise config.error("base_model_name_or_path", "names no model. Add #base=WEIGHTS to the location")
 
 
-def merge(
-    base: Contents, tensors: Tensors, adapter: Settings, own: Settings | None, inherited: Settings | None
-) -> Settings | None:
+def merge(base: Contents, tensors: Tensors, adapter: Settings, own: Settings | None) -> Settings | None:
     """Changes the base's tensors, and gives their config.json: the adapter's `own`, or else the base's."""
     log.info(f"Merging {tensors.origin} into {base.tensors.origin}.")
     saved = _merge(base, tensors, adapter)
-    if not (config := own or inherited):
+    if not (config := own or base.config):
         return None
     values, head = dict(config.values), f"{base.architecture.head}.weight"
     for key in ("id2label", "label_names"):
@@ -71,7 +69,7 @@ def _merge(base: Contents, adapter: Tensors, config: Settings) -> list[str]:
     adapter.rename(r"(?<=lora_magnitude_vector)\.weight$", "")
     adapter.discard(rf"({known.unread})(\..*)?|.*\.(original_module|modules_to_save)\..*")
     homes = (*(f"{home}." for home in known.homes), tensors.prefix)
-    home = next((home for home in homes if adapter.under(home).arrays), "")
+    home = next((home for home in homes if adapter.holds(home)), "")
     tensors.prefix = home  # The adapter's class decides how the head reads the tokens.
 
     def place(name: str) -> tuple[str, slice]:

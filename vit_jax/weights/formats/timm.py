@@ -7,65 +7,31 @@ import math
 import re
 from typing import Any
 
-import numpy as np
-
 from vit_jax.data.images import enlarged
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec
 from vit_jax.weights import epsilons, heads, layout, notes, position_tables, statements
 from vit_jax.weights.bundle import Weights
-from vit_jax.weights.files import leftovers, places
+from vit_jax.weights.files import leftovers
 from vit_jax.weights.files.folders import Settings
-from vit_jax.weights.files.tensors import Tensors
 from vit_jax.weights.files.unwrapping import Contents
-from vit_jax.weights.formats import pixels, timm_families, timm_vit
+from vit_jax.weights.formats import hf, pixels, resnets, timm_families, timm_vit
 from vit_jax.weights.formats.timm_families import Family
-from vit_jax.weights.layout import Layout, inexpressible, nested
-from vit_jax.weights.position_tables import Size
+from vit_jax.weights.layout import Layout, inexpressible
 
 log = logging.getLogger(__name__)
-_BATCH_NORM_UNIT = {
-    **{f"conv{i}": f"conv{i}" for i in (1, 2, 3)},
-    **{f"norm{i}": f"bn{i}" for i in (1, 2, 3)},
-    "shortcut_conv": "downsample.0",
-    "shortcut_norm": "downsample.1",
+_RESNETS = {
+    "bit": Layout(
+        {"root_conv": "stem.conv", **timm_vit.BIT_UNITS, "final_norm": "norm", "head": "head.fc"},
+        reshape=lambda name, shape: (*shape, 1, 1) if name == "head.fc.weight" else shape,
+    ),
+    "resnet": Layout(
+        {"root_conv": "conv1", "root_norm": "bn1", "head": "fc"}
+        | resnets.units("layer{}.{}.", ("conv{}", "bn{}", "downsample.0", "downsample.1")),
+        first=(1, 0),  # Its stages count from 1 and its units from 0.
+    ),
 }
-_FIRST_TENSORS = places.first_tensors("timm")
-
-
-def _layout(spec: ModelSpec) -> Layout:
-    if spec.family == "bit":
-        modules = {"root_conv": "stem.conv", "final_norm": "norm", "head": "head.fc"}
-        return Layout(
-            modules | nested("stage_{}/unit_{}/", "stages.{}.blocks.{}.", timm_vit.UNIT),
-            reshape=lambda name, shape: (*shape, 1, 1) if name == "head.fc.weight" else shape,
-        )
-    modules = {"root_conv": "conv1", "root_norm": "bn1", "head": "fc"}
-    # Its stages count from 1 and its units from 0.
-    return Layout(modules | nested("stage_{}/unit_{}/", "layer{}.{}.", _BATCH_NORM_UNIT), first=(1, 0))
-
-
-def _resnet_spec(tensors: Tensors, family: str, width: int) -> ModelSpec:
-    spec = ModelSpec(family, width_factor=width / 64)
-    if family == "bit":
-        units = layout.unit_counts(tensors, r"stages\.{}\.blocks\.{}\.")
-        return spec.replace(units=units, zero_pad_pool=True, **epsilons.TORCH_CONVOLUTIONS)
-    if "layer1.0.conv2.weight" in tensors and "layer1.0.bn3.weight" not in tensors:
-        raise UserError(
-            f"{tensors.origin} has two-layer units, as ResNet-18; vit-jax builds bottleneck ResNets."
-        )
-    return spec.replace(units=layout.unit_counts(tensors, r"layer{}\.{}\.", first=(1, 0)))
-
-
-def write_tensors(weights: Weights) -> dict[str, np.ndarray]:
-    if weights.spec.is_transformer:
-        return timm_vit.write(weights)
-    arrays = _layout(weights.spec).write(weights)
-    epsilons.add_batch_counters(arrays)
-    return arrays
-
-
 _RESNET = re.compile(r"resnet(26|50|101|152|200)|resnetv2_\d+x\d+_bit\w*")
 _MODEL_ARGS = {
     *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "mlp_ratio"),
@@ -129,15 +95,15 @@ def _config_of(origin: str, entries: leftovers.Entries) -> Settings:
     return Settings(origin, values)
 
 
-def read_bare(contents: Contents, num_heads: int | None, size: Size | None) -> Weights:
+def read_bare(found: Contents) -> Weights:
     """A checkpoint with no config.json."""
-    tensors, entries = contents.tensors, contents.entries
+    tensors, entries = found.tensors, found.entries
     check_supported(config := _config_of(tensors.origin, entries))
     tagged = config.get("architecture", "")
     # The authors' models for satellite images are among those with this norm, and have other statistics.
     has_other_pixels = "local_cls_norm.weight" in tensors
     is_moco = tensors.prefix.endswith(("base_encoder.", "momentum_encoder."))
-    family, weights = _read(tensors, config, num_heads, size, timm_families.MOCO if is_moco else None)
+    family, weights = _read(found, config, timm_families.MOCO if is_moco else None)
     if family is timm_families.MOCO and weights.spec.is_transformer:
         if not is_moco and weights.spec.position != "sincos":
             leftovers.refuse(tensors.origin, ["arch"], f" Only MoCo v3's {tagged} is known.")
@@ -151,49 +117,48 @@ def read_bare(contents: Contents, num_heads: int | None, size: Size | None) -> W
     weights = timm_vit.as_published(weights)
     if entries.settings.get("args.mean", ()) is None and (usual := timm_families.normalisation(tagged)):
         return statements.apply(weights, statements.of_location("", {"normalisation": usual}))
-    is_as_published = family.is_authors and not (tensors.users_head or contents.unplaced or has_other_pixels)
+    is_as_published = family.is_authors and not (tensors.users_head or found.unplaced or has_other_pixels)
     if is_as_published and (not weights.num_classes or family is timm_families.MOCO):
         return weights
     return weights.doubting(statements.NORMALISATION)
 
 
-def read(tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None = None) -> Weights:
-    _, weights = _read(tensors, config, num_heads, size)
+def read(found: Contents) -> Weights:
+    config = found.config
+    assert config
+    _, weights = _read(found, config)
     weights = dataclasses.replace(weights, labels=_labels(config) if weights.num_classes else None)
     if notes.KEY in config.values:
-        return _undo_export(weights, config.section(notes.KEY))
+        return hf.with_problem_type(_undo_export(weights, config.section(notes.KEY)), config)
     if not _data(config).values.keys() >= {"mean", "std"}:
         weights = weights.doubting(statements.NORMALISATION)
-    return timm_vit.as_published(weights)
+    return hf.with_problem_type(timm_vit.as_published(weights), config)
 
 
 def _data(config: Settings) -> Settings:
     return config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
 
 
-def _read(
-    tensors: Tensors, config: Settings, num_heads: int | None, size: Size | None, family: Family | None = None
-) -> tuple[Family, Weights]:
-    name, arguments = config.get("architecture", "").partition(".")[0], config.section("model_args")
+def _read(found: Contents, config: Settings, family: Family | None = None) -> tuple[Family, Weights]:
+    tensors, kind, arguments = found.tensors, found.architecture.family, config.section("model_args")
+    name = config.get("architecture", "").partition(".")[0]
     family = family or timm_families.of_tensors(tensors, name)
-    is_vit = "class_embedding" in tensors or not tensors.first_of(_FIRST_TENSORS[kind] for kind in _USUAL)
-    kind = "vit" if is_vit else "bit" if _FIRST_TENSORS["bit"] in tensors else "resnet"
-    preprocessing, stated_size = _USUAL.get(kind, family.preprocessing), None
-    if (data := _data(config)).values.keys() & {"input_size", "mean"}:
-        preprocessing = _read_preprocessing(data)
-        stated_size = preprocessing.size
-    if "img_size" in arguments.values:
+    is_described = bool(_data(config).values.keys() & {"input_size", "mean"})
+    preprocessing = (
+        _read_preprocessing(_data(config)) if is_described else _USUAL.get(kind, family.preprocessing)
+    )
+    if has_size := "img_size" in arguments.values:
         preprocessing = dataclasses.replace(preprocessing, size=arguments.sides("img_size", ()))
-        stated_size = preprocessing.size
-    if is_vit:
+    if kind not in _RESNETS:
         untagged = Settings(config.origin, {**config.values, "architecture": name})
-        return family, timm_vit.read(tensors, family, untagged, preprocessing, stated_size, num_heads, size)
+        return family, timm_vit.read(found, family, untagged, preprocessing, is_described or has_size)
     arguments.require(act_layer="relu")
     arguments.choose("global_pool", config.get("global_pool", ""), dict.fromkeys(("", "avg")))
-    width, channels, *_ = tensors.shape(_FIRST_TENSORS[kind], 4)
-    plan = _layout(spec := _resnet_spec(tensors, kind, width))
-    num_classes = tensors.rows(plan.name("head/kernel"))
-    return family, plan.read(tensors, spec, preprocessing.with_channels(channels), num_classes)
+    if "layer1.0.conv2.weight" in tensors and "layer1.0.bn3.weight" not in tensors:
+        raise UserError(
+            f"{tensors.origin} has two-layer units, as ResNet-18; vit-jax builds bottleneck ResNets."
+        )
+    return family, resnets.read(tensors, _RESNETS[kind], kind, preprocessing)
 
 
 def _labels(config: Settings) -> tuple[str, ...] | None:
@@ -245,24 +210,23 @@ def _undo_export(weights: Weights, note: Settings) -> Weights:
     return dataclasses.replace(weights, sigmoid=noted.sigmoid, regression=noted.regression)
 
 
-def check(weights: Weights) -> None:
-    _architecture(weights)
-
-
-def _architecture(weights: Weights) -> tuple[str, dict[str, Any]]:
-    """Its name in timm, and its `model_args`."""
+def check(weights: Weights) -> tuple[str, dict[str, Any]]:
+    """Gives its name in timm and its `model_args`, if timm can build it."""
     return timm_vit.architecture(weights) if weights.spec.is_transformer else _resnet_arguments(weights.spec)
 
 
 def write(weights: Weights) -> dict[str, bytes]:
     """A folder for `timm.create_model("local-dir:PATH", pretrained=True)`."""
     spec, note = weights.spec, notes.write(weights, lists=False)
-    architecture, arguments = _architecture(weights)
+    architecture, arguments = check(weights)
     converted = epsilons.convert(position_tables.on_image_grid(weights), epsilons.TORCH_CONVOLUTIONS)
     if spec.is_transformer and spec.norm_eps != (eps := timm_families.of_spec(spec).norm_eps):
         note["stream_gain"] = gain = epsilons.stream_gain(converted, eps)
         converted = epsilons.scale_stream(converted, gain, eps)
         log.info("timm fixes LayerNorm's epsilon, so the residual stream is scaled by %g to match.", gain)
+    arrays = (
+        timm_vit.write(converted) if spec.is_transformer else resnets.write(converted, _RESNETS[spec.family])
+    )
     num_classes = weights.num_classes or (spec.projection if spec.is_transformer else 0)
     config = {
         "architecture": architecture,
@@ -277,7 +241,7 @@ def write(weights: Weights) -> dict[str, bytes]:
         notes.KEY: note,
     }
     return {
-        "model.safetensors": notes.as_safetensors(write_tensors(converted), weights.seen),
+        "model.safetensors": notes.as_safetensors(arrays, weights.seen),
         "config.json": json.dumps(config, indent=2).encode(),
     }
 
@@ -288,7 +252,7 @@ def _resnet_arguments(spec: ModelSpec) -> tuple[str, dict[str, Any]]:
         if len(spec.units) != 4 or spec.width_factor != 1:
             raise inexpressible("timm", "a ResNet that is not four stages at the usual width")
         return "resnet50", {"layers": list(spec.units)}
-    epsilons.check_torch_bit("timm", spec)
+    resnets.check_bit("timm", spec)
     for shape, name in _BITS.items():
         if shape == (spec.units, spec.width_factor) and spec.groups == 32:
             return name, {}

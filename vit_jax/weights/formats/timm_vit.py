@@ -13,16 +13,13 @@ from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files import places
 from vit_jax.weights.files.folders import Settings
 from vit_jax.weights.files.tensors import Tensors
-from vit_jax.weights.formats import mae_decoder, timm_families
+from vit_jax.weights.files.unwrapping import Contents
+from vit_jax.weights.formats import mae_decoder, resnets, timm_families
 from vit_jax.weights.formats.timm_families import Family
 from vit_jax.weights.layout import QKV_LAYERS, Layout, fused, inexpressible, nested
 from vit_jax.weights.position_tables import Size
 
-UNIT = {  # Of a BiT, and of a hybrid's stem.
-    **{f"{kind}{i}": f"{kind}{i}" for kind in ("conv", "norm") for i in (1, 2, 3)},
-    "shortcut_conv": "downsample.conv",
-    "shortcut_norm": "downsample.norm",
-}
+BIT_UNITS = resnets.units("stages.{}.blocks.{}.", resnets.BIT_UNIT)  # A hybrid's stem has them too.
 _STEM = places.HYBRID_STEM
 # timm has one function for each stem, and its arguments cannot change the ResNet.
 _HYBRIDS = {
@@ -74,7 +71,7 @@ def _layout(spec: ModelSpec, gate_is_fused: bool, token_row: bool = False) -> La
         {
             "stem/root_conv": root + "conv",
             "stem/root_norm": root + "norm",
-            **nested("stem/stage_{}/unit_{}/", _STEM + "stages.{}.blocks.{}.", UNIT),
+            **nested("stem/", _STEM, BIT_UNITS),
             "patch_embedding": "patch_embed.proj",
             "class_token": "cls_token",
             "distillation_token": "dist_token",
@@ -98,15 +95,10 @@ def _pools_first(spec: ModelSpec) -> bool:
 
 
 def read(
-    tensors: Tensors,
-    family: Family,
-    config: Settings,
-    preprocessing: Preprocessing,
-    stated_size: tuple[int, int] | None,
-    num_heads: int | None,
-    size: Size | None,
+    found: Contents, family: Family, config: Settings, preprocessing: Preprocessing, has_size: bool
 ) -> Weights:
-    """Unless the size is stated, it comes from the position table."""
+    """Unless the config has the size, it comes from the position table."""
+    tensors, num_heads, size = found.tensors, found.num_heads, found.size
     if "conv_proj.conv_last.weight" in tensors:
         raise UserError(
             f"{tensors.origin} has torchvision's convolutional stem, which vit-jax does not build."
@@ -133,11 +125,13 @@ def read(
         width, channels, *_ = tensors.shape(root, 4)
         units = layout.unit_counts(tensors, _STEM + r"stages\.{}\.blocks\.{}\.")
         spec = spec.replace(hybrid=True, units=units, width_factor=width / 64, **epsilons.TORCH_CONVOLUTIONS)
-    if family.keeps_grid and (stated_size or not (size and size.is_trained and _fits(tensors, spec, size))):
+    if family.keeps_grid and (has_size or not (size and size.is_trained and _fits(tensors, spec, size))):
         size = None  # It is the size to run at, and says nothing of the table.
     may_lack_rows = family.position_resize != "linear" and not family.token_row
     if spec.position == "learned" and (may_lack_rows or spec.registers):
-        spec = _settle_token_rows(tensors, spec, stated_size or (size.pixels if size else None))
+        spec = _settle_token_rows(
+            tensors, spec, preprocessing.size if has_size else size.pixels if size else None
+        )
     if spec.distillation_token and "head.weight" in tensors:
         heads.join_heads(tensors, _TWO_HEADS, "head", spec.width)
     if spec.final_norm == "after_pool" and not _pools_first(spec):
@@ -150,7 +144,7 @@ def read(
         spec,
         preprocessing.with_channels(channels),
         tensors.rows("head.weight"),
-        size_is_stated=bool(stated_size),
+        size_is_stated=has_size,
         size=size,
         zeros=[f"block_{i}/{x}/bias" for i in range(spec.depth) for x in QKV_LAYERS if not has_bias],
     )
@@ -363,7 +357,7 @@ def _problems(weights: Weights, family: Family) -> dict[str, object]:
 
 
 def write(weights: Weights) -> dict[str, np.ndarray]:
-    weights = heads.projection_as_head(position_tables.on_image_grid(weights))
+    weights = heads.projection_as_head(weights)
     spec, tokens = weights.spec, position_tables.token_rows(weights.spec)
     has_two_heads = spec.distillation_token and weights.num_classes
     if has_two_heads:
