@@ -81,25 +81,23 @@ def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape, **_: Any) -> jax.Ar
     return x
 
 
-def _placed(part: Any, starts: Shape, shape: Shape) -> jax.Array:
+def _with_block(x: Any, part: Any, corner: Shape) -> jax.Array:
     margins = [
-        (start, whole - start - n, 0) for start, n, whole in zip(starts, part.shape, shape, strict=True)
+        (start, side - start - n, 0) for start, n, side in zip(corner, part.shape, x.shape, strict=True)
     ]
-    return lax.pad(part, np.zeros((), part.dtype), margins)
+    is_inside = lax.pad(jnp.ones(part.shape), np.float32(0), margins) > 0
+    return jnp.where(is_inside, lax.pad(part, np.zeros((), part.dtype), margins), x)
 
 
 def _dynamic_update_slice(x: Any, part: Any, *starts: Any, **_: Any) -> jax.Array:
     if not all(isinstance(start, np.ndarray) for start in starts):
         raise Unsupported("JAX's dynamic_update_slice at a computed place")
-    corner = np.clip(starts, 0, np.subtract(x.shape, part.shape)).tolist()
-    return jnp.where(_placed(jnp.ones(part.shape), corner, x.shape) > 0, _placed(part, corner, x.shape), x)
+    return _with_block(x, part, np.clip(starts, 0, np.subtract(x.shape, part.shape)).tolist())
 
 
-def _scatter(
-    combine: Callable[..., Any], x: Any, indices: Any, part: Any, dimension_numbers: Any, **_: Any
-) -> Any:
+def _scatter(combine: Callable[..., Any], x: Any, indices: Any, part: Any, **params: Any) -> jax.Array:
     """Of one block, as in `x.at[:, 0].set(y)`."""
-    numbers = dimension_numbers
+    numbers = params["dimension_numbers"]
     if not isinstance(indices, np.ndarray) or indices.ndim != 1:
         raise Unsupported("JAX's scatter (x.at[...]) with an array of indices or a computed index")
     given = dict(zip(numbers.scatter_dims_to_operand_dims, indices.tolist(), strict=True))
@@ -108,9 +106,7 @@ def _scatter(
     ends = np.add(corner, part.shape)
     if min(corner) < 0 or (ends > x.shape).any():
         raise Unsupported("JAX's scatter (x.at[...]) out of bounds")
-    return _dynamic_update_slice(
-        x, combine(lax.slice(x, corner, ends.tolist()), part), *map(np.asarray, corner)
-    )
+    return _with_block(x, combine(lax.slice(x, corner, ends.tolist()), part), corner)
 
 
 def _set(*inputs: Any, update_jaxpr: Any, **params: Any) -> jax.Array:
@@ -178,7 +174,7 @@ _NO_EFFECT = (
     *("stop_gradient", "name", "copy", "copy_p", "optimization_barrier", "reduce_precision"),
     *("device_put", "sharding_constraint", "layout_constraint"),
 )
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum},
     **{"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
@@ -305,7 +301,7 @@ class _Translator(Operators):
         if name in REWRITES:
             return self.rewrite(lambda *arrays: REWRITES[name](*arrays, **params), inputs, types)
         if name == "scan":
-            return self.scan(inputs, types, outs, **params)
+            return self.scan(inputs, types, outs, params)
         return self.operate(name, inputs, types, outs[0], params)
 
     def rewrite(self, function: Callable[..., Any], inputs: list[Value], types: list[Any]) -> list[Value]:
@@ -323,16 +319,8 @@ class _Translator(Operators):
         shape = ["batch" if n == self.batch else None if self.grows(n) else int(n) for n in array.shape]
         return helper.make_tensor_value_info(name, element_type(array.dtype), shape)
 
-    def scan(
-        self,
-        inputs: list[Value],
-        types: list[Any],
-        outs: list[Any],
-        jaxpr: Any,
-        length: int,
-        reverse: bool,
-        **_: Any,
-    ) -> list[str]:
+    def scan(self, inputs: list[Value], types: list[Any], outs: list[Any], params: Any) -> list[str]:
+        jaxpr, direction = params["jaxpr"], int(params["reverse"])
         body = getattr(jaxpr, "jaxpr", jaxpr)
         takes, gives = [atom.aval for atom in body.invars], [atom.aval for atom in body.outvars]
         # Inputs are shared, carried, then scanned. JAX's versions state the counts differently; ranks tell.
@@ -345,15 +333,14 @@ class _Translator(Operators):
         ends = [self.port(self.node("Identity", x), array) for x, array in zip(results, gives, strict=True)]
         inner, self.nodes = self.nodes, outer
         if not scanned:  # ONNX takes the number of steps from a scanned input.
-            inputs, scanned = [*inputs, self.count_to(length)], 1
+            inputs, scanned = [*inputs, self.count_to(params["length"])], 1
             ports.append(self.port(self.new_name("step"), np.int64(0)))
-        stacked = len(outs) - carried
         return self.node_with_outputs(
             len(outs),
             "Scan",
             *inputs[shared:],
             body=helper.make_graph(inner, self.new_name("body"), ports, ends),
             num_scan_inputs=scanned,
-            scan_input_directions=[int(reverse)] * scanned,
-            scan_output_directions=[int(reverse)] * stacked or None,
+            scan_input_directions=[direction] * scanned,
+            scan_output_directions=[direction] * (len(outs) - carried) or None,
         )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ _SAME_OPERATOR = {name: name.title() for name in (*_SAME_NAME, *_LOGICAL)} | {
     **{"le": "LessOrEqual", "ge": "GreaterOrEqual"},
 }
 _REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_min": "ReduceMin", "reduce_prod": "ReduceProd"}
+_SEARCHES = {"argmax": "ArgMax", "argmin": "ArgMin"}
 _END = np.iinfo(np.int64).max
 
 
@@ -107,7 +108,7 @@ class Nodes:
             return self.node("Reshape", x, self.lengths(shape))
         return self.node("Reshape", x, _ints([-1 if self.grows(length) else length for length in shape]))
 
-    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+    def transpose(self, x: Value, order: Iterable[int]) -> Value:
         order = [int(axis) for axis in order]
         return x if order == sorted(order) else self.node("Transpose", x, perm=order)
 
@@ -120,8 +121,23 @@ class Nodes:
         )
 
 
+# Each takes the graph `g`, and then what an `op_NAME` method takes.
+_SHORT: dict[str, Callable[..., Value]] = {
+    "convert_element_type": lambda g, x, out_type, **_: g.cast(x, out_type),
+    "rsqrt": lambda g, x, **_: g.node("Reciprocal", g.node("Sqrt", x)),
+    "integer_pow": lambda g, x, y, **_: g.node("Pow", x, np.asarray(y, np.float32)),
+    "rem": lambda g, x, y, **_: g.node("Mod", x, y, fmod=1),
+    "cumsum": lambda g, x, axis, reverse, **_: g.node("CumSum", x, _ints(axis), reverse=int(reverse)),
+    "reshape": lambda g, x, out, dimensions, **_: g.reshape(g.transpose(x, dimensions or ()), out),
+    "squeeze": lambda g, x, out, **_: g.reshape(x, out),
+    "transpose": lambda g, x, permutation, **_: g.transpose(x, permutation),
+    "concatenate": lambda g, *parts, dimension, **_: g.node("Concat", *parts, axis=dimension),
+    "take": lambda g, x, indices, axis, **_: g.node("Gather", x, indices, axis=axis),
+}
+
+
 class Operators(Nodes):
-    """Has an `op_NAME` method for each primitive that is not simply one ONNX operator."""
+    """Has an `op_NAME` method for each primitive that none of the tables above has."""
 
     def operate(
         self, name: str, inputs: list[Value], types: list[Any], out: Any, params: Mapping[str, Any]
@@ -133,22 +149,17 @@ class Operators(Nodes):
         if name in _REDUCTIONS:
             axes = [int(axis) for axis in params["axes"]]
             return self.node(_REDUCTIONS[name], *inputs, axes=axes, keepdims=0) if axes else inputs
-        if not hasattr(self, f"op_{name}"):
+        if name in _SEARCHES:
+            return self.cast(
+                self.node(_SEARCHES[name], *inputs, axis=params["axes"][0], keepdims=0), out.dtype
+            )
+        if not (write := _SHORT.get(name) or getattr(Operators, f"op_{name}", None)):
             raise Unsupported("random numbers" if name.startswith("random_") else f"JAX's {name}")
         known = {"shapes": [array.shape for array in types], "out": out.shape, "out_type": out.dtype}
-        return getattr(self, f"op_{name}")(*inputs, **known, **params)
+        return write(self, *inputs, **known, **params)
 
-    def op_convert_element_type(self, x: Value, out_type: Any, **_: Any) -> str:
-        return self.cast(x, out_type)
-
-    def op_rsqrt(self, x: Value, **_: Any) -> str:
-        return self.node("Reciprocal", self.node("Sqrt", x))
-
-    def op_integer_pow(self, x: Value, y: int, **_: Any) -> str:
-        return self.node("Pow", x, np.asarray(y, np.float32))
-
-    def op_rem(self, x: Value, y: Value, **_: Any) -> str:
-        return self.node("Mod", x, y, fmod=1)
+    def op_reduce_sum(self, x: Value, axes: Shape, **_: Any) -> str:
+        return self.node("ReduceSum", x, _ints(axes), keepdims=0, noop_with_empty_axes=1)
 
     def op_round(self, x: Value, rounding_method: Any, **_: Any) -> str:
         if rounding_method.name != "TO_NEAREST_EVEN":
@@ -166,33 +177,9 @@ class Operators(Nodes):
             chosen = self.node("Where", self.node("Equal", which, _ints(number)), case, chosen)
         return chosen
 
-    def op_reduce_sum(self, x: Value, axes: Shape, **_: Any) -> str:
-        return self.node("ReduceSum", x, _ints(axes), keepdims=0, noop_with_empty_axes=1)
-
-    def op_argmax(self, x: Value, axes: Shape, out_type: Any, **_: Any) -> str:
-        return self.cast(self.node("ArgMax", x, axis=axes[0], keepdims=0), out_type)
-
-    def op_argmin(self, x: Value, axes: Shape, out_type: Any, **_: Any) -> str:
-        return self.cast(self.node("ArgMin", x, axis=axes[0], keepdims=0), out_type)
-
     def op_top_k(self, x: Value, k: int, axis: int = -1, **_: Any) -> list[str]:
         values, places = self.node_with_outputs(2, "TopK", x, _ints([k]), axis=axis)
         return [values, self.cast(places, np.int32)]
-
-    def op_cumsum(self, x: Value, axis: int, reverse: bool, **_: Any) -> str:
-        return self.node("CumSum", x, _ints(axis), reverse=int(reverse))
-
-    def op_reshape(self, x: Value, out: Shape, dimensions: Shape | None, **_: Any) -> str:
-        return self.reshape(self.transpose(x, dimensions or ()), out)
-
-    def op_squeeze(self, x: Value, out: Shape, **_: Any) -> str:
-        return self.reshape(x, out)
-
-    def op_transpose(self, x: Value, permutation: Shape, **_: Any) -> Value:
-        return self.transpose(x, permutation)
-
-    def op_concatenate(self, *parts: Value, dimension: int, **_: Any) -> str:
-        return self.node("Concat", *parts, axis=dimension)
 
     def op_broadcast_in_dim(
         self, x: Value, shapes: list[Shape], out: Shape, broadcast_dimensions: Shape, **_: Any
@@ -206,31 +193,20 @@ class Operators(Nodes):
         numbers = self.cast(self.count_to(out[dimension]), out_type)
         return self.op_broadcast_in_dim(numbers, [(out[dimension],)], out, (dimension,))
 
-    def op_slice(
-        self,
-        x: Value,
-        start_indices: Shape,
-        limit_indices: Shape,
-        strides: Shape | None,
-        shapes: list[Shape],
-        **_: Any,
-    ) -> str:
+    def op_slice(self, x: Value, shapes: list[Shape], strides: Shape | None, **params: Any) -> str:
         def bound(index: int, length: int) -> int:
             if index == length:
                 return _END
             # Near the batch's end, count from there, as `jnp.pad` needs in its "edge" mode.
             return index - length if self.grows(length) and length - index < self.batch // 2 else index
 
-        starts, ends = (list(map(bound, indices, shapes[0])) for indices in (start_indices, limit_indices))
+        starts, ends = (list(map(bound, params[f"{side}_indices"], shapes[0])) for side in ("start", "limit"))
         axes, steps = _ints(range(len(ends))), _ints(strides or [1] * len(ends))
         return self.node("Slice", x, self.lengths(starts), self.lengths(ends), axes, steps)
 
     def op_rev(self, x: Value, dimensions: Shape, **_: Any) -> str:
         back = _ints([-1] * len(dimensions))
         return self.node("Slice", x, back, back * _END, _ints(dimensions), back)
-
-    def op_take(self, x: Value, indices: Value, axis: int, **_: Any) -> str:
-        return self.node("Gather", x, indices, axis=axis)
 
     def op_pad(
         self, x: Value, filler: Value, shapes: list[Shape], padding_config: Sequence[Shape], **_: Any
@@ -255,11 +231,7 @@ class Operators(Nodes):
             [axis for axis in range(len(shape)) if axis not in (*summed, *batch)]
             for shape, summed, batch in zip(shapes, *dimension_numbers, strict=True)
         )
-        if len(shapes[1]) == 2 and (tuple(x_summed), tuple(y_summed), x_batch) == (
-            (len(shapes[0]) - 1,),
-            (0,),
-            (),
-        ):
+        if len(shapes[1]) == 2 and not x_batch and [*x_summed, *y_summed] == [len(shapes[0]) - 1, 0]:
             return self.dense(x, y, shapes[0], out)
         if len(x_free) == len(x_summed) == len(y_free) == 1:  # A reshape would keep runtimes from fusing.
             x = self.transpose(x, [*x_batch, *x_free, *x_summed])
@@ -269,10 +241,8 @@ class Operators(Nodes):
             moved = self.transpose(value, [axis for group in groups for axis in group])
             return self.reshape(moved, [math.prod(shape[axis] for axis in group) for group in groups])
 
-        x, y = (
-            as_matrices(x, shapes[0], x_batch, x_free, x_summed),
-            as_matrices(y, shapes[1], y_batch, y_summed, y_free),
-        )
+        x = as_matrices(x, shapes[0], x_batch, x_free, x_summed)
+        y = as_matrices(y, shapes[1], y_batch, y_summed, y_free)
         return self.reshape(self.node("MatMul", x, y), out)
 
     def dense(self, x: Value, matrix: Value, shape: Shape, out: Shape) -> str:
@@ -310,7 +280,7 @@ class Operators(Nodes):
                 dilations=dilations.tolist(),
                 group=groups,
             )
-        return self.transpose(y, np.argsort(out_order).tolist())
+        return self.transpose(y, np.argsort(out_order))
 
     def op_reduce_window_max(self, x: Value, **params: Any) -> Value:
         return self._pool("MaxPool", x, **params)
@@ -353,4 +323,4 @@ class Operators(Nodes):
         )
         if len(others) != 2:
             y = self.reshape(y, [out[axis] for axis in order])
-        return self.transpose(y, np.argsort(order).tolist())
+        return self.transpose(y, np.argsort(order))
