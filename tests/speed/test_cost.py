@@ -83,12 +83,13 @@ def test_a_copy_with_no_estimate_is_charged_its_padded_bytes():
 
 
 @pytest.mark.parametrize(("bundles", "wanted"), [(5000, 64 * 5000), (10, 3 * ROWS_BYTES / BYTES_A_CYCLE)])
-def test_a_kernel_costs_its_schedule_or_its_traffic_whatever_it_claims(bundles, wanted):
+def test_a_kernel_costs_its_schedule_or_its_traffic_whatever_it_claims(bundles, wanted, monkeypatch):
     claim = json.dumps({"custom_call_config": {"body": ""}, "estimated_cycles": "1"}, separators=(",", ":"))
     text = module(
         f'%k.1 = {ROWS} custom-call(%x, %x), custom_call_target="tpu_custom_call", backend_config={claim}'
     )
-    counted = cost.count(text, V5E, lambda kernel, target: Schedule(bundles, 64, False))
+    monkeypatch.setattr(cost.kernel_schedules, "schedule", lambda *_: Schedule(bundles, 64, False))
+    counted = cost.count(text, V5E)
     assert counted.costliest(1) == [("k (Pallas)", pytest.approx(wanted))]
 
 
@@ -107,6 +108,20 @@ def test_collectives_have_a_line_of_their_own(operation, groups, share):
     counted = cost.count(module(f"%c = {ROWS} {operation}(%x), replica_groups={groups}"), V5E)
     assert counted.traffic() == {operation: pytest.approx(share * 64 * 197 * 768 * 2)}
     assert counted.compute_cycles == 0 and counted.cycles("collective") > 0
+
+
+def test_a_fused_collective_counts_once_and_is_no_copy():
+    def fusion(name, chain):
+        inner = f'ROOT %c = {ROWS} all-reduce(%p), frontend_attributes={{chain_id="{chain}"}}'
+        return f"\n%{name} (p: f32[]) -> f32[] {{\n  %p = {ROWS} parameter(0)\n  {inner}\n}}"
+
+    chains = {"begins": 1, "ends": 1, "all-reduce-scatter.2": 2}
+    calls = [f"%f.{n} = {ROWS} fusion(%x), calls=%{name}" for n, name in enumerate(chains)]
+    calls.append(f"%moved = {ROWS} collective-permute-start(%x)")
+    counted = cost.count(module(*calls, before="".join(map(fusion, chains, chains.values()))), V5E)
+    shares = {"all-reduce": 2 * 3 / 4, "reduce-scatter": 3 / 4, "collective-permute": 1}
+    assert counted.traffic() == {kind: share * 64 * 197 * 768 * 2 for kind, share in shares.items()}
+    assert counted.compute_cycles == 0
 
 
 def test_blocks_add_up_under_one_name():

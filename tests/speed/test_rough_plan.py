@@ -39,8 +39,8 @@ def counted(function, *shapes):
 
 def test_a_matmul_is_padded_and_its_activation_is_not_stored():
     found = counted(lambda x, w: jnp.tanh(x @ w) @ w.T, (1000, 200), (200, 300))
-    assert found.work["xla"].matmul_flops == 2 * (2 * 1000 * 256 * 384)
-    assert found.work["xla"].bytes_moved == 2 * 4 * (1000 * 200 + 200 * 300 + 1000 * 300)
+    assert found.work["xla"]["matmuls"] == 2 * (2 * 1000 * 256 * 384)
+    assert found.work["xla"]["memory traffic"] == 2 * 4 * (1000 * 200 + 200 * 300 + 1000 * 300)
     assert found.peak_bytes == 4 * (1000 * 300 + 1000 * 200)
 
 
@@ -53,9 +53,9 @@ def test_loops_are_counted_by_their_trips_and_remat_trades_memory_for_work():
 
     shapes, one_matmul = ((4096, 128), (128, 1024)), 2 * 4096 * 128 * 1024
     looped = counted(lambda x, w: jax.lax.scan(lambda x, _: (layer(x, w), None), x, length=7)[0], *shapes)
-    assert looped.work["xla"].matmul_flops == 14 * one_matmul
+    assert looped.work["xla"]["matmuls"] == 14 * one_matmul
     kept, redone = (counted(jax.grad(loss(f), (0, 1)), *shapes) for f in (layer, jax.checkpoint(layer)))
-    assert [found.work["xla"].matmul_flops / one_matmul for found in (kept, redone)] == [24, 32]
+    assert [found.work["xla"]["matmuls"] / one_matmul for found in (kept, redone)] == [24, 32]
     assert redone.peak_bytes < 0.8 * kept.peak_bytes
 
 

@@ -7,76 +7,72 @@ Most operations carry XLA's own estimate. Three kinds carry none, and none of th
 Asynchronous prefetches from HBM are left out, as they run beside other work.
 """
 
-import collections
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 from vit_jax.planning import hlo, kernel_schedules
-from vit_jax.planning.kernel_schedules import Kernel, Schedule
 from vit_jax.planning.slices import Slice
 
 _KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 _SECONDS_PER_HOP = 1e-6
+_BOOKKEEPING = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"),
+    *("partition-id", "replica-id", "add-dependency"),
+}
+_FREE_CUSTOM_CALLS = {"ConcatBitcast", "AllocateBuffer", "AssumeGatherIndicesInBound"}
+_READS_ONLY_ITS_RESULT = {"slice", "dynamic-slice", "gather"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Transfer:
-    kind: str
-    bytes_sent: float  # By each device.
-    seconds: float
+class Charge:
+    kind: str  # "xla", "kernel", "copy" or "collective"
+    label: str
+    cycles: float
+    bytes_sent: float = 0.0  # By each device.
+
+    def times(self, trips: int) -> "Charge":
+        return Charge(self.kind, self.label, trips * self.cycles, trips * self.bytes_sent)
 
 
-def transfers(module: hlo.Module, computation: hlo.Computation, target: Slice) -> Iterator[Transfer]:
-    """One for each collective, bare or fused, in a computation. Its loops are not entered."""
-    seen = set()
-    for outer in computation.values():
-        for name, instruction in _collectives(module, outer):
-            # A collective that overlaps compute is repeated in each of the fusions that carry it along.
-            if chain := instruction.find(r'chain_id="(\d+)"'):
-                if chain in seen:
-                    continue
-                seen.add(chain)
-            is_scattered = "all-reduce-scatter" in name
-            owner = module.computations[name] if name else computation
-            yield _transfer(
-                "reduce-scatter" if is_scattered else _kind(instruction), instruction, owner, target
-            )
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    charges: list[Charge]  # Loops' trips are multiplied in.
+    caveats: list[str]  # Where the count is known to be too low.
+
+    def cycles(self, *kinds: str) -> float:
+        return sum(charge.cycles for charge in self.charges if charge.kind in kinds)
+
+    @property
+    def compute_cycles(self) -> float:
+        return self.cycles("xla", "kernel", "copy")
+
+    def traffic(self) -> dict[str, float]:
+        """The bytes that a device sends, by collective."""
+        return _totals((x.label, x.bytes_sent) for x in self.charges if x.kind == "collective")
+
+    def costliest(self, count: int) -> list[tuple[str, float]]:
+        totals = _totals((x.label, x.cycles) for x in self.charges if x.kind != "collective")
+        return sorted(totals.items(), key=lambda item: -item[1])[:count]
 
 
-def only_communicates(module: hlo.Module, instruction: hlo.Instruction) -> bool:
-    """For an instruction with no estimate: whether its cost is a transfer's."""
-    return any(_collectives(module, instruction))
+def _totals(amounts: Iterable[tuple[str, float]]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for label, amount in amounts:
+        totals[label] = totals.get(label, 0.0) + amount
+    return totals
 
 
-def _kind(instruction: hlo.Instruction) -> str:
-    return instruction.opcode.removesuffix("-start")
-
-
-def _collectives(
-    module: hlo.Module, instruction: hlo.Instruction, owner: str = ""
-) -> Iterator[tuple[str, hlo.Instruction]]:
-    if _kind(instruction) in _KINDS:
-        yield owner, instruction
-    for name in instruction.callees.get("calls", []):
-        for inner in module.computations[name].values():
-            yield from _collectives(module, inner, name)
-
-
-def _transfer(kind: str, instruction: hlo.Instruction, owner: hlo.Computation, target: Slice) -> Transfer:
-    held = sum(array.bytes for name in instruction.operands for array in owner[name].results)
+def collective(kind: str, held: float, group: int, target: Slice) -> Charge:
+    """Among `group` devices that each start with `held` bytes. All but a permutation go round a ring."""
     if kind == "collective-permute":
-        return Transfer(kind, held, held / target.tpu.link_bytes_per_second + _SECONDS_PER_HOP)
-    return ring(kind, held, _group_size(instruction) or target.num_devices, target)
-
-
-def ring(kind: str, held: float, group: int, target: Slice) -> Transfer:
-    """A collective among `group` devices, each of which starts with `held` bytes."""
-    passes = {"all-reduce": 2, "all-gather": group}.get(kind, 1)
-    sent = passes * held * (group - 1) / group
-    links, hops = _reach(target, group)
-    return Transfer(kind, sent, sent / (links * target.tpu.link_bytes_per_second) + hops * _SECONDS_PER_HOP)
+        sent, links, hops = held, 1.0, 1
+    else:
+        passes = {"all-reduce": 2, "all-gather": group}.get(kind, 1)
+        sent, (links, hops) = passes * held * (group - 1) / group, _reach(target, group)
+    seconds = sent / (links * target.tpu.link_bytes_per_second) + hops * _SECONDS_PER_HOP
+    return Charge("collective", kind, seconds * target.tpu.clock_hz, sent)
 
 
 def _group_size(instruction: hlo.Instruction) -> int:
@@ -106,109 +102,72 @@ def _reach(target: Slice, group: int) -> tuple[float, int]:
     return max(links, 1) / target.tpu.devices_per_chip, hops
 
 
-_BOOKKEEPING = {
-    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"),
-    *("partition-id", "replica-id", "add-dependency"),
-}
-_FREE_CUSTOM_CALLS = {"ConcatBitcast", "AllocateBuffer", "AssumeGatherIndicesInBound"}
-_READS_ONLY_ITS_RESULT = {"slice", "dynamic-slice", "gather"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Charge:
-    kind: str  # "xla", "kernel", "copy" or "collective"
-    label: str
-    cycles: float
-    bytes_sent: float = 0.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Cost:
-    charges: list[Charge]  # Loops' trips are multiplied in.
-    caveats: list[str]  # Where the count is known to be too low.
-
-    def cycles(self, *kinds: str) -> float:
-        return sum(charge.cycles for charge in self.charges if charge.kind in kinds)
-
-    @property
-    def compute_cycles(self) -> float:
-        return self.cycles("xla", "kernel", "copy")
-
-    def traffic(self) -> dict[str, float]:
-        """The bytes that a device sends, by collective."""
-        sent: dict[str, float] = collections.defaultdict(float)
-        for charge in self.charges:
-            if charge.kind == "collective":
-                sent[charge.label] += charge.bytes_sent
-        return dict(sent)
-
-    def costliest(self, count: int) -> list[tuple[str, float]]:
-        totals: dict[str, float] = collections.defaultdict(float)
-        for charge in self.charges:
-            if charge.kind != "collective":
-                totals[charge.label] += charge.cycles
-        return sorted(totals.items(), key=lambda item: -item[1])[:count]
-
-
-def count(
-    text: str, target: Slice, schedule: Callable[[Kernel, Slice], Schedule] = kernel_schedules.schedule
-) -> Cost:
-    counter = _Counter(hlo.parse(text), target, schedule)
-    charges = list(counter.walk(counter.module.entry, 1))
-    return Cost(charges, sorted(counter.caveats))
+def count(text: str, target: Slice) -> Cost:
+    counter = _Counter(hlo.parse(text), target)
+    return Cost(list(counter.walk(counter.module.entry)), sorted(counter.caveats))
 
 
 @dataclasses.dataclass
 class _Counter:
     module: hlo.Module
     target: Slice
-    schedule: Callable[[Kernel, Slice], Schedule]
     caveats: set[str] = dataclasses.field(default_factory=set)
 
-    def walk(self, name: str, trips: int) -> Iterator[Charge]:
+    def walk(self, name: str) -> Iterator[Charge]:
         computation = self.module.computations[name]
-        for transfer in transfers(self.module, computation, self.target):
-            cycles = transfer.seconds * self.target.tpu.clock_hz
-            yield Charge("collective", transfer.kind, trips * cycles, trips * transfer.bytes_sent)
+        yield from self._transfers(name)
         for instruction in computation.values():
             if instruction.opcode == "while":
-                if (count := hlo.trip_count(self.module, computation, instruction)) is None:
-                    self.caveats.add(
-                        f"The loop {_label(instruction)} has no fixed length and is counted once."
-                    )
-                yield from self.walk(instruction.callees["body"][0], trips * (1 if count is None else count))
+                if (trips := hlo.trip_count(self.module, computation, instruction)) is None:
+                    trips, loop = 1, _label(instruction)
+                    self.caveats.add(f"The loop {loop} has no fixed length and is counted once.")
+                yield from (charge.times(trips) for charge in self.walk(instruction.callees["body"][0]))
             elif instruction.opcode in ("conditional", "call"):
-                branches = [
-                    list(self.walk(n, trips)) for names in instruction.callees.values() for n in names
-                ]
+                branches = [list(self.walk(n)) for names in instruction.callees.values() for n in names]
                 yield from max(branches, key=lambda charges: sum(charge.cycles for charge in charges))
-            elif charge := self._charge(instruction, computation):
-                yield dataclasses.replace(charge, cycles=trips * charge.cycles)
+            elif (called := instruction.find(r'custom_call_target="(\w+)"')) == "tpu_custom_call":
+                yield self._kernel(instruction, _operands(instruction, computation))
+            elif (cycles := instruction.find(r'"estimated_cycles":"(\d+)"')) is not None:
+                yield Charge("xla", _label(instruction), int(cycles))
+            elif not (
+                instruction.opcode in _BOOKKEEPING
+                or called in _FREE_CUSTOM_CALLS
+                or instruction.opcode.endswith(("-start", "-done"))
+                or any(self._collectives(name, [instruction]))
+            ):
+                yield Charge(
+                    "copy", _label(instruction), self._memory_cycles(_touched(instruction, computation))
+                )
 
-    def _charge(self, instruction: hlo.Instruction, computation: hlo.Computation) -> Charge | None:
-        called = instruction.find(r'custom_call_target="(\w+)"')
-        if called == "tpu_custom_call":
-            return self._kernel(instruction, computation)
-        if (cycles := instruction.estimated_cycles) is not None:
-            return Charge("xla", _label(instruction), cycles)
-        if (
-            instruction.opcode in _BOOKKEEPING
-            or called in _FREE_CUSTOM_CALLS
-            or instruction.opcode.endswith(("-start", "-done"))
-            or only_communicates(self.module, instruction)
-        ):
-            return None
-        return Charge("copy", _label(instruction), self._memory_cycles(_touched(instruction, computation)))
+    def _transfers(self, name: str) -> Iterator[Charge]:
+        """One for each collective in a computation. Its loops are not entered."""
+        seen = set()
+        for owner, kind, instruction in self._collectives(name, self.module.computations[name].values()):
+            # A collective that overlaps compute is repeated in each of the fusions that carry it along.
+            if (chain := instruction.find(r'chain_id="(\d+)"')) and chain in seen:
+                continue
+            seen.add(chain)
+            kind = "reduce-scatter" if owner != name and "all-reduce-scatter" in owner else kind
+            held = sum(array.bytes for array in _operands(instruction, self.module.computations[owner]))
+            yield collective(kind, held, _group_size(instruction) or self.target.num_devices, self.target)
 
-    def _kernel(self, call: hlo.Instruction, computation: hlo.Computation) -> Charge:
-        operands = _operands(call, computation)
-        schedule, name = self.schedule(Kernel.of(call, operands), self.target), call.name.partition(".")[0]
+    def _collectives(
+        self, owner: str, instructions: Iterable[hlo.Instruction]
+    ) -> Iterator[tuple[str, str, hlo.Instruction]]:
+        """Bare or fused, each after the name of the computation that holds it, and its kind."""
+        for instruction in instructions:
+            if (kind := instruction.opcode.removesuffix("-start")) in _KINDS:
+                yield owner, kind, instruction
+            for name in instruction.callees.get("calls", []):
+                yield from self._collectives(name, self.module.computations[name].values())
+
+    def _kernel(self, call: hlo.Instruction, operands: list[hlo.Array]) -> Charge:
+        schedule, name = kernel_schedules.schedule(call, operands, self.target), call.name.partition(".")[0]
         if schedule.has_uncounted_loop:
             self.caveats.add(f"The kernel {name} has an inner loop, which is counted once.")
         scheduled = schedule.bundles * math.ceil(schedule.grid_steps / self.target.tpu.cores)
-        return Charge(
-            "kernel", f"{name} (Pallas)", max(scheduled, self._memory_cycles(operands + call.results))
-        )
+        traffic = self._memory_cycles(operands + call.results)
+        return Charge("kernel", f"{name} (Pallas)", max(scheduled, traffic))
 
     def _memory_cycles(self, arrays: list[hlo.Array]) -> float:
         tpu = self.target.tpu
@@ -229,7 +188,7 @@ def _touched(instruction: hlo.Instruction, computation: hlo.Computation) -> list
 
 def _label(instruction: hlo.Instruction) -> str:
     """Such as "mlp/hidden/dot_general, backward": the same for every block, so that they add up."""
-    source = re.split("[; ]", instruction.source)[0]
+    source = instruction.find(r'op_name="([^"; ]*)') or ""  # Its path of modules, and its JAX operation.
     noise = (
         r".*[().\[].*|while|body|cond|closed_call|checkpoint|rematted_computation|shard_map|(block|unit)_\d+"
     )

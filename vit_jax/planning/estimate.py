@@ -11,6 +11,7 @@ from vit_jax.models.execution import REMAT_POLICIES
 from vit_jax.planning import cost, kernel_schedules, memory, slices
 from vit_jax.planning.memory import Memory
 from vit_jax.planning.slices import Slice
+from vit_jax.training.capacity import bytes_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +75,8 @@ def _compile(lowered: jax.stages.Lowered) -> dict[str, Any]:
             raise
         return {"refusal": str(error)}
     sizes: Any = compiled.memory_analysis()
-    fresh_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return {
-        "text": compiled.as_text(),
-        "data": sizes.argument_size_in_bytes + fresh_outputs + sizes.temp_size_in_bytes,
-        "program": sizes.generated_code_size_in_bytes,
-    }
+    data, program = bytes_of(sizes), sizes.generated_code_size_in_bytes
+    return {"text": compiled.as_text(), "data": data, "program": program}
 
 
 # Searches for settings that fit. The compiler refuses in seconds but succeeds in minutes, so these start

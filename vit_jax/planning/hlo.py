@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import json
 import math
 import re
-from typing import Any
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*)$")
@@ -59,21 +57,6 @@ class Instruction:
     def callees(self) -> dict[str, list[str]]:
         """Computations' names, by the attribute that gives them."""
         return {role: _names(names) for role, names in _CALLEE.findall(self.attributes)}
-
-    @property
-    def estimated_cycles(self) -> int | None:
-        cycles = self.find(r'"estimated_cycles":"(\d+)"')
-        return None if cycles is None else int(cycles)
-
-    @property
-    def source(self) -> str:
-        """The path of modules and the JAX operation that this came from."""
-        return self.find(r'op_name="([^"]*)"') or ""
-
-    @property
-    def backend_config(self) -> dict[str, Any]:
-        _, found, text = self.attributes.partition("backend_config=")
-        return json.JSONDecoder().raw_decode(text)[0] if found else {}
 
     def find(self, pattern: str) -> str | None:
         match = re.search(pattern, self.attributes)

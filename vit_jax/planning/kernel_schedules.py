@@ -31,24 +31,6 @@ _DTYPES = {"bf16": "bfloat16", "f32": "float32", "s32": "int32", "u32": "uint32"
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-    body: str  # Its Mosaic module: bytecode in base 64.
-    request: str  # As JSON, all that it takes to compile it.
-
-    @classmethod
-    def of(cls, call: hlo.Instruction, operands: Sequence[hlo.Array]) -> "Kernel":
-        config = call.backend_config
-        request = {
-            "config": {
-                key: config[key] for key in ("custom_call_config", "scoped_memory_configs") if key in config
-            },
-            "operands": [(array.shape, _DTYPES[array.dtype]) for array in operands],
-            "results": [(array.shape, _DTYPES[array.dtype]) for array in call.results],
-        }
-        return cls(config["custom_call_config"]["body"], json.dumps(request))
-
-
-@dataclasses.dataclass(frozen=True)
 class Schedule:
     bundles: int  # Of one grid step, at one a cycle. Waits for memory are not in it, so it is a lower bound.
     grid_steps: int
@@ -56,17 +38,27 @@ class Schedule:
 
 
 def mosaic_text(body: str) -> str:
-    """A kernel's module without its source locations, which change with any edit to a calling file."""
+    """A kernel's bytecode in base 64 as text, without the source locations that any edit would change."""
     with ir.Context() as context:
         tpu_dialect.register_dialect(context)
         context.allow_unregistered_dialects = True
         return str(ir.Module.parse(base64.b64decode(body)).operation.get_asm(enable_debug_info=False))
 
 
-def schedule(kernel: Kernel, target: Slice) -> Schedule:
-    text = mosaic_text(kernel.body)
-    key = ("depths", target.tpu.name, text, kernel.request.replace(kernel.body, ""))
-    return from_depths(slices.remember_compiled(key, lambda: _bundles_by_depth(kernel, target)), text)
+def schedule(call: hlo.Instruction, operands: Sequence[hlo.Array], target: Slice) -> Schedule:
+    config = json.JSONDecoder().raw_decode(call.attributes.partition("backend_config=")[2])[0]
+    request = {  # All that it takes to compile the kernel.
+        "config": {
+            key: config[key] for key in ("custom_call_config", "scoped_memory_configs") if key in config
+        },
+        "operands": [(array.shape, _DTYPES[array.dtype]) for array in operands],
+        "results": [(array.shape, _DTYPES[array.dtype]) for array in call.results],
+    }
+    text = mosaic_text(body := config["custom_call_config"]["body"])
+    key = ("depths", target.tpu.name, text, json.dumps(request).replace(body, ""))
+    return from_depths(
+        slices.remember_compiled(key, lambda: _bundles_by_depth(json.dumps(request), target)), text
+    )
 
 
 def from_depths(bundles: Sequence[int], text: str) -> Schedule:
@@ -93,7 +85,7 @@ def _trips(text: str) -> int | None:
     return len(range(*(known[name] for name in bounds))) if all(name in known for name in bounds) else None
 
 
-def _bundles_by_depth(kernel: Kernel, target: Slice) -> list[int]:
+def _bundles_by_depth(request: str, target: Slice) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
         flags += " --xla_jf_dump_llo_pass_label_regex=final_bundles"
@@ -103,7 +95,7 @@ def _bundles_by_depth(kernel: Kernel, target: Slice) -> list[int]:
             "JAX_ENABLE_COMPILATION_CACHE": "false",
         }
         command = [sys.executable, "-m", __name__, target.name]
-        done = subprocess.run(command, input=kernel.request, env=environment, text=True, capture_output=True)
+        done = subprocess.run(command, input=request, env=environment, text=True, capture_output=True)
         if (depths := _dumped_depths(Path(folder))) is not None:
             return np.bincount(depths).tolist()
     raise RunFailed(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from vit_jax.errors import RunFailed
 from vit_jax.runtime import hardware
 from vit_jax.runtime.hardware import GIB
 from vit_jax.training import sharding
+from vit_jax.training.capacity import shard_bytes
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Step
 
@@ -44,11 +44,6 @@ class Memory:
         return (
             ", ".join(f"{name.replace('_', ' ')} {size / GIB:.2f}" for name, size in parts.items()) + " GiB"
         )
-
-
-def shard_bytes(tree: Any) -> int:
-    """One device's share of abstract arrays that carry their shardings."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def held_by(state: TrainState, batch: Any) -> Memory:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from vit_jax.training import orthogonalising, sharding
 from vit_jax.training.step import Learner, Step
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "shard_map")
+_PRODUCTS = {"dot_general": "matmuls", "conv_general_dilated": "convolutions"}
 _READS_A_PART = ("slice", "dynamic_slice", "gather")
 _NO_ARITHMETIC = ("broadcast_in_dim", "reshape", "squeeze", "layout_constraint", "stop_gradient", "iota")
 # About how many simple operations the compiler makes of each: polynomials, and the rounds of a cipher.
@@ -31,13 +32,9 @@ _OPERATIONS = {"erf": 25, "erfc": 60, "erf_inv": 40, "random_bits": 55, "threefr
 _SUBLANES = 8
 
 
-@dataclasses.dataclass
-class Work:
-    matmul_flops: float = 0.0  # With each side rounded up to whole matrix units.
-    convolution_flops: float = 0.0  # Likewise.
-    vector_operations: float = 0.0
-    bytes_moved: float = 0.0
-    bytes_rearranged: float = 0.0
+# The amount of each kind of work in `SHARES`: FLOPs with each side rounded up to whole matrix units,
+# operations or bytes.
+Work = dict[str, float]
 
 
 @dataclasses.dataclass(eq=False)
@@ -91,7 +88,7 @@ def _changes_layout(equation: Any) -> bool:
 class _Counter:
     def __init__(self, unit: int, size_of: Callable[[Any], float]) -> None:
         self.unit, self.size_of, self.clock = unit, size_of, 0
-        self.work: dict[str, Work] = collections.defaultdict(Work)
+        self.work: dict[str, Work] = collections.defaultdict(lambda: dict.fromkeys(SHARES, 0.0))
         self.stored: list[_Stored] = []
 
     def walk(self, jaxpr: Any, arguments: Sequence[_Sources], trips: int) -> list[_Sources]:
@@ -135,27 +132,25 @@ class _Counter:
         self._add_arithmetic(equation, work, repeats)
         written = sum(self.size_of(v.aval) for v in equation.outvars)
         if _changes_layout(equation):
-            work.bytes_rearranged += trips * 2 * written
-        is_heavy = name in ("dot_general", "conv_general_dilated", "pallas_call")
+            work["changes of layout"] += trips * 2 * written
+        is_heavy = name in (*_PRODUCTS, "pallas_call")
         if not is_heavy and written >= sum(array.size for array in sources):
             return [sources] * len(equation.outvars)
         read = self.use(sources)
-        work.bytes_moved += trips * (written + (written if name in _READS_A_PART else read))
+        work["memory traffic"] += trips * (written + (written if name in _READS_A_PART else read))
         return self._store(equation.outvars)
 
     def _add_arithmetic(self, equation: Any, work: Work, repeats: int) -> None:
         name = equation.primitive.name
-        if name == "dot_general":
-            work.matmul_flops += repeats * self._padded_flops(equation)
-        elif name == "conv_general_dilated":
-            work.convolution_flops += repeats * self._padded_flops(equation)
+        if name in _PRODUCTS:
+            work[_PRODUCTS[name]] += repeats * self._padded_flops(equation)
         elif inner := list(core.jaxprs_in_params(equation.params)):
             for child in inner[0].eqns:
                 self._add_arithmetic(child, work, repeats * equation.params.get("length", 1))
         elif name not in _NO_ARITHMETIC:
             operands = equation.invars if name.startswith("reduce") else equation.outvars
             elements = max((math.prod(v.aval.shape) for v in operands), default=0)
-            work.vector_operations += repeats * elements * _OPERATIONS.get(name, 1)
+            work["other arithmetic"] += repeats * elements * _OPERATIONS.get(name, 1)
 
     def _padded_flops(self, equation: Any) -> float:
         """The longest of the three sides streams through the unit. The other two fill it."""
@@ -191,59 +186,108 @@ def mesh_of(spec: sharding.MeshSpec, target: Slice) -> Any:
     return AbstractMesh(spec.shape(target.num_devices), MESH_AXES)
 
 
+class _Device:
+    """Adds up what one of the slice's devices computes and sends."""
+
+    def __init__(self, jaxpr: Any, params: Any, mesh: Any, target: Slice) -> None:
+        self.mesh, self.target, self.tensor = mesh, target, mesh.shape["tensor"]
+        shapes = {leaf.shape for leaf in jax.tree.leaves(params) if leaf.ndim > 1}
+
+        def size_of(aval: Any) -> float:
+            # FSDP shards the float32 weights and their summed gradients. The cast copies are gathered whole.
+            is_sharded = aval.shape in shapes and aval.dtype == jnp.float32
+            return array_bytes(aval) / (mesh.shape["fsdp"] if is_sharded else 1)
+
+        self.counted = count_work(jaxpr.jaxpr, target.tpu.matrix_unit, size_of)
+        self.transfers: list[Charge] = []
+
+    def work(self, amounts: Work) -> None:
+        """Adds work that the tensor axis does not share, as it does all that was traced."""
+        for kind, amount in amounts.items():
+            self.counted.work["xla"][kind] += self.tensor * amount
+
+    def send(self, kind: str, held: float, group: int, times: int = 1) -> None:
+        if (sent := cost.collective(kind, held, group, self.target).times(times)).bytes_sent:
+            self.transfers.append(dataclasses.replace(sent, cycles=COLLECTIVE_FACTOR * sent.cycles))
+
+    def gather(self, weights: float, times: int = 1) -> None:
+        fsdp = self.mesh.shape["fsdp"]
+        self.send("all-gather", weights / self.tensor / fsdp, fsdp, times)
+
+    def join_halves(self, model: Any, image_size: Any, images: float, train: bool = False) -> None:
+        """Under tensor parallelism, each half of a block ends by summing its tokens over the devices."""
+        if model.is_transformer:
+            patches = math.prod(model.grid(image_size))
+            tokens = (model.kept_patches(patches) if train else patches) + model.prefix_tokens
+            self.send("all-reduce", 4 * images * tokens * model.width, self.tensor, 2 * model.depth)
+
+    def estimate(self, inputs: Memory, images: int) -> Estimate:
+        tpu = self.target.tpu
+        # The residual stream, about a fifth of what a block keeps, is whole on each device.
+        activations = ACTIVATION_FACTOR * self.counted.peak_bytes * (0.2 + 0.8 / self.tensor)
+        used = dataclasses.replace(inputs, activations=round(activations))
+        per_cycle = {
+            **dict.fromkeys(_PRODUCTS.values(), tpu.flops_per_cycle),
+            "other arithmetic": _VECTOR_LANES * tpu.cores,
+            **dict.fromkeys(("memory traffic", "changes of layout"), tpu.hbm_bytes_per_second / tpu.clock_hz),
+        }
+        charges = [
+            Charge(kind, resource, SHARES[resource] * amount / per_cycle[resource] / self.tensor)
+            for kind, done in self.counted.work.items()
+            for resource, amount in done.items()
+            if amount
+        ]
+        fits = used.total <= tpu.hbm_bytes
+        return Estimate(self.target, images, used, Cost(charges + self.transfers, []) if fits else None)
+
+
 def estimate_step(step: Step, spec: sharding.MeshSpec, target: Slice) -> Estimate:
     """`step` is on one device, and is traced for the rows that one of the slice's devices would get."""
-    learner, mesh = step.learner, mesh_of(spec, target)
-    state, batch = _plain(learner.abstract_state), _plain(step.abstract_batch)
-    rows = learner.batch_size // sharding.batch_shards(mesh)
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch)
-    placed = _placed(state, sharding.state_shardings(mesh, state, spec.shard_optimizer, learner.tensor_axes))
+    learner, objective, task, mesh = step.learner, step.objective, step.objective.task, mesh_of(spec, target)
+    data, fsdp, tensor = mesh.axis_sizes
+    state, rows = _plain(learner.abstract_state), learner.batch_size // (data * fsdp)
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), step.abstract_batch)
+    shardings = sharding.state_shardings(mesh, state, spec.shard_optimizer, learner.tensor_axes)
+    placed = jax.tree.map(lambda x, where: x.update(sharding=where), state, shardings)
     inputs = dataclasses.replace(memory.held_by(placed, ()), batch=_bytes(batch))
     jaxpr, (*_, gradients) = jax.make_jaxpr(step.gradients, return_shape=True)(state, batch)
-    counted = _count(jaxpr.jaxpr, state.params, mesh, target)
+    device = _Device(jaxpr, state.params, mesh, target)
     # The update reads each gradient, and reads and writes the state.
-    counted.work["xla"].bytes_moved += mesh.shape["tensor"] * (inputs.parameters + 2 * inputs.state)
+    device.work({"memory traffic": inputs.parameters + 2 * inputs.state})
 
-    task = step.objective.task
     narrowing = jnp.dtype(task.execution.dtype).itemsize / 4  # Weights and gradients travel in that dtype.
-    weights, trained = (narrowing * _bytes(tree) / mesh.shape["tensor"] for tree in (state.params, gradients))
-    passes = 2 + any(not each.trains for each in step.objective.passes)  # A teacher has its own.
-    transfers = [
-        *_gathers(weights, mesh, target) * passes,
-        cost.ring("reduce-scatter", trained, mesh.shape["fsdp"], target),
-        cost.ring("all-reduce", trained / mesh.shape["fsdp"], mesh.shape["data"], target),
-    ] * task.microbatches
+    passes = 2 + any(not each.trains for each in objective.passes)  # A teacher has its own.
+    device.gather(narrowing * _bytes(state.params), passes * task.microbatches)
+    trained = _bytes(gradients) / tensor
+    device.send("reduce-scatter", narrowing * trained, fsdp, task.microbatches)
+    device.send("all-reduce", narrowing * trained / fsdp, data, task.microbatches)
     if spec.shard_optimizer:
-        part = trained / narrowing / sharding.batch_shards(mesh)
         if learner.newton_schulz_steps:  # Those updates come back whole.
-            part *= 1 - 4 * sum(map(math.prod, learner.hidden_matrices.values())) / _bytes(gradients)
-        transfers.append(cost.ring("all-gather", part, mesh.shape["data"], target))
-    images = rows * (step.objective.forward_passes + len(step.objective.views))
-    transfers += _between_halves(task.model, task.preprocessing.size, images * narrowing, mesh, target, True)
+            trained -= 4 * sum(map(math.prod, learner.hidden_matrices.values())) / tensor
+        device.send("all-gather", trained / (data * fsdp), data)
+    images = rows * (objective.forward_passes + len(objective.views))
+    device.join_halves(task.model, task.preprocessing.size, images * narrowing, train=True)
     if learner.newton_schulz_steps:
-        transfers += _add_orthogonalising(counted.work["xla"], learner, mesh, target, spec.shard_optimizer)
-    return _estimate(counted, transfers, inputs, mesh, target, learner.batch_size)
+        _add_orthogonalising(device, learner, spec.shard_optimizer)
+    return device.estimate(inputs, learner.batch_size)
 
 
-def _add_orthogonalising(
-    total: Work, learner: Learner, mesh: Any, target: Slice, is_scattered: bool
-) -> list[cost.Transfer]:
-    """Adds one device's share of Muon's iteration to `total`, and gives what is sent for it."""
-    dtype, transfers = orthogonalising.working_dtype(learner.objective.task.execution), []
+def _add_orthogonalising(device: _Device, learner: Learner, is_scattered: bool) -> None:
+    """One device's share of Muon's iteration, and what is sent for it."""
+    mesh, dtype = device.mesh, orthogonalising.working_dtype(learner.objective.task.execution)
     iterate = functools.partial(orthogonalising.newton_schulz, steps=learner.newton_schulz_steps)
-    pieces = mesh.size // mesh.shape["data"]
     for shape, names in orthogonalising.stacks(learner.hidden_matrices).items():
         share = orthogonalising.share_of(len(names), mesh)
         held = jax.ShapeDtypeStruct((share.matrices, *shape), dtype)
-        done = count_work(jax.make_jaxpr(iterate)(held).jaxpr, target.tpu.matrix_unit).work["xla"]
-        for kind, amount in vars(done).items():  # `_estimate` divides all work among the tensor axis.
-            setattr(total, kind, getattr(total, kind) + mesh.shape["tensor"] * amount)
-        transfers += 2 * [cost.ring("all-to-all", _bytes(held), pieces, target)]
-        transfers.append(cost.ring("all-gather", _bytes(held), share.ways, target))
+        device.work(
+            count_work(jax.make_jaxpr(iterate)(held).jaxpr, device.target.tpu.matrix_unit).work["xla"]
+        )
+        device.send("all-to-all", _bytes(held), mesh.size // mesh.shape["data"], times=2)
+        device.send("all-gather", _bytes(held), share.ways)
         if is_scattered:  # The momentum is gathered first.
-            part = _bytes(held) / share.matrices * len(names) / mesh.size
-            transfers.append(cost.ring("all-gather", part, mesh.shape["data"], target))
-    return transfers
+            device.send(
+                "all-gather", _bytes(held) / share.matrices * len(names) / mesh.size, mesh.shape["data"]
+            )
 
 
 def estimate_forward(
@@ -251,85 +295,16 @@ def estimate_forward(
 ) -> Estimate:
     """`variables` and `images` are abstract arrays with their shardings on `mesh`."""
     share = jax.ShapeDtypeStruct(images.sharding.shard_shape(images.shape), images.dtype)
-    counted = _count(jax.make_jaxpr(function)(_plain(variables), share).jaxpr, variables, mesh, target)
+    device = _Device(jax.make_jaxpr(function)(_plain(variables), share), variables, mesh, target)
     narrowing = jnp.dtype(dtype).itemsize / 4
-    transfers = _gathers(narrowing * _bytes(variables) / mesh.shape["tensor"], mesh, target)
-    transfers += _between_halves(model, images.shape[1:3], len(share) * narrowing, mesh, target)
-    inputs = Memory(memory.shard_bytes(variables), batch=_bytes(share))
-    return _estimate(counted, transfers, inputs, mesh, target, len(images))
+    device.gather(narrowing * _bytes(variables))
+    device.join_halves(model, images.shape[1:3], len(share) * narrowing)
+    return device.estimate(Memory(memory.shard_bytes(variables), batch=_bytes(share)), len(images))
 
 
 def _plain(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def _placed(tree: Any, shardings: Any) -> Any:
-    return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), tree, shardings)
-
-
 def _bytes(tree: Any) -> int:
     return int(sum(map(array_bytes, jax.tree.leaves(tree))))
-
-
-def _count(jaxpr: Any, params: Any, mesh: Any, target: Slice) -> Count:
-    shapes = {leaf.shape for leaf in jax.tree.leaves(params) if leaf.ndim > 1}
-
-    def size_of(aval: Any) -> float:
-        # FSDP shards the float32 weights and their summed gradients. The cast copies are gathered whole.
-        is_sharded = aval.shape in shapes and aval.dtype == jnp.float32
-        return array_bytes(aval) / (mesh.shape["fsdp"] if is_sharded else 1)
-
-    return count_work(jaxpr, target.tpu.matrix_unit, size_of)
-
-
-def _gathers(weights: float, mesh: Any, target: Slice) -> list[cost.Transfer]:
-    return [cost.ring("all-gather", weights / mesh.shape["fsdp"], mesh.shape["fsdp"], target)]
-
-
-def _between_halves(
-    model: Any, image_size: Any, images: float, mesh: Any, target: Slice, train: bool = False
-) -> list[cost.Transfer]:
-    """Under tensor parallelism, each half of a block ends by summing its tokens over the devices."""
-    if not model.is_transformer:
-        return []
-    patches = math.prod(model.grid(image_size))
-    tokens = (
-        4 * images * ((model.kept_patches(patches) if train else patches) + model.prefix_tokens) * model.width
-    )
-    return 2 * model.depth * [cost.ring("all-reduce", tokens, mesh.shape["tensor"], target)]
-
-
-def _estimate(
-    counted: Count,
-    transfers: list[cost.Transfer],
-    inputs: Memory,
-    mesh: Any,
-    target: Slice,
-    images: int,
-) -> Estimate:
-    tensor, clock_hz = mesh.shape["tensor"], target.tpu.clock_hz
-    # The residual stream, about a fifth of what a block keeps, is whole on each device.
-    used = dataclasses.replace(
-        inputs, activations=round(ACTIVATION_FACTOR * counted.peak_bytes * (0.2 + 0.8 / tensor))
-    )
-    charges = [
-        Charge(kind, resource, SHARES[resource] * cycles / tensor)
-        for kind, done in counted.work.items()
-        for resource, cycles in _cycles(done, target)
-        if cycles
-    ]
-    charges += [
-        Charge("collective", sent.kind, COLLECTIVE_FACTOR * sent.seconds * clock_hz, sent.bytes_sent)
-        for sent in transfers
-        if sent.bytes_sent
-    ]
-    return Estimate(target, images, used, Cost(charges, []) if used.total <= target.tpu.hbm_bytes else None)
-
-
-def _cycles(done: Work, target: Slice) -> Iterator[tuple[str, float]]:
-    tpu = target.tpu
-    yield "matmuls", done.matmul_flops / tpu.flops_per_cycle
-    yield "convolutions", done.convolution_flops / tpu.flops_per_cycle
-    yield "other arithmetic", done.vector_operations / (_VECTOR_LANES * tpu.cores)
-    yield "memory traffic", done.bytes_moved / tpu.hbm_bytes_per_second * tpu.clock_hz
-    yield "changes of layout", done.bytes_rearranged / tpu.hbm_bytes_per_second * tpu.clock_hz

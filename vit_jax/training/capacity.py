@@ -16,10 +16,9 @@ _SMALLER_STEP = (
 
 def check_state(state: Any, batch: Any, lower: Callable[[], Any]) -> None:
     """Before the abstract `state` and `batch` are made. `lower` gives the step that takes them."""
-    leaves = jax.tree.leaves((state, batch))
-    if (devices := _cpus(leaves[0].sharding)) == 0:
+    if (devices := _cpus(jax.tree.leaves(state)[0].sharding)) == 0:
         return
-    held = devices * sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    held = devices * shard_bytes((state, batch))
     cure = "Use a smaller model, image_size or batch_size."
     limits.check_memory("Holding the model, its optimizer's state and a batch", held, cure)
     if held > limits.memory() / 8:  # A smaller state is better made while the step compiles.
@@ -39,6 +38,11 @@ def _check_forward(compiled: Any, cure: str) -> None:
         limits.check_memory(
             "Running the model", devices * max(bytes_of(compiled.memory_analysis()), largest), cure
         )
+
+
+def shard_bytes(tree: Any) -> int:
+    """One device's share of abstract arrays that carry their shardings."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def bytes_of(sizes: Any) -> int:
