@@ -56,9 +56,8 @@ class AxialViT(ViT):
         shape: Grid,
         needs_grid: bool,
     ) -> jax.Array:
-        axial = self.block(block.spec, self.execution, block.train, block.own_positions, parent=None)
         on_grid = x.reshape(len(x), *shape, -1)
-        return run_blocks(self, axial, range(self.config.depth), on_grid, keys, positions).reshape(x.shape)
+        return run_blocks(self, block, range(self.config.depth), on_grid, keys, positions).reshape(x.shape)
 
     @nn.nowrap
     def attention_shapes(self, image_size: tuple[int, int]) -> list[Any]:

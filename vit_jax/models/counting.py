@@ -8,11 +8,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
 from jax.extend import core
 
+from vit_jax import trees
+from vit_jax.models.backbone import ImageShape
 from vit_jax.models.classifier import Classifier
-from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec
 
 
@@ -32,20 +32,10 @@ def measure(
 ) -> Size:
     """Counts every token of the last block, as the papers do, though the step may skip some."""
     short, copies = _abridged(spec)
-    model = Classifier(short, num_classes, Execution())
-    image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
     variables = _variables(short, image_size, channels, num_classes)
-
-    def encode(variables: Any, images: jax.Array) -> Any:
-        return model.apply(
-            variables, method=lambda bound: bound.backbone(images, grid=not spec.is_transformer)
-        )
-
-    params = traverse_util.flatten_dict(variables["params"], sep="/")
-    return Size(
-        sum(_occurrences(path, copies) * leaf.size for path, leaf in params.items()),
-        _traced_macs(encode, variables, image, copies),
-    )
+    macs = _traced_macs(spec, variables, (*image_size, channels), train=False, grid=not spec.is_transformer)
+    params = trees.flatten(variables["params"])
+    return Size(sum(_occurrences(path, copies) * leaf.size for path, leaf in params.items()), macs)
 
 
 @functools.cache
@@ -56,23 +46,8 @@ def training_macs(
 
     Patches that are dropped cost only their embedding.
     """
-    short, copies = _abridged(spec)
-    model = Classifier(short, 0, Execution())
-
-    def encode(variables: Any, images: jax.Array) -> Any:
-        key = jax.random.key(0)
-        return model.apply(
-            variables,
-            method=lambda bound: bound.backbone(images, train=train, keys=key[None] if train else None),
-            mutable=["batch_stats"],
-            rngs={"params": key},  # The step has the better words for a layer that asks Flax for a key.
-        )
-
-    image = jax.ShapeDtypeStruct((1, *size, channels), jnp.float32)
-    variables = _variables(_as_made(short, made_for), made_for, channels, 0)
-    return _traced_macs(
-        encode, variables, image, copies, drops=short.is_transformer and short.patch_dropout > 0
-    )
+    variables = _variables(_as_made(_abridged(spec)[0], made_for), made_for, channels, 0)
+    return _traced_macs(spec, variables, (*size, channels), train=train, grid=False)
 
 
 def _as_made(spec: ModelSpec, image_size: tuple[int, int]) -> ModelSpec:
@@ -93,16 +68,30 @@ def _abridged(spec: ModelSpec) -> tuple[ModelSpec, dict[str, int]]:
 @functools.cache
 def _variables(spec: ModelSpec, image_size: tuple[int, int], channels: int, num_classes: int) -> Any:
     image = jax.ShapeDtypeStruct((1, *image_size, channels), jnp.float32)
-    return jax.eval_shape(Classifier(spec, num_classes, Execution()).init, jax.random.key(0), image)
+    return jax.eval_shape(Classifier(spec, num_classes).init, jax.random.key(0), image)
 
 
 def _occurrences(path: object, copies: dict[str, int]) -> int:
     return next((count for name, count in copies.items() if f"/{name}/" in f"/{path}/"), 1)
 
 
-def _traced_macs(encode: Any, variables: Any, image: Any, copies: dict[str, int], drops: bool = False) -> int:
+def _traced_macs(spec: ModelSpec, variables: Any, image: ImageShape, *, train: bool, grid: bool) -> int:
+    short, copies = _abridged(spec)
+
+    def encode(variables: Any, images: jax.Array) -> Any:
+        key = jax.random.key(0)
+        keys = key[None] if train else None
+        return Classifier(short, 0).apply(
+            variables,
+            method=lambda bound: bound.backbone(images, train=train, keys=keys, grid=grid),
+            mutable=["batch_stats"],
+            rngs={"params": key},  # The step has the better words for a layer that asks Flax for a key.
+        )
+
+    images = jax.ShapeDtypeStruct((1, *image), jnp.float32)
     with nn.override_named_call(True):  # Each equation is then labelled with its module's path.
-        equations = jax.make_jaxpr(encode)(variables, image).jaxpr.eqns
+        equations = jax.make_jaxpr(encode)(variables, images).jaxpr.eqns
+    drops = train and short.is_transformer and short.patch_dropout > 0
     places = [(f"{equation.source_info.name_stack}/", equation) for equation in equations]
     return sum(
         _occurrences(place, copies) * macs_of(equation)

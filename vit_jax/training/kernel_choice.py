@@ -52,14 +52,12 @@ def choose_attention(
     path = _kernel_for(device)
     if path is None or execution.dtype != "bfloat16" or _obstacle(path, device, spec, cases, "bfloat16"):
         return "plain"
-    if verify and (fault := check(dataclasses.replace(execution, attention=path), spec, image_size)[1]):
-        log.warning(f"The {path} attention kernel {fault}. Using the plain path, which is slower.")
-        return "plain"
-    return path
+    is_sound = not verify or holds_for(dataclasses.replace(execution, attention=path), [(spec, image_size)])
+    return path if is_sound else "plain"
 
 
 def holds_for(execution: Execution, models: Iterable[tuple[ModelSpec, tuple[int, int]]]) -> bool:
-    """Checks the chosen kernel on further models or sizes. A layer that it cannot take does without it."""
+    """Checks the chosen kernel on each model and size. A layer that it cannot take does without it."""
     for spec, size in dict.fromkeys(models):
         cases = cases_of(spec, size)
         if not cases or any(case.obstacle(execution.attention, execution.dtype) for case in cases):
