@@ -16,7 +16,17 @@ LAYERS = [
     *("evaluation", "analysis", "inference", "features", "forward", "planning", "training", "runtime"),
     *("objectives", "weights", "data", "models", "components"),
     *("meter", "logs", "outputs", "lock", "cache", "uploads", "storage", "buckets", "faults"),
-    *("user_code", "migrations", "frequencies", "trees", "precision", "environment", "limits", "errors"),
+    *(
+        "user_code",
+        "migrations",
+        "frequencies",
+        "measures",
+        "trees",
+        "precision",
+        "environment",
+        "limits",
+        "errors",
+    ),
 ]
 
 

@@ -1,7 +1,7 @@
 """What fixed weights give for images, under `fit`, `eval`, `predict`, `embed` and `vit_jax.load`.
 
 The backbone's pooled output is cached by each image's content. The layers above it are applied afterwards, so
-all heads on one backbone share its features.
+all heads on one backbone share its features. The grids that a head of masks is fitted to are cached too.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 import os
 import pathlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ import PIL
 from jax.sharding import Mesh
 
 from vit_jax import cache, data, limits, meter, storage, trees
-from vit_jax.data import images, npy, parallel
+from vit_jax.data import fields, images, npy, parallel
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.specs import Preprocessing
 from vit_jax.data.splits import Example
@@ -28,8 +29,8 @@ from vit_jax.forward import Forward, Rows, collect, feature_function, precisely
 from vit_jax.models import Classifier
 
 LOGITS = None  # In the place of a layer's name.
-_FROM_POOLED = ("pooled", "pre_logits", LOGITS)
 _WORTH_HASHING = 8  # Images. Hashing the weights takes about as long as one image takes on a CPU.
+_PIXELS_A_CORE = 2 * 224**2
 _MOST_WAITING = 1024  # Cached images that are held back, to keep their order, while a batch fills.
 # The code between a file and its features.
 _CODE = (
@@ -73,10 +74,19 @@ class Extractor:
         self._top = jax.jit(precisely(model.execution, self._from_pooled), static_argnums=2)
         self.computed = 0  # Images that have gone through the backbone on this host alone.
 
+    @property
+    def heads_input(self) -> str:
+        """The backbone's output that a new head would read."""
+        return "grid" if self._model.per_patch else "pooled"
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self._model.spec.grid(self._preprocessing.size)
+
     def of_split(
         self, split: data.Split, layer: str | None = "pooled", what: str = "images"
     ) -> Generator[Rows, None, None]:
-        """Batches of "features", "label" and "index". Every host of the mesh calls this, and gets all."""
+        """Batches of "features", "label", "index" and fields. Every host calls this, and gets all."""
         forward = self._forward(layer, self._batch_size)
         with contextlib.ExitStack() as stack:
             if self._mesh.is_multi_process:  # Hosts must run the same batches, and each has its own cache.
@@ -93,13 +103,16 @@ class Extractor:
     ) -> Generator[tuple[np.ndarray | None, list[images.UnreadableImage | None]], None, None]:
         """For each batch, the features of its readable images, and each image's error or None."""
         forward = self._forward(layer, min(self._batch_size, len(pictures)))
-        is_cached = layer in _FROM_POOLED and len(pictures) >= _WORTH_HASHING
+        base = self._base(layer)
+        is_cached = base == "pooled" and len(pictures) >= _WORTH_HASHING
 
         def read(picture: Any) -> _Image:
             try:
                 if isinstance(picture, str | os.PathLike) and not npy.is_npy(picture):
-                    return self._look_up(picture, _read_file(picture, preprocessing), known)
-                return self._look_up(picture, _read_pixels(images.prepare(picture, preprocessing)), known)
+                    return self._look_up(picture, _read_file(picture, preprocessing), known, base)
+                return self._look_up(
+                    picture, _read_pixels(images.prepare(picture, preprocessing)), known, base
+                )
             except images.UnreadableImage as error:
                 if strict:
                     raise
@@ -114,7 +127,7 @@ class Extractor:
                 found = parallel.map_ahead(read, pictures, remote=remote, ahead=2 * forward.batch_size)
             is_long = len(pictures) > forward.batch_size
             advance = stack.enter_context(meter.counting(len(pictures), "images")) if is_long else None
-            for batch in self._batches(found, forward, known):
+            for batch in self._batches(found, forward, known, base):
                 readable = [image.features for image in batch if not image.error]
                 features = self._finish(np.stack(readable), layer, forward) if readable else None
                 yield features, [image.error for image in batch]
@@ -132,37 +145,42 @@ class Extractor:
                     reading = _read_file(example.content, preprocessing)
                 else:
                     reading = _read_pixels(images.fit(store.picture(example.content), preprocessing))
-                return self._look_up(example._replace(content=None), reading, known)
+                return self._look_up(example._replace(content=None), reading, known, base)
             except images.UnreadableImage as error:
                 raise images.UnreadableImage(split.name_of(example.position), error.reason) from None
 
-        with self._cache(split.count, layer in _FROM_POOLED) as known:
+        base, numbers = self._base(layer), [name for name in store.fields if name != fields.MASK]
+        with self._cache(split.count, base == "pooled" or layer == self.heads_input) as known:
             ahead = 2 * forward.batch_size
             found = parallel.map_ahead(read, split.examples(), remote=store.remote, ahead=ahead)
-            for batch in self._batches(found, forward, known):
+            for batch in self._batches(found, forward, known, base):
                 yield {
+                    **fields.as_rows(
+                        {x: np.stack([image.item.fields[x] for image in batch]) for x in numbers}
+                    ),
                     "features": np.stack([image.features for image in batch]),
                     "label": split.shape_labels(np.array([image.item.label for image in batch], np.int32)),
                     "index": np.array([image.item.position for image in batch], np.int32),
                 }
 
-    def _look_up(self, item: Any, reading: _Reading, known: cache.Table | None) -> _Image:
+    def _look_up(self, item: Any, reading: _Reading, known: cache.Table | None, base: str) -> _Image:
         content, prepare = reading
-        digest = hashlib.sha256(self._identity + content).digest() if known else b""
+        digest = hashlib.sha256(self._identity + base.encode() + content).digest() if known else b""
         if known and (row := known.get(digest)):
-            return _Image(item, digest, features=np.frombuffer(row, np.float32))
+            shape = (*self.grid, -1) if base == "grid" else (-1,)
+            return _Image(item, digest, features=np.frombuffer(row, np.float32).reshape(shape))
         return _Image(item, digest, pixels=prepare())
 
     def _batches(
-        self, found: Iterable[_Image], forward: Forward, known: cache.Table | None
+        self, found: Iterable[_Image], forward: Forward, known: cache.Table | None, base: str
     ) -> Iterator[list[_Image]]:
         """The same batches whatever was cached, so that what follows rounds the same way."""
-        completed = self._completed(found, forward, known)
+        completed = self._completed(found, forward, known, base)
         while batch := list(itertools.islice(completed, forward.batch_size)):
             yield batch
 
     def _completed(
-        self, found: Iterable[_Image], forward: Forward, known: cache.Table | None
+        self, found: Iterable[_Image], forward: Forward, known: cache.Table | None, base: str
     ) -> Iterator[_Image]:
         """The images in their order, with features. Those that lack them go through the model together."""
         remaining = iter(found)
@@ -177,7 +195,7 @@ class Extractor:
                 if image.pixels is not None:
                     new.append(image)
             pixels: list[Any] = [image.pixels for image in new]
-            rows = forward.on_images(self._variables, pixels)["features"].astype(np.float32, copy=False)
+            rows = self._compute(pixels, forward, base).astype(np.float32, copy=False)
             for each, row in zip(new, rows, strict=True):
                 each.pixels, each.features = None, row
             self.computed += len(new)
@@ -185,9 +203,24 @@ class Extractor:
                 known.put({each.digest: each.features.tobytes() for each in new})
             yield from waiting
 
+    def _compute(self, pixels: list[np.ndarray], forward: Forward, base: str) -> np.ndarray:
+        """A CPU runs small batches side by side: they stay in its caches, and no core waits for another."""
+        execution, size = self._model.execution, max(_PIXELS_A_CORE // math.prod(self._preprocessing.size), 1)
+        if (execution.platform, execution.precision, self._mesh.size) == ("cpu", "float32", 1):
+            forward = self._forward(base, min(size, forward.batch_size))
+
+        def run(start: int) -> np.ndarray:
+            return forward.on_images(self._variables, pixels[start : start + forward.batch_size])["features"]
+
+        starts = range(0, len(pixels), forward.batch_size)
+        return run(0) if len(starts) == 1 else np.concatenate([*parallel.map_ahead(run, starts, chunk=1)])
+
+    def _base(self, layer: str | None) -> str:
+        """The layer itself, or the backbone's output that it follows from."""
+        return self.heads_input if layer is None else "pooled" if layer == "pre_logits" else layer
+
     def _forward(self, layer: str | None, batch_size: int) -> Forward:
-        """Gives the layer itself, or the pooled output if the layer follows from that."""
-        key = "pooled" if layer is None or layer in _FROM_POOLED else layer, batch_size
+        key = self._base(layer), batch_size
         if key not in self._forwards:
             shape = (*self._preprocessing.size, self._preprocessing.channels)
             own = batch_size * len(self._mesh.local_devices) // self._mesh.size

@@ -10,13 +10,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from vit_jax import data, limits
+from vit_jax.data import fields
 from vit_jax.data.augment import on_device
 from vit_jax.data.specs import Preprocessing
 from vit_jax.models import Classifier, Execution, hoisting
 from vit_jax.training import capacity, feeding, sharding
 
 Rows = dict[str, np.ndarray]
-Function = Callable[[Any, jax.Array, jax.Array], dict[str, Any]]
+Function = Callable[..., dict[str, Any]]
 
 
 def no_tick() -> None:
@@ -52,7 +53,8 @@ class Program:
 class Forward:
     """Compiles `function(variables, pixels, labels) -> {name: [batch, ...]}` once, for all batches of a size.
 
-    The pixels are normalised. `cure` is what to tell a user whose CPU has no memory for a batch.
+    The pixels are normalised. `cure` is what to tell a user whose CPU has no memory for a batch. The function
+    also gets a dict of the fields in `names`, if there are any.
     """
 
     def __init__(
@@ -62,13 +64,16 @@ class Forward:
         mesh: Mesh,
         batch_size: int,
         cure: str = limits.SMALLER_BATCH,
+        names: Sequence[str] = (),
     ) -> None:
         def run(variables: Any, batch: Any) -> dict[str, Any]:
-            outputs = function(variables, on_device.normalise(batch["image"], preprocessing), batch["label"])
-            return {**outputs, **{name: batch[name] for name in ("label", "index", "mask")}}
+            pixels, values = on_device.normalise(batch["image"], preprocessing), batch.get("fields", {})
+            outputs = function(variables, pixels, batch["label"], *[values] * bool(names))
+            numbers = fields.as_rows({name: x for name, x in values.items() if name != fields.MASK})
+            return {**outputs, **numbers, **{name: batch[name] for name in ("label", "index", "mask")}}
 
         self._run = Program(run, cure, out_shardings=sharding.replicated(mesh))
-        self._preprocessing, self._mesh = preprocessing, mesh
+        self._preprocessing, self._mesh, self._names = preprocessing, mesh, names
         shards = sharding.batch_shards(mesh)
         self.batch_size = -(-batch_size // shards) * shards
 
@@ -87,12 +92,13 @@ class Forward:
     def batches(self, split: data.Split) -> Generator[Any, None, None]:
         """The split on the devices. Keep a small one in a list to score it often."""
         share = feeding.host_share(self._mesh)
-        rows = data.eval_batches(split, self._preprocessing, batch_size=self.batch_size, **share)
+        names = [name for name in split.store.fields if name != fields.MASK or name in self._names]
+        rows = data.eval_batches(split, self._preprocessing, batch_size=self.batch_size, names=names, **share)
         with contextlib.closing(feeding.prefetch(iter(rows), self._mesh)) as on_devices:
             yield from on_devices
 
     def stream(self, variables: Any, batches: Any, tick: Callable[[], None] = no_tick) -> Iterator[Rows]:
-        """Each batch's results with its "label" and "index", without padding. Every host gets all."""
+        """Each batch's results, "label", "index" and numeric fields, unpadded. Every host gets all."""
         previous = None
         for batch in batches:
             tick()
@@ -136,6 +142,8 @@ def feature_function(model: Classifier, layer: str = "pooled") -> Function:
     def features(variables: Any, pixels: jax.Array, labels: jax.Array) -> dict[str, Any]:
         if layer in ("pooled", "pre_logits"):  # These need only the last block's class token.
             return {"features": model.apply(variables, pixels, method="features")[layer == "pre_logits"]}
+        if layer == "grid" and model.per_patch:
+            return {"features": model.apply(variables, pixels, method="patches")}
         outputs: Any = model.apply(variables, pixels, layer, method="outputs")
         return {"features": outputs[layer].astype(jnp.float32)}
 

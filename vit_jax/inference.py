@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,13 +20,14 @@ from vit_jax.errors import UserError, check_choice, check_range
 from vit_jax.features import LOGITS, Extractor, padded
 from vit_jax.forward import Program, precisely
 from vit_jax.frequencies import Choice
-from vit_jax.models import Classifier, Execution, counting
+from vit_jax.models import Classifier, Execution, counting, enlarging
 from vit_jax.runtime.stored_weights import read_weights
 from vit_jax.training import sharding
 from vit_jax.weights.bundle import Weights
 
 log = logging.getLogger(__name__)
 _BATCH_SIZE = 32
+SCORE_NAMES = {"classes": "probability", "numbers": "value", "masks": "share"}  # In `predict`'s results.
 _LESS = "Use a smaller image size, or give fewer images at a time."
 
 
@@ -114,7 +115,7 @@ class Model:
             preprocessing = dataclasses.replace(loaded.preprocessing, pixel_range=self._stated)
             loaded = dataclasses.replace(loaded, preprocessing=preprocessing)
         self.weights, self.dtype = loaded, precision.choose_dtype(dtype)
-        self._module = Classifier(loaded.spec, loaded.num_classes, Execution(self.dtype))
+        self._module = loaded.module(Execution(self.dtype))
         self._logits = Program(precisely(self._module.execution, self._module.apply), _LESS)
         self._made: tuple[list[Any], Extractor] | None = None
         self._scores = jax.jit(lambda logits: loaded.scores(logits))  # The weights have no hash.
@@ -187,7 +188,7 @@ class Model:
         spec = inherited.replace(**changes)
         spec.check_used(changes)
         classes = loaded.num_classes if num_classes is None else num_classes
-        module = Classifier(spec, classes, execution or Execution())
+        module = Classifier(spec, classes, execution or Execution(), keep_head and loaded.segmentation)
 
         def create() -> Any:
             return module.init(jax.random.key(0), jnp.zeros((1, *size, preprocessing.channels)))
@@ -211,7 +212,11 @@ class Model:
         return jax.device_get(self._logits(self._variables, pixels))
 
     def predict(self, pictures: Any, top: int = 5) -> list[list[dict[str, Any]]]:
-        """For each image, its `top` classes as {index, label, probability}, the likeliest first."""
+        """For each image, its `top` classes as {index, label, probability}, the likeliest first.
+
+        A head of numbers gives each as {index, label, value}, in its own order. A head of masks gives the
+        `top` classes as {index, label, share}, by their share of the pixels.
+        """
         return list(self._predictions(self.as_list(pictures), top, strict=True))
 
     def stream(self, pictures: Sequence[Any], top: int = 5) -> Generator[Any, None, None]:
@@ -220,19 +225,56 @@ class Model:
 
     def _predictions(self, items: Sequence[Any], top: int, strict: bool) -> Generator[Any, None, None]:
         check_range("top", top, 1)
+        labels, predicts = self.labels, self.weights.predicts
+
+        def entries(indices: Iterable[int], scores: np.ndarray) -> list[dict[str, Any]]:
+            return [
+                {"index": i, "label": labels[i], SCORE_NAMES[predicts]: float(scores[i])} for i in indices
+            ]
+
+        def tops(pictures: list[Any], outputs: np.ndarray) -> Iterable[list[dict[str, Any]]]:
+            if predicts == "numbers":
+                return (entries(range(len(labels)), row) for row in outputs)
+            if predicts == "masks":
+                found = (
+                    np.bincount(x.ravel(), minlength=len(labels)) / x.size
+                    for x in self._masks(pictures, outputs)
+                )
+                return (entries(_highest(shares, top), shares) for shares in found)
+            scores = padded(self._scores, max(len(outputs), _BATCH_SIZE), outputs)
+            return (entries(_highest(row, top), each) for row, each in zip(outputs, scores, strict=True))
+
+        return self._each(items, strict, tops)
+
+    def segment(self, pictures: Any) -> list[np.ndarray]:
+        """For each image, uint8 [height, width] at its own size: each pixel's place in `labels`."""
+        return list(self.stream_masks(self.as_list(pictures), strict=True))
+
+    def stream_masks(self, pictures: Sequence[Any], strict: bool = False) -> Generator[Any, None, None]:
+        """`segment`, as `stream` is `predict`."""
+        if not self.weights.segmentation:
+            raise UserError(
+                f"{self.weights.origin or 'This model'} predicts no masks. Give it a head that does with"
+                " `vit-jax fit --config.data.mask_key=...`."
+            )
+        return self._each(pictures, strict, self._masks)
+
+    def _masks(self, pictures: list[Any], logits: np.ndarray) -> Iterator[np.ndarray]:
+        for picture, own in zip(pictures, logits, strict=True):
+            loaded = images.load_array(picture, self.weights.preprocessing.channels)
+            yield enlarging.likeliest(own, images.size_of(loaded))
+
+    def _each(
+        self, items: Sequence[Any], strict: bool, finish: Callable[[list[Any], np.ndarray], Iterable[Any]]
+    ) -> Generator[Any, None, None]:
+        """For each image its error, or what `finish` makes of a batch's readable images and their outputs."""
         weights.require_head(self.weights, "images")
-        labels = self.labels
-
-        def tops(logits: np.ndarray) -> Iterator[list[dict[str, Any]]]:
-            all_scores = padded(self._scores, max(len(logits), _BATCH_SIZE), logits)
-            for row, scores in zip(logits, all_scores, strict=True):
-                best = _highest(row, top)
-                yield [{"index": i, "label": labels[i], "probability": float(scores[i])} for i in best]
-
+        left = iter(items)
         with self._outputs(items, LOGITS, strict) as batches:
-            for logits, errors in batches:
-                readable = tops(logits)
-                yield from (error or next(readable) for error in errors)
+            for outputs, errors in batches:
+                readable = [item for error, item in zip(errors, left, strict=False) if not error]
+                results = iter(finish(readable, outputs) if readable else ())
+                yield from (error or next(results) for error in errors)
 
     def features(self, pictures: Any, layer: str = "pooled") -> np.ndarray:
         """What a layer gives for each image.

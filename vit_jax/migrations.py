@@ -77,16 +77,18 @@ def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_later_fields(stored: dict[str, Any]) -> dict[str, Any]:
-    """Runs did not fit their head again. `fit` weighted its classes equally, but did not count them."""
+    """Heads gave classes, and were not fitted again. `fit` weighted them equally, but did not count them."""
     run, weights = stored.get("run"), stored.get("weights")
     if isinstance(run, dict) and isinstance(run.get("inputs"), dict):
         later = {"inputs": {"pixels": None}, "decisions": {"refits_head": False}}
         stored = stored | {"run": run | {part: fields | run[part] for part, fields in later.items()}}
-    if not isinstance(weights, dict) or "frequencies" in weights:
+    if not isinstance(weights, dict):
         return stored
     count = len(weights["labels"]) if run and run["command"] == "fit" else 0
     equal = count and {"assumed": [0.5 if weights["sigmoid"] else 1 / count] * count, "data": None}
-    return stored | {"weights": weights | {"frequencies": equal or None}}
+    return stored | {
+        "weights": {"frequencies": equal or None, "predicts": "classes", "units": None} | weights
+    }
 
 
 def _architecture(stored: dict[str, Any]) -> dict[str, Any]:
@@ -201,7 +203,7 @@ def prepare_plan(stored: dict[str, Any]) -> dict[str, Any]:
 
 def export_note(stored: dict[str, Any]) -> dict[str, Any]:
     """The first exports could hold only classifiers, and said nothing of their training images."""
-    return {"regression": False, "seen": None, "frequencies": None} | stored
+    return {"regression": False, "segmentation": False, "seen": None, "frequencies": None} | stored
 
 
 def scores(stored: dict[str, Any]) -> dict[str, Any]:

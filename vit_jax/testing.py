@@ -129,9 +129,9 @@ def _check_init(learner: Learner) -> TrainState:
 
 
 def _batch(learner: Learner) -> dict[str, Any]:
-    random, classes = np.random.default_rng(1), learner.objective.task.num_classes
+    random, classes = np.random.default_rng(1), max(learner.objective.task.num_classes, 2)
     return jax.tree.map(
-        lambda x: random.integers(256 if x.dtype == np.uint8 else classes, size=x.shape).astype(x.dtype),
+        lambda x: random.integers(256 if x.ndim == 4 else classes, size=x.shape).astype(x.dtype),
         learner.step.abstract_batch,
     )
 

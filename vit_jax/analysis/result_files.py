@@ -14,13 +14,12 @@ import numpy as np
 
 from vit_jax import inference, outputs, storage, trees
 from vit_jax.analysis import spreadsheet
-from vit_jax.data import npy
+from vit_jax.data import listing, masks, npy
 from vit_jax.data.images import UnreadableImage
 from vit_jax.errors import UserError, check_range
 from vit_jax.weights import Weights, require_head
 
 log = logging.getLogger(__name__)
-_FIELDS = ("label", "index", "probability")
 _MOST_WARNINGS = 10
 
 
@@ -28,7 +27,7 @@ def check_predictions(
     out: storage.PathLike, inputs: Sequence[storage.PathLike], overwrite: bool
 ) -> outputs.Output:
     if storage.as_path(out).suffix.lower() != ".csv":
-        raise UserError(f"--out must name a file that ends in .csv, not {out}.")
+        raise UserError(f"--out must name a file that ends in .csv, or a folder for masks, not {out}.")
     return outputs.file("predict", out, inputs, overwrite)
 
 
@@ -48,14 +47,14 @@ def write_predictions(out: outputs.Output, model: inference.Model, paths: Sequen
 
 def _complete(draft: storage.Path, model: inference.Model, paths: Sequence[str], top: int) -> int:
     with storage.writing(draft), _appending(draft) as file:
-        done, unreadable = _keep_whole_rows(file, _line(_header(top)))
+        done, unreadable = _keep_whole_rows(file, _line(header := _header(model, top)))
         if done:
             log.info(f"Going on after the {done:,} images that {draft} has.")
         try:
             with contextlib.closing(model.stream(paths[done:], top)) as results:
                 for path, result in zip(paths[done:], results, strict=True):
                     if isinstance(result, UnreadableImage):
-                        file.write(_line([path, *[""] * len(_FIELDS) * top, result.reason]))
+                        file.write(_line([path, *[""] * (len(header) - 2), result.reason]))
                         if (unreadable := unreadable + 1) <= _MOST_WARNINGS:
                             log.warning(str(result))
                     else:
@@ -67,14 +66,21 @@ def _complete(draft: storage.Path, model: inference.Model, paths: Sequence[str],
     return unreadable
 
 
-def _header(top: int) -> list[str]:
+def _header(model: inference.Model, top: int) -> list[str]:
+    if model.weights.regression:
+        return ["path", *model.labels, "error"]
     endings = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-    return ["path", *(field + ending for ending in endings for field in _FIELDS), "error"]
+    fields = "label", "index", inference.SCORE_NAMES[model.weights.predicts]
+    return ["path", *(field + ending for ending in endings for field in fields), "error"]
 
 
 def _cells(best: Sequence[dict[str, Any]]) -> list[Any]:
     # A float32 prints with only the digits that it has.
-    return [cell for one in best for cell in (one["label"], one["index"], np.float32(one["probability"]))]
+    if "value" in best[0]:
+        return [np.float32(one["value"]) for one in best]
+    return [
+        cell for index, label, score in map(dict.values, best) for cell in (label, index, np.float32(score))
+    ]
 
 
 def _line(cells: Sequence[Any]) -> bytes:
@@ -129,6 +135,31 @@ def _keep_whole_rows(file: IO[bytes], header: bytes) -> tuple[int, int]:
     file.truncate(end)
     file.seek(end)
     return rows, errors
+
+
+def write_masks(
+    folder: storage.PathLike,
+    model: inference.Model,
+    paths: Sequence[str],
+    inputs: Sequence[Any],
+    overwrite: bool,
+) -> int:
+    """A PNG for each image, with the values of the training masks. Returns how many were unreadable."""
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    names = [os.path.relpath(os.path.abspath(path), root) for path in paths]
+    stems = [listing.without_suffix(name) for name in names]
+    # 1.jpg and 1.png would have one mask.
+    names = [f"{name}.png" for name in (stems if len({*map(str.casefold, stems)}) == len(stems) else names)]
+    out, files = outputs.Output("predict", storage.as_path(folder), names, inputs, overwrite).check(), {}
+    with out.locked(), contextlib.closing(model.stream_masks(paths)) as results:
+        for done, (name, result) in enumerate(zip(names, results, strict=True)):
+            if not isinstance(result, UnreadableImage):
+                files[name] = masks.as_png(result, model.labels)
+            elif done - len(files) < _MOST_WARNINGS:
+                log.warning(str(result))
+        if files:
+            out.write(files, stale=names)
+    return len(paths) - len(files)
 
 
 # The two kinds of file that `embed` writes.

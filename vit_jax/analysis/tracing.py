@@ -78,7 +78,7 @@ _READS = {
 @dataclasses.dataclass(frozen=True)
 class Trace:
     names: list[str]  # Of every image: its path, or "image 3".
-    captions: list[str]  # Each image's likeliest class; empty strings if the model has no head.
+    captions: list[str]  # Each image's likeliest class; empty strings if the model does not classify.
     layers: list[str]  # "1", "2", ...; an axial model has "1 row", "1 column", ...
     distance: np.ndarray  # [layers, heads], in pixels, averaged over the images.
     stride: int  # Pixels along one side of a cell of the maps.
@@ -126,7 +126,7 @@ def trace_attention(
     def stacked(key: str) -> np.ndarray | None:
         return np.stack([result[key] for result in results if key in result]) if key in results[0] else None
 
-    labels, depth = model.labels, len(results[0]["distance"])
+    labels, depth = model.labels * (model.weights.predicts == "classes"), len(results[0]["distance"])
     pooled = _READS.get(spec.pool, "all patches")
     return Trace(
         names=[

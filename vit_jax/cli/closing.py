@@ -1,4 +1,4 @@
-"""What a command says last about a classifier."""
+"""What a command says last about a head."""
 
 import logging
 from collections.abc import Mapping
@@ -16,10 +16,11 @@ def run_scores(
     summary: Mapping[str, Any], workdir: Any, images: str = "held-out images", top5: bool = False
 ) -> str:
     """`scores` of a finished run, or "" if it scored no classifier. It reads the run's evaluation.json."""
+    from vit_jax import measures
     from vit_jax.analysis import caveats
     from vit_jax.runtime.workdir import Workdir
 
-    if "eval/accuracy" not in summary:
+    if not any(f"eval/{name}" in summary for name in measures.MEASURES):
         if "validation/probe" not in summary:
             return ""
         return (
@@ -35,8 +36,16 @@ def run_scores(
 
 def scores(result: Mapping[str, Any], images: str = "images", top5: bool = False) -> str:
     """The accuracy and whatever it hides, in a few lines. `result` is as `eval --json` gives it."""
+    from vit_jax import measures
     from vit_jax.analysis import caveats
 
+    if "accuracy" not in result:
+        first, *others = (
+            f"{measure.title[0].upper()}{measure.title[1:]}: {measure.shown(result[name])}"
+            for name, measure in measures.MEASURES.items()
+            if name in result
+        )
+        return ". ".join([f"{first} on {result['count']:,} {images}", *others]) + "."
     intervals = {
         name: f" (95% interval: {low:.1%} to {high:.1%})"
         for name, (low, high) in caveats.intervals(result).items()
@@ -61,12 +70,14 @@ def scores(result: Mapping[str, Any], images: str = "images", top5: bool = False
 
 def against_fitted_head(summary: Mapping[str, Any]) -> str:
     """Whether training improved on the head that it began with, or "" if it had none."""
+    from vit_jax import measures
+
     began = summary.get("fit", {}).get("scores", {})
     for prefix, images in (("validation", "validation"), ("eval", "test")):
-        for metric, name in (("map", "mAP"), ("balanced_accuracy", "balanced accuracy")):
-            if (key := f"{prefix}/{metric}") in began and key in summary:
-                last = summary.get("last", summary)[key]
-                return f"Training took the {images} {name} from {began[key]:.2%} to {last:.2%}."
+        if began and (key := f"{prefix}/{summary['fit']['metric']}") in began and key in summary:
+            title, shown = measures.of(key).title, measures.of(key).shown
+            last = summary.get("last", summary)[key]
+            return f"Training took the {images} {title} from {shown(began[key])} to {shown(last)}."
     return ""
 
 

@@ -17,6 +17,8 @@ _SOURCE = "tfds:NAME, a folder of images, a table, an .npz file, digits, synthet
 # The `data.*` keys that say how to read a source.
 _DECLARATIONS = {
     "label_key": "the feature, field or column with the label; or several columns, with commas between",
+    "target_key": "the column, key or feature with a number to predict; or several, with commas between",
+    "mask_key": "the column, key or feature with each image's mask, or the masks' folder",
     "image_key": "the column, or WebDataset extension, with the image",
     "image_dir": "the folder with a table's images, relative to the table",
     "split_key": "a table's column of splits, path, or none",

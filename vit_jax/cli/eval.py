@@ -96,6 +96,12 @@ def _describe(result: dict[str, Any]) -> list[str]:
         lines.append(f"{score}  on development data at the rate {row['learning_rate']:g}{chosen}")
     if "per_class" in result:
         lines += _classes(result["per_class"], result.get("confusion", []))
+    if len(targets := result.get("per_target", ())) > 1:
+        lines.append(f"\n{'MAE':>10}{'R²':>10}")
+        lines += [f"{each['mae']:10.4g}{each['r2']:10.3f}  {each['label']}" for each in targets]
+    if scored := [each for each in result.get("per_mask_class", ()) if each["iou"] is not None]:
+        lines.append(f"\n{'IoU':>10}")
+        lines += [f"{each['iou']:10.2%}  {each['label']} ({each['pixels']:,} pixels)" for each in scored]
     if result.get("trained_on"):
         lines.append(
             "\nThe model was trained on these images, or on some of them. The scores do not tell how it"

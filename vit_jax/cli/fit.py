@@ -12,13 +12,15 @@ _WEIGHTS = "hf:facebook/dinov2-small"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_weights(parser, default=_WEIGHTS)
     parser.add_argument(
-        "--data", required=True, help="a folder with a folder for each class, a table, or any data.source"
+        "--data",
+        required=True,
+        help="a folder of class folders, or of images and masks; a table; or any data.source",
     )
     parser.add_argument(
         "--workdir", default="runs/fit", help="a folder or gs:// path for the model (%(default)s)"
     )
     parser.add_argument(
-        "--tune", action="store_true", help="also tune the backbone, for the most accurate classifier"
+        "--tune", action="store_true", help="also tune the backbone, for the most accurate model"
     )
     parser.add_argument_group(
         "config keys",

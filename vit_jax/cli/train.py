@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
-    from vit_jax import components, objectives
+    from vit_jax import components
+    from vit_jax.experiment.recipe import read_recipe
 
     result = f"Finished at step {summary['step']:,} with a training loss of {summary['train/loss']:.4f}."
     if (best := summary["best"]) and best["step"] != summary["step"]:
@@ -43,11 +44,11 @@ def _closing_words(summary: dict[str, Any], workdir: str, config: Any) -> str:
     if comparison := closing.against_fitted_head(summary):
         result += f"\n{comparison}"
     where = shlex.quote(workdir)
-    weights, name = f"--weights={where}", config.objective.name
+    weights = f"--weights={where}"
     if components.is_external(summary.get("model")):
         weights += f" --import={summary['model'].partition(':')[0]}"
-    classifies = objectives.objective_class(name).classifies(config.objective)
-    use = f"predict {weights} IMAGE" if classifies else f"eval {weights} --protocol=knn --data=FOLDER"
+    predicts = read_recipe(config).has_head
+    use = f"predict {weights} IMAGE" if predicts else f"eval {weights} --protocol=knn --data=FOLDER"
     suggestions = (
         f"report {where}",
         use,

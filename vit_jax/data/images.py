@@ -134,6 +134,16 @@ def open_image(
         return as_seen(image, upright=upright, pixel_range=pixel_range)
 
 
+def size_of(picture: Picture | storage.PathLike | bytes) -> tuple[int, int]:
+    """The height and width that a person sees. A file is decoded only if it has to be turned."""
+    if isinstance(picture, Image.Image):
+        return (picture if orientation(picture) < 5 else as_seen(picture)).size[::-1]
+    if not isinstance(picture, str | bytes | os.PathLike):
+        return np.shape(picture)[0], np.shape(picture)[1]
+    with opened(picture) as (image, _):
+        return size_of(image)
+
+
 def jpeg_size(content: bytes) -> tuple[int, int]:
     """The height and width of a JPEG as a person sees it, from its header. Anything else gives (0, 0)."""
     if content.startswith(b"\xff\xd8"):
@@ -227,7 +237,7 @@ def extremes_of(image: ImageLike | bytes) -> depth.Extremes | None:
     return depth.extremes(array) if is_deep else None
 
 
-def _loaded(image: ImageLike, channels: int) -> ImageLike:
+def load_array(image: ImageLike, channels: int) -> ImageLike:
     """A .npy file's array, or any other image as it is."""
     if not (isinstance(image, str | os.PathLike) and npy.is_npy(image)):
         return image
@@ -248,7 +258,7 @@ def scaled_for(
 
     def judge(picture: ImageLike) -> depth.Extremes | None:
         try:
-            loaded = _loaded(picture, preprocessing.channels)
+            loaded = load_array(picture, preprocessing.channels)
         except UnreadableImage:
             return None
         if isinstance(loaded, np.ndarray) and loaded.size and not (stated or preprocessing.pixel_range):
@@ -266,7 +276,7 @@ def scaled_for(
 def prepare(image: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     """uint8 [H, W, C]: the pixels that evaluation gives a model, from a path, PIL image or array."""
     picture: Picture
-    image, pixel_range = _loaded(image, preprocessing.channels), preprocessing.pixel_range
+    image, pixel_range = load_array(image, preprocessing.channels), preprocessing.pixel_range
     if isinstance(image, Image.Image):
         picture = as_seen(image, pixel_range=pixel_range)
     elif isinstance(image, str | os.PathLike):
@@ -288,12 +298,12 @@ def fit(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
     """Resizes and crops a decoded picture."""
     channels = preprocessing.channels
     if isinstance(picture, Image.Image) and picture.mode == ("L" if channels == 1 else "RGB"):
-        return to_array(_resize_and_crop(picture, preprocessing), channels)
+        return to_array(resize_and_crop(picture, preprocessing), channels)
     pixels = to_array(picture, channels)
     if is_prepared(pixels.shape, preprocessing):
         return pixels
     planes = [pixels] if channels == 3 else list(np.moveaxis(pixels, 2, 0))
-    return np.dstack([np.asarray(_resize_and_crop(Image.fromarray(p), preprocessing)) for p in planes])
+    return np.dstack([np.asarray(resize_and_crop(Image.fromarray(p), preprocessing)) for p in planes])
 
 
 def is_prepared(shape: tuple[int, ...], preprocessing: Preprocessing) -> bool:
@@ -301,7 +311,9 @@ def is_prepared(shape: tuple[int, ...], preprocessing: Preprocessing) -> bool:
     return shape == (*preprocessing.size, preprocessing.channels) and preprocessing.crop_fraction == 1
 
 
-def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+def resize_and_crop(
+    image: Image.Image, preprocessing: Preprocessing, resample: Image.Resampling | None = None
+) -> Image.Image:
     height, width = preprocessing.size
     rows, columns = enlarged(preprocessing.size, preprocessing.crop_fraction)
     if preprocessing.resize == "short_side":
@@ -311,7 +323,7 @@ def _resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Image.
         )
     rounded = math.floor if preprocessing.crop_rounding == "down" else round
     top, left = rounded((rows - height) / 2), rounded((columns - width) / 2)
-    resample = _FILTERS[preprocessing.interpolation]
+    resample = _FILTERS[preprocessing.interpolation] if resample is None else resample
     if rows * columns > 16 * height * width:  # Enlarging all of a thin strip could fill the memory.
         down, across = image.height / rows, image.width / columns
         right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)

@@ -27,6 +27,17 @@ def check_scale(changes: Mapping[str, Any]) -> None:
         )
 
 
+WHOLE = {"resize": "squash", "crop_fraction": 1.0}  # Crops nothing away.
+
+
+def check_whole(preprocessing: "Preprocessing") -> None:
+    if any(getattr(preprocessing, key) != value for key, value in WHOLE.items()):
+        raise UserError(
+            "A mask is predicted for the whole image, so nothing may be cropped away. Leave out"
+            " preprocess.resize and preprocess.crop_fraction."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """How evaluation and prediction turn a picture into model input. It travels with the weights."""

@@ -5,14 +5,16 @@ import copy
 import dataclasses
 import enum
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from vit_jax import limits
-from vit_jax.data import depth, images, order
+from vit_jax.data import depth, fields, images, order
+from vit_jax.data.fields import Field
+from vit_jax.data.masks import Classes
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError
 
@@ -41,6 +43,7 @@ class Example(NamedTuple):
     position: int  # Among the ids that were asked for.
     content: Any  # For `Store.picture`.
     label: np.ndarray
+    fields: Mapping[str, Any] = {}  # Arrays, but for the mask, which is for `Store.masks`.
 
 
 class Store(abc.ABC):
@@ -58,6 +61,8 @@ class Store(abc.ABC):
     labels_at_hand = True  # Whether reading every label is quick.
     can_stratify = True  # Whether a held-out split is worth reading every label for.
     scale = depth.Scale()  # Of images with more than 8 bits. All of a source's stores have the same.
+    fields: Mapping[str, Field] = {}  # Those that were asked for.
+    masks: Classes | None = None  # Decodes an example's mask.
 
     @property
     def pixel_range(self) -> depth.PixelRange | None:
@@ -85,10 +90,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        """Random access for training: arrays with a row for each id."""
+        """Random access for training: arrays with a row for each id, `fields.as_rows` among them."""
 
     def parse(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Inside tf.data, turns a row into `label` and either `pixels`, or `content` and `encoding`."""
+        """Inside tf.data, turns a row into `label`, fields, and `pixels` or else `content` and `encoding`."""
         return row
 
     def stream(self, ids: Ids, *, seed: int, skip: int) -> Any:
@@ -102,6 +107,14 @@ class Store(abc.ABC):
     def reduced_for(self, side: int) -> "Store":
         """The same examples, for a model whose input has this longer side. Large ones may come smaller."""
         return self
+
+    def size_of(self, content: Any) -> tuple[int, int]:
+        """The height and width of an example's picture."""
+        return images.size_of(content if self.opens_as_seen else np.asarray(self.picture(content)))
+
+    def stamp(self) -> object:
+        """Changes when any image or mask does. None if only reading them all would tell."""
+        return None
 
     def name(self, id_: int) -> str:
         return self.key(id_)
@@ -166,6 +179,20 @@ class Split:
     def labels(self) -> np.ndarray:
         """Every label, in index order, without decoding an image."""
         return self.shape_labels(self.store.labels(self.ids))
+
+    def values(self) -> dict[str, np.ndarray]:
+        """Every field but the mask, in index order, without decoding an image."""
+        names = [name for name in self.store.fields if name != fields.MASK]
+        found = {each.position: {name: each.fields[name] for name in names} for each in self.examples()}
+        return fields.stacked([found[index] for index in range(self.count)])
+
+    def targets(self, keys: Sequence[str], rows: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
+        """`fields.targets` of all examples, or of the `rows` of a forward pass. They must be finite."""
+        found = fields.targets(fields.from_rows(rows) if rows else self.values(), keys)
+        for row in np.flatnonzero(~np.isfinite(found).all(axis=1))[:1]:
+            name = self.name_of(rows["index"][row] if rows else row)
+            raise UserError(f"{name} has a target that is not a finite number. Correct it, or leave it out.")
+        return found
 
     def checksums(self) -> np.ndarray | None:
         return self.store.checksums(self.ids)
@@ -262,6 +289,10 @@ class Source:
     def pixel_range(self) -> depth.PixelRange | None:
         return self.scale.pixel_range
 
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return next(split.store.fields for split in self.splits.values())
+
     def noting(self, notes: Iterable[str]) -> "Source":
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
@@ -275,11 +306,12 @@ class Source:
 
     @property
     def fingerprint(self) -> str:
-        """Changes if the examples, their labels or their splits do, but not if the source is moved."""
+        """Changes if the examples, their labels, fields or splits do, but not if the source is moved."""
         digest = hashlib.sha256(ascii(self.class_names).encode())
         for role, split in sorted(self.splits.items()):
             ids = repr(split.ids).encode() if isinstance(split.ids, range) else split.ids.tobytes()
             digest.update(role.encode() + split.store.digest() + ids)
+            digest.update(ascii(split.store.masks).encode() if split.store.masks else b"")
         return digest.hexdigest()[:16]
 
     @property

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from vit_jax import data, limits
 from vit_jax.components import Between, Count, Kind, Repeats, Section, keys_of
 from vit_jax.errors import UserError
-from vit_jax.evaluation import fewshot, knn, probes, scorecards
+from vit_jax.evaluation import fewshot, knn, probes, regression, scorecards, segmentation
 from vit_jax.evaluation.evaluator import Better, Context, Evaluator, Tick, held_out, named
 from vit_jax.forward import Forward, feature_function
 from vit_jax.runtime import hosts
@@ -15,15 +15,15 @@ from vit_jax.training.state import TrainState
 
 
 class Classify(Evaluator):
-    """Scores the objective's classifier, if it has one, or the best of its rival heads."""
+    """Scores the objective's head, if it has one, or the best of its rival heads."""
 
     @dataclasses.dataclass(frozen=True)
     class Config:
-        classify: bool = True  # Score the classifier, if the objective has one.
+        classify: bool = True  # Score the head, if the objective has one: of classes, numbers or masks.
 
     def __init__(self, config: Any, context: Context) -> None:
         super().__init__(config, context)
-        self._chooser = probes.chooser(config, context)
+        self._chooser, self._predicts = probes.chooser(config, context), context.learner.objective.predicts
 
     @functools.cached_property
     def _forward(self) -> Forward:
@@ -33,6 +33,8 @@ class Classify(Evaluator):
 
         def predict(variables: Any, pixels: Any, labels: Any) -> dict[str, Any]:
             logits: Any = context.model.apply(variables, pixels)
+            if self._predicts != "classes":
+                return {"outputs": logits}
             return scorecards.judge(logits, labels, loss, multi_label)
 
         return context.forward(predict)
@@ -42,17 +44,30 @@ class Classify(Evaluator):
         if self._chooser:
             return self._chooser.metrics
         is_scored = self.context.model.num_classes and self.config.classify
-        return scorecards.metric_directions(self.context.source.multi_label) if is_scored else {}
+        multi_label = self.context.source.multi_label
+        return scorecards.metric_directions(multi_label, self._predicts) if is_scored else {}
 
     def __call__(self, state: TrainState, tick: Tick) -> dict[str, Any]:
         if self._chooser:
             return self._chooser(state, tick)
+        if self._predicts != "classes":
+            draws = hosts.is_lead() and self.context.may_be_last(state)
+            splits = held_out(self.context.source).items()
+            results = {role: self._measure(state, split, tick, draws) for role, split in splits}
+            scores, details = scorecards.for_a_run(results)
+            return scores | details
         source, cards = self.context.source, {}
         for role, split in held_out(source).items():
             with self._forward.streaming(state.variables, split, tick) as parts:
                 cards[role] = scorecards.scorecard(parts, source.class_names)
         details = scorecards.run_details(cards, source) if self.context.may_be_last(state) else {}
         return scorecards.run_metrics(cards) | details
+
+    def _measure(self, state: TrainState, split: data.Split, tick: Tick, draws: bool) -> dict[str, Any]:
+        with self._forward.streaming(state.variables, split, tick) as parts:
+            if self._predicts == "masks" and split.store.masks:
+                return segmentation.score(parts, split, split.store.masks, draws)
+            return regression.score(parts, split, self.context.learner.objective.task.target_keys, draws)
 
 
 class Knn(Evaluator):

@@ -1,8 +1,8 @@
 """The interface of what scores a run while it trains."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 from vit_jax import data
 from vit_jax.forward import Forward
@@ -30,19 +30,23 @@ class Context:
     @property
     def model(self) -> Classifier:
         """With the parts of a classifier that the objective has, so it takes `state.variables`."""
-        task, params = self.learner.objective.task, self.learner.abstract_variables["params"]
+        objective, params = self.learner.objective, self.learner.abstract_variables["params"]
+        task = objective.task
         spec = task.model if "pre_logits" in params else task.model.replace(pre_logits=0)
-        return Classifier(spec, task.num_classes if "head" in params else 0, task.execution)
+        outputs = task.num_classes if "head" in params else 0
+        return Classifier(spec, outputs, task.execution, objective.predicts == "masks", task.units)
 
     def may_be_last(self, state: TrainState) -> bool:
         """Whether the run may end at this evaluation, whose details are then kept."""
         return self.may_stop_early or int(state.step) >= self.learner.objective.task.total_steps
 
-    def forward(self, function: Callable[..., dict[str, Any]]) -> Forward:
-        """Runs `function(variables, images, labels) -> {name: [batch, ...]}` over a split, on any mesh."""
-        return Forward(
-            function, self.learner.objective.task.preprocessing, self.learner.mesh, self.batch_size
-        )
+    def forward(self, function: Callable[..., dict[str, Any]], fields: Sequence[str] = ()) -> Forward:
+        """Runs `function(variables, images, labels) -> {name: [batch, ...]}` over a split, on any mesh.
+
+        With `fields`, the function gets a dict of them as a fourth argument.
+        """
+        preprocessing = self.learner.objective.task.preprocessing
+        return Forward(function, preprocessing, self.learner.mesh, self.batch_size, names=fields)
 
 
 class Evaluator:
@@ -51,6 +55,8 @@ class Evaluator:
     @dataclasses.dataclass(frozen=True)
     class Config:
         """Its fields are `evaluators.*` keys."""
+
+    fields: ClassVar[tuple[str, ...]] = ()  # Those that it reads. Data without one of them is refused.
 
     def __init__(self, config: Any, context: Context) -> None:
         self.config, self.context = config, context

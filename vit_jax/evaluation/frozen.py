@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax import data, inference, precision, weights
+from vit_jax.data import fields
+from vit_jax.data.preprocessing import check_whole
 from vit_jax.data.sources import audit
 from vit_jax.errors import UserError, check_range
-from vit_jax.evaluation import fewshot, knn, scorecards
+from vit_jax.evaluation import fewshot, knn, regression, scorecards, segmentation
 from vit_jax.features import LOGITS, Extractor, padded
 from vit_jax.forward import Rows
-from vit_jax.models import Classifier, Execution
+from vit_jax.models import Execution
 from vit_jax.runtime import hosts
 from vit_jax.training import sharding
 from vit_jax.weights import seen
@@ -41,7 +43,7 @@ class Frozen:
         self.mesh = sharding.create_mesh()
         self._batch_size = _IMAGES_A_DEVICE * self.mesh.size if batch_size is None else batch_size
         check_range("batch_size", self._batch_size, 1)
-        self.model = Classifier(loaded.spec, loaded.num_classes, Execution(dtype=dtype, mesh=self.mesh))
+        self.model = loaded.module(Execution(dtype=dtype, mesh=self.mesh))
         self.weights, self.preprocessing = loaded, dataclasses.replace(loaded.preprocessing, **changes)
         if changes:
             for caution in self.preprocessing.cautions(loaded.spec.unseen_edge(self.preprocessing.size)):
@@ -98,6 +100,28 @@ class Frozen:
         result = card.metrics() | card.breakdown()
         result["mistakes"] = scorecards.mistakes(card.rows, names, split, thumbnails=False)
         return result | _train_counts(source, role, model_class_of, len(names))
+
+    def measure(self, source: data.Source, role: str, keys: Sequence[str]) -> dict[str, Any]:
+        """`classify` for a head of masks, or of the numbers in the fields `keys`."""
+        weights.require_head(self.weights)
+        split, own = source.splits[role], self.weights.labels or ()
+        with self.features(split, LOGITS) as batches:
+            if self.weights.segmentation and split.store.masks:
+                check_whole(self.preprocessing)
+                parts = ({"outputs": rows.pop("features"), **rows} for rows in batches)
+                return segmentation.score(parts, split, split.store.masks.renumbered(own, source.name))
+            names = fields.target_names(source.fields, keys)
+            if {*names} <= {*own}:
+                columns = [own.index(name) for name in names]
+            elif len(names) == self.weights.num_classes and {*names}.isdisjoint(own):
+                columns = list(range(len(names)))
+            else:
+                raise UserError(
+                    f"{self.weights.origin} predicts {', '.join(own) or self.weights.num_classes},"
+                    f" but data.target_key gives {', '.join(names)}. Name a field for each, in that order."
+                )
+            parts = ({"outputs": rows.pop("features")[:, columns], **rows} for rows in batches)
+            return regression.score(parts, split, keys)
 
     def fewshot(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from vit_jax import data
+from vit_jax.data import fields
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
 from vit_jax.evaluation.evaluator import Better, Context, Evaluator, Tick, held_out
@@ -81,10 +82,10 @@ class Probes(Evaluator):
         tallies = [stack.enter_context(contextlib.closing(scorecards.Tally(names))) for _ in self._rates]
         with self._forward.streaming(variables, split, tick) as parts:
             for part in parts:
+                judged = {name: x for name, x in part.items() if not name.startswith(fields.PREFIX)}
+                shared = {name: judged.pop(name) for name in ("label", "index")}
                 for head, tally in enumerate(tallies):
-                    tally.add(
-                        {name: x if name in ("label", "index") else x[:, head] for name, x in part.items()}
-                    )
+                    tally.add(shared | {name: x[:, head] for name, x in judged.items()})
         return tallies
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from vit_jax import data, faults
+from vit_jax import data, faults, measures
 from vit_jax.data import images
 from vit_jax.data.pipeline import eval_input
 from vit_jax.data.sources import audit
@@ -112,7 +112,7 @@ def pictured(entries: Sequence[Mapping[str, Any]], split: data.Split, thumbnails
     found = [{"name": split.name_of(index), **entry} for index, entry in enumerate(entries)]
     if thumbnails and found:
         first = split.select(range(min(split.count, _MISTAKES)))
-        for example, thumbnail in eval_input.map_pictures(first, _thumbnail):
+        for example, thumbnail in eval_input.map_pictures(first, lambda x: as_thumbnail(small(x))):
             found[example.position]["thumbnail"] = thumbnail
     return found
 
@@ -130,19 +130,27 @@ def reliability(rows: Rows) -> list[dict[str, Any]]:
     ]
 
 
-def _thumbnail(picture: images.Picture) -> str:
+def small(picture: images.Picture, side: int = _THUMBNAIL_PIXELS) -> Image.Image:
     if isinstance(picture, np.ndarray) and picture.shape[2] > 4:  # Spectral bands: show the first three.
         picture = picture[..., :3]
-    small = Image.fromarray(images.to_array(picture, 3))
-    small.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    image = Image.fromarray(images.to_array(picture, 3))
+    image.thumbnail((side, side))
+    return image
+
+
+def as_thumbnail(image: Image.Image) -> str:
     file = io.BytesIO()
-    small.save(file, "JPEG", quality=85)
+    image.save(file, "JPEG", quality=85)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def metric_directions(multi_label: bool) -> Better:
-    """The numbers of `Scorecard.metrics`, and whether each is better high or low."""
-    even = "map" if multi_label else "balanced_accuracy"
+def metric_directions(multi_label: bool, predicts: measures.Prediction = "classes") -> Better:
+    """The numbers that a head gets, and whether each is better high or low."""
+    if predicts != "classes":
+        return {name: each.better for name, each in measures.BY_PREDICTION[predicts].items()} | {
+            "count": "high"
+        }
+    even = measures.main(predicts, multi_label)
     return {
         "accuracy": "high",
         "top5": "high",
@@ -264,6 +272,13 @@ def of_predictions(draws: Sequence[np.ndarray], labels: np.ndarray, names: Seque
 def run_metrics(cards: Mapping[str, Scorecard]) -> dict[str, Any]:
     """The "validation/" and "eval/" numbers of a run's row, from each held-out split's scorecard."""
     return named({role: card.metrics() for role, card in cards.items()})
+
+
+def for_a_run(results: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's numbers and its evaluation.json, from each held-out split's numbers and lists."""
+    every = named(results)
+    details = {name: x for name, x in every.items() if isinstance(x, list) and name.startswith("eval/")}
+    return {name: x for name, x in every.items() if not isinstance(x, list)}, details
 
 
 def run_details(cards: Mapping[str, Scorecard], source: data.Source) -> dict[str, Any]:

@@ -9,10 +9,13 @@ from jax.sharding import Mesh
 
 from vit_jax import configs, data, precision
 from vit_jax.components import is_external
+from vit_jax.data import fields
 from vit_jax.data.specs import Preprocessing
+from vit_jax.data.splits import numbered_classes
 from vit_jax.errors import UserError
 from vit_jax.experiment import phasing
 from vit_jax.experiment.recipe import Recipe, read_recipe
+from vit_jax.measures import Units
 from vit_jax.models import Execution, ModelSpec, counting
 from vit_jax.objectives import Objective, Task, objective_class
 from vit_jax.runtime import hosts, stored_weights
@@ -23,6 +26,8 @@ from vit_jax.training import kernel_choice, phases, schedules, sharding
 from vit_jax.training.phases import Phase
 from vit_jax.training.step import Learner, Step
 from vit_jax.weights import Weights
+
+_IMAGES_FOR_UNITS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,6 +173,14 @@ def facts_of(
         multi_label = bool(spec.multi_label)
         examples = spec.num_examples and max(1, round(spec.num_examples * spec.fraction))
         counts = (max(1, (examples or 0) // classes),) * classes
+    keys, units = fields.target_keys(spec), None
+    known = source.fields if source else fields.assumed(spec, numbered_classes(spec.num_classes or 2))
+    names = recipe.output_names(known, source.class_names if source else ())
+    if recipe.predicts != "classes":
+        classes = len(names)
+    if source and recipe.predicts == "numbers":
+        train = source.splits["train"]
+        units = Units.of(train.sample(0, min(train.count, _IMAGES_FOR_UNITS)).targets(keys))
     return Task(
         model,
         Execution(),
@@ -179,7 +192,10 @@ def facts_of(
         batch_size=recipe.batch_size,
         num_examples=examples,
         class_counts=counts,
-        class_names=source.class_names if source else None,
+        class_names=names if source else None,
+        fields=known,
+        target_keys=keys,
+        units=units,
     )
 
 

@@ -48,6 +48,8 @@ def machine(run: Run) -> dict[str, Any]:
 def frequencies_of(run: Run, source: data.Source) -> Frequencies | None:
     """None unless all of the run's checkpoints assume the same."""
     recipe, objective = run.recipe, run.learner.objective
+    if recipe.predicts != "classes":
+        return None
     counts, total = run.task.class_counts or audit.class_counts(source, "train"), source.splits["train"].count
     if counts is None or (
         source.multi_label and (recipe.loss != "sigmoid" or recipe.data.sampling != "uniform")
@@ -76,6 +78,8 @@ def weights_of(run: Run, source: data.Source) -> Description:
         objective=run.recipe.values["objective"],
         kept_parts=objective.kept_parts,
         averaged=bool(run.learner.abstract_state.average),
+        predicts=objective.predicts,
+        units=task.units,
     )
 
 
@@ -158,6 +162,8 @@ def as_table(lines: dict[str, str]) -> str:
 def of_data(source: data.Source, preprocessing: Preprocessing) -> str:
     splits = ", ".join(f"{split.count:,} {role}" for role, split in source.splits.items())
     classes = f"{source.num_classes:,} classes" if source.labelled else "no labels"
+    if source.fields:
+        classes = f"{classes}; " * source.labelled + f"the fields {', '.join(source.fields)}"
     notes = audit.understood(source, preprocessing.pixel_range)
     return f"\n{'data':<8}".join([f"{source.name}: {splits}; {classes}", *notes])
 

@@ -6,15 +6,15 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from vit_jax import configs, frequencies, inference, lock, logs, outputs, precision, storage
 from vit_jax.components import is_external
-from vit_jax.data import Preprocessing, Source, sources
-from vit_jax.data.sources import audit
+from vit_jax.data import Preprocessing, Source, fields, sources
+from vit_jax.data.sources import audit, row_fields
 from vit_jax.data.sources.spec import is_path
 from vit_jax.data.splits import count_labels
 from vit_jax.errors import UserError
@@ -26,6 +26,7 @@ from vit_jax.models import ModelSpec, counting
 from vit_jax.runtime import checkpoints, compilation, stored_weights
 from vit_jax.runtime.record import Checkpoint, Decisions, Description, Progress, RunRecord
 from vit_jax.runtime.workdir import Workdir
+from vit_jax.settings import schema
 from vit_jax.weights import exporting
 from vit_jax.weights.seen import Seen
 
@@ -44,8 +45,9 @@ def fit(
     overwrite: bool = False,
     tune: bool = False,
 ) -> dict[str, Any]:
-    """Fits a class-balanced linear head to the features of `weights`, and returns what summary.json holds.
+    """Fits a linear head to the features of `weights`, and returns what summary.json holds.
 
+    It predicts classes, the numbers of `data.target_key`, or the masks of `data.mask_key` or a masks folder.
     `data` is a source such as a folder, or splits as `train` takes them. `overrides` are config keys.
     A workdir that `fit` made from the same weights, and the same folder or data, is brought up to date.
     With `tune`, the backbone is trained too, and is kept unless it scores less on the validation images.
@@ -78,9 +80,10 @@ def fit(
             recipe = dataclasses.replace(recipe, data=recipe.data.replace(holdout=0.0), values=values)
             source = inputs.open_source(recipe, loaded.preprocessing, given=given)
         recipe = recipe.with_default_loss(source.multi_label)
-        head.check(source, source.multi_label)
+        heads.check(recipe, source)
+        names = recipe.output_names(source.fields, source.class_names)
         if earlier and not overwrite:
-            _check_same_project(folder, earlier, origin, source)
+            _check_same_project(folder, earlier, origin, source, names)
         if not (tune or overwrite) and (tunings := folder.tunings()):
             raise UserError(
                 f"{folder} holds a tuned backbone, in {tunings[0]}. Pass --tune to go on with it, or"
@@ -89,32 +92,35 @@ def fit(
 
         preprocessing = inputs.preprocessing_of(recipe, source, loaded.preprocessing, Decisions())
         with_channels = loaded.preprocessing.with_channels(preprocessing.channels)
+        read_out = _read_out(recipe, loaded.spec)
         module, variables = inference.Model(
             dataclasses.replace(loaded, preprocessing=with_channels)
-        ).trainable(0, size)
+        ).trainable(0, size, **read_out)
         dtype = precision.choose_dtype(recipe.execution.dtype)
         _introduce(recipe, module.spec, preprocessing, source, dtype, tune)
         batch_size = recipe.batch_size if "batch_size" in overrides else None
-        spec, sigmoid, train = module.spec, source.multi_label, source.splits["train"]
-        extractor = heads.extractor(spec, variables, preprocessing, dtype, batch_size)
+        spec, sigmoid, train = module.spec, recipe.loss == "sigmoid", source.splits["train"]
+        extractor = heads.extractor(recipe, spec, variables, preprocessing, dtype, batch_size)
         scored = remembering.to_score(source, seen := Seen.of(train, [known]))
         checksums = inputs.checksums(recipe, source, None, inputs.checksum_of(loaded))
         if tune:
             log.info("Stage 1 of 3: fitting a head to the frozen backbone.")
-        fitted = head.fit(extractor, head.only(source, "train") if tune else scored, sigmoid, recipe.seed)
+        fitted = heads.fit(recipe, extractor, head.only(source, "train") if tune else scored)
         suspects, about_tuning = head.suspects(fitted.doubts, source), {}
         if tune:
             shared = {**overrides, "init_from": origin[0], "data.source": recipe.data.source}
             shared |= {"image_size": size, "data.holdout": recipe.data.holdout, "model.num_heads": num_heads}
+            shared |= {f"model.{key}": value for key, value in read_out.items()}
+            shared |= {"objective.name": recipe.objective.name} if recipe.predicts != "classes" else {}
             tuned, about_tuning["tuning"] = tuning.tune(
                 recipe, shared, spec, train.count, checksums, folder, given
             )
             spec, variables, choice = tuned or (spec, variables, None)
-            extractor = heads.extractor(spec, variables, preprocessing, dtype, batch_size)
+            extractor = heads.extractor(recipe, spec, variables, preprocessing, dtype, batch_size)
             # Images that were held out only to judge the tuning now help to fit the head.
-            fitted = head.fit(extractor, scored, sigmoid, recipe.seed, chosen=choice)
+            fitted = heads.fit(recipe, extractor, scored, choice)
 
-        directions = scorecards.metric_directions(source.multi_label)
+        directions = scorecards.metric_directions(source.multi_label, recipe.predicts)
         record = RunRecord(
             "fit",
             recipe.values,
@@ -128,9 +134,10 @@ def fit(
             fit=fitted.record,
             fitted_from=origin,
         )
-        shares = count_labels(train.labels(), source.num_classes) / train.count
-        assumed = frequencies.Frequencies.of(frequencies.equal(source.num_classes, sigmoid), shares)
-        model = stored_weights.describe(spec, preprocessing, source.class_names, sigmoid, frequencies=assumed)
+        assumed = _frequencies(source, sigmoid) if recipe.predicts == "classes" else None
+        model = stored_weights.describe(
+            spec, preprocessing, names, sigmoid, frequencies=assumed, predicts=recipe.predicts
+        )
         params = {**variables["params"], "head": fitted.head._asdict()}
         summary = {
             **{key: getattr(record, key) for key in ("unused_keys", "better", "fit")},
@@ -143,7 +150,7 @@ def fit(
             "params": counting.count_params(params),
             "train_examples": train.count,
             "seconds": record.progress.seconds,
-            "frequencies": assumed.describe(sigmoid),
+            "frequencies": description.assumption(assumed, sigmoid),
             **about_tuning,
         }
         state = {"params": params, "objective": {"batch_stats": variables.get("batch_stats", {})}}
@@ -151,6 +158,18 @@ def fit(
         with storage.writing(folder.path, "--workdir"):
             outputs.remove(in_the_way)
             return _write(folder, recipe, state, model, seen, record, summary, details)
+
+
+def _frequencies(source: Source, sigmoid: bool) -> frequencies.Frequencies:
+    train = source.splits["train"]
+    shares = count_labels(train.labels(), source.num_classes) / train.count
+    return frequencies.Frequencies.of(frequencies.equal(source.num_classes, sigmoid), shares)
+
+
+def _read_out(recipe: Recipe, model: ModelSpec) -> dict[str, Any]:
+    """A class token says what an image shows. How much of it there is shows better in the patches' mean."""
+    is_token = model.is_transformer and model.pool == "token" and not model.projection
+    return {"pool": "token_and_mean"} if recipe.predicts == "numbers" and is_token else {}
 
 
 def _is_read(key: str) -> bool:
@@ -164,7 +183,11 @@ def _recipe(weights: str, source: str, overrides: Mapping[str, Any]) -> Recipe:
     if not weights or not source:
         raise UserError("`fit` needs --weights, and --data such as a folder of photos.")
     own = {"init_from": weights, "data.source": source, "model.name": None, "execution.dtype": "fastest"}
-    recipe = read_recipe(configs.load_config({}, {**own, "epochs": 1, **overrides}))
+    config = configs.load_config({}, {**own, "epochs": 1, **overrides})
+    spec = schema.read_section("data", schema.flat(config))
+    if is_path(source) and not fields.wanted(spec) and row_fields.has_only_masks(spec):
+        config = configs.load_config(config, {"objective.name": "segmentation"})
+    recipe = read_recipe(config)
     for key in overrides:
         if not _is_read(key):
             taken = ", ".join(key + "*" * key.endswith(".") for key in _KEYS)
@@ -202,12 +225,12 @@ def _origin(recipe: Recipe) -> tuple[str, str]:
 
 
 def _check_same_project(
-    folder: Workdir, earlier: Checkpoint, origin: tuple[str, str], source: Source
+    folder: Workdir, earlier: Checkpoint, origin: tuple[str, str], source: Source, names: Sequence[str]
 ) -> None:
     """A folder's photos may have changed, but one with none of the earlier classes is another project."""
     assert earlier.run and earlier.run.fitted_from and earlier.weights
     (weights, data), classes = earlier.run.fitted_from, earlier.weights.labels or []
-    is_updated = data == origin[1] != sources.FROM_PYTHON and not set(classes).isdisjoint(source.class_names)
+    is_updated = data == origin[1] != sources.FROM_PYTHON and not set(classes).isdisjoint(names)
     if weights != origin[0] or not (is_updated or source.fingerprint == earlier.run.inputs.data):
         named = ", ".join(map(str, classes[:3])) + ", ..." * (len(classes) > 3)
         raise UserError(

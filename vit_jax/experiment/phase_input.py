@@ -88,7 +88,7 @@ class PhaseInput:
 
     def _only_gathers(self, view: Augmentation) -> bool:
         """Whether the source is small arrays of the config's own size, which this view at most shifts."""
-        if view.size or max(self._own.size) > _SMALL_SIDE:
+        if view.size or max(self._own.size) > _SMALL_SIDE or self._split.store.masks:
             return False
         if not all(isinstance(operation, on_host.NoCrop) for operation in view.host_operations()):
             return False

@@ -135,7 +135,8 @@ def _estimate_forward(run: Run, target: Slice, batch_size: int, basis: str) -> E
     task = run.task
     mesh = rough.mesh_of(run.recipe.mesh, target) if basis == "rough" else run.learner.mesh
     state, preprocessing = run.learner.abstract_state, task.preprocessing
-    model = Classifier(task.model, task.num_classes if "head" in state.params else 0, run.task.execution)
+    outputs = task.num_classes if "head" in state.params else 0
+    model = Classifier(task.model, outputs, task.execution, run.recipe.predicts == "masks")
     shape = (batch_size, *preprocessing.size, preprocessing.channels)
     images = jax.ShapeDtypeStruct(shape, jnp.uint8, sharding=sharding.batch_sharding(mesh))
 

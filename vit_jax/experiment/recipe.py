@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.components import as_tuples, keys_of
-from vit_jax.data.preprocessing import check_scale
+from vit_jax import measures
+from vit_jax.components import as_tuples, is_external, keys_of
+from vit_jax.data.fields import MASK, Field, target_keys, target_names, wanted
+from vit_jax.data.preprocessing import WHOLE, check_scale, check_whole
 from vit_jax.data.specs import Augmentation, Preprocessing, SourceSpec
 from vit_jax.errors import UserError
 from vit_jax.evaluation.built_in import EvaluatorsSpec
 from vit_jax.models import ModelSpec, Role, model_spec
-from vit_jax.objectives import ObjectiveSpec
+from vit_jax.objectives import ObjectiveSpec, objective_class
 from vit_jax.settings import loading, phases, schema, unused
 from vit_jax.settings.phases import Request
 from vit_jax.settings.schema import ExecutionSpec, MonitorSpec
@@ -21,6 +23,8 @@ from vit_jax.training import sharding
 from vit_jax.training.loop_spec import LoopSpec
 from vit_jax.training.optimizers import OptimizerSpec
 from vit_jax.training.schedules import ScheduleSpec
+
+_OBJECTIVE_OF_KEY = {"data.target_key": "regression", "data.mask_key": "segmentation"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,14 @@ class Recipe(schema.TopLevel):
         return self.objective.loss
 
     @property
+    def predicts(self) -> measures.Prediction:
+        return objective_class(self.objective.name).predicts
+
+    @property
+    def has_head(self) -> bool:
+        return self.predicts != "classes" or self._classifies
+
+    @property
     def is_balanced(self) -> bool:
         """Whether every class weighs the same in training, as it does in a fitted head."""
         return "balanced" in (self.objective.class_weights, self.data.sampling)
@@ -67,6 +79,12 @@ class Recipe(schema.TopLevel):
     def external_components(self) -> list[str]:
         """Every `module:Name` that the run uses."""
         return loading.external_components(self._flat)
+
+    def output_names(self, fields: Mapping[str, Field], classes: tuple[str, ...]) -> tuple[str, ...]:
+        """The head's, for data with these fields and these classes of images."""
+        if self.predicts == "numbers":
+            return target_names(fields, target_keys(self.data))
+        return fields[MASK].classes if self.predicts == "masks" else classes
 
     def model(self, pretrained: ModelSpec | None = None) -> ModelSpec:
         """Pretrained weights bring their own architecture, down to the GELU and the epsilons."""
@@ -128,7 +146,10 @@ class Recipe(schema.TopLevel):
 
     def preprocessing(self, channels: int, pretrained: Preprocessing | None = None) -> Preprocessing:
         base = pretrained or Preprocessing()
-        return dataclasses.replace(base, size=self.image_size, channels=channels, **self.preprocess_changes)
+        own = dataclasses.replace(base, size=self.image_size, channels=channels, **self.preprocess_changes)
+        if self.predicts == "masks":
+            check_whole(own)
+        return own
 
     def steps(self, num_examples: int | None) -> tuple[int, float]:
         """The run's length, and the steps in one of the recipe's epochs.
@@ -166,6 +187,8 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
     config = loading.load_config(config)
     if loading.is_sweep(config):
         raise UserError("This config is a sweep of several runs; use `vit-jax sweep`.")
+    if implied := _implied(schema.flat(config), loading.given_keys(config)):
+        config = loading.load_config(config, implied)
     values, settings = schema.flat(config), loading.settings_of(config)
     name, changes = schema.read_model(values)
     loop = LoopSpec(**{key: values[key] for key in keys_of(LoopSpec)})
@@ -185,6 +208,15 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
         loop=loop,
         phases=phases.read(values),
     )
+    readers = (
+        choice.component for section in (recipe.objective, recipe.evaluators) for choice in section.chosen()
+    )
+    declared = [name for reader in readers for name in reader.fields]
+    if declared:
+        extra = tuple(dict.fromkeys([*recipe.data.extra_fields, *declared]))
+        recipe = dataclasses.replace(recipe, data=recipe.data.replace(extra_fields=extra))
+    if recipe.data.mask_ignore != "auto" and MASK not in wanted(recipe.data):
+        raise UserError("data.mask_ignore has no effect without masks. Leave it out, or set data.mask_key.")
     _check_length(recipe, loading.depends_on(settings, "total_steps", "epochs"))
     _check_start(recipe)
     check_scale(recipe.preprocess_changes)
@@ -202,6 +234,24 @@ def read_recipe(config: ConfigDict | Mapping[str, Any] | str) -> Recipe:
             named.replace(**phase.of("model"))
     recipe.check_unused_keys()
     return recipe
+
+
+def _implied(values: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """The keys that follow from asking for numbers or for masks, unless the user has set them."""
+    name = values["objective.name"]
+    asked = [(key, own) for key, own in _OBJECTIVE_OF_KEY.items() if values[key]]
+    if asked and name == "supervised" and "objective.name" not in given:
+        name = asked[0][1]
+    for key, own in asked:
+        if name != own and not is_external(name):
+            raise UserError(f"{key} has no effect with objective.name={name}. Leave it out, or use {own}.")
+    if (predicts := objective_class(name).predicts) == "classes":
+        return {}
+    implied = {"objective.name": name, "select_by": f"validation/{measures.main(predicts)}"}
+    implied |= {"data.target_key": values["data.target_key"] or "target"} if predicts == "numbers" else {}
+    # A measurement may depend on any part of the image, and a mask covers all of it.
+    whole = {f"preprocess.{key}": value for key, value in WHOLE.items()}
+    return {key: value for key, value in (implied | whole).items() if key not in given}
 
 
 def _check_length(recipe: Recipe, steps_follow_epochs: bool) -> None:
@@ -229,6 +279,6 @@ def _check_start(recipe: Recipe) -> None:
     if recipe.fit_head and recipe.keep_head:
         raise UserError("fit_head and keep_head each choose the first head; set one of them to False.")
     for key in ("fit_head", "refit_head"):
-        if getattr(recipe, key) and not recipe._classifies:
+        if getattr(recipe, key) and not recipe.has_head:
             name = recipe.objective.name
             raise UserError(f"{key} fits a classifier, which {name} does not have; set {key}=False.")

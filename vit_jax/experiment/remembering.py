@@ -75,7 +75,7 @@ def of_run(recipe: Recipe, source: data.Source, before: Seen | None) -> Seen:
         with contextlib.suppress(UserError):  # A user's objective may read its key in a way of its own.
             known_before.append(stored_weights.read_weights(values[key]).seen)
     # An image that was seen without its label still tests a classifier.
-    reads_labels = objective_class(recipe.objective.name).reads_labels(recipe.objective)
+    reads_labels = objective_class(recipe.objective.name).reads_labels(recipe.objective) or source.fields
     known = Seen.of(source.splits["train"] if reads_labels else None, known_before)
     hosts.check_same({"training images": zlib.crc32(known.marks.data)})
     return known

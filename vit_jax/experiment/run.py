@@ -9,14 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax import configs, faults, lock, logs, outputs, storage, trees, weights
+from vit_jax import configs, faults, lock, logs, measures, outputs, storage, trees, weights
 from vit_jax.data import Source, choose_shuffle, sources
 from vit_jax.errors import UserError
 from vit_jax.experiment import build, description, evaluators, heads, inputs, remembering
 from vit_jax.experiment.build import Run
 from vit_jax.experiment.phase_input import PhaseInput
 from vit_jax.experiment.recipe import Recipe, read_recipe
-from vit_jax.fitting import head
 from vit_jax.planning import memory
 from vit_jax.runtime import checkpoints, compilation, hosts, stored_weights
 from vit_jax.runtime.record import Decisions, RunRecord, settle
@@ -259,7 +258,7 @@ def _still_valid(
 
 def _with_selection(run: Run, source: Source, better: dict[str, str]) -> LoopSpec:
     """A run that starts from a fitted head selects by the head's own metric, so it never hands over less."""
-    spec, metric = run.recipe.loop, f"validation/{head.metric(source.multi_label)}"
+    spec, metric = run.recipe.loop, f"validation/{measures.main(run.recipe.predicts, source.multi_label)}"
     if "select_by" in run.recipe.set_keys:
         metric = spec.select_by
     elif metric not in better or "validation" not in source.splits:
@@ -275,6 +274,11 @@ def _start(
     recipe, learner = run.recipe, run.learner
     if initial is None:
         return learner.init(recipe.seed), None
+    if recipe.keep_head and initial.num_classes and initial.predicts != recipe.predicts:
+        raise hosts.SharedUserError(
+            f"The head of {initial.origin} predicts {initial.predicts}, and this run's {recipe.predicts}."
+            " Set keep_head=False."
+        )
     variables, report = weights.adapt(
         initial,
         learner.abstract_variables,
@@ -293,6 +297,8 @@ def _start(
             f" To train that too, pass --config.optimizer.unfreeze={','.join(stuck)}."
         )
     record = None
+    if recipe.keep_head and (units := run.task.units):
+        variables["params"]["head"] = units.standardise(variables["params"]["head"])
     if recipe.fit_head:
         variables["params"]["head"], record = heads.first(run, source, variables, report.new)
     return learner.init(recipe.seed, variables), record

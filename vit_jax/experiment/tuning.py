@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from vit_jax import configs
+from vit_jax import configs, measures
 from vit_jax.errors import Diverged
 from vit_jax.experiment import heads, inputs, run
 from vit_jax.experiment.recipe import Recipe, read_recipe
@@ -65,19 +65,21 @@ def tune(
     variables = {"params": arrays["params"], **arrays.get("objective", {})}
     source = head.only(inputs.open_source(own, preprocessing, stored.run, given), "train", "validation")
     batch_size = recipe.batch_size if "batch_size" in keys else None
-    extractor = heads.extractor(spec, variables, preprocessing, stored.run.machine["dtype"], batch_size)
-    fitted = head.fit(extractor, source, source.multi_label, own.seed, is_tuned=True)
+    extractor = heads.extractor(own, spec, variables, preprocessing, stored.run.machine["dtype"], batch_size)
+    fitted = heads.fit(recipe, extractor, source, is_tuned=True)
 
-    metric, scores = f"validation/{head.metric(source.multi_label)}", fitted.record["scores"]
+    metric, scores = f"validation/{fitted.record['metric']}", fitted.record["scores"]
     before, after = summary["fit"]["scores"].get(metric), scores.get(metric)
-    is_chosen = before is None or round(after - before, 9) >= 0
+    sign = 1 if measures.of(metric).better == "high" else -1
+    is_chosen = before is None or sign * round(after - before, 9) >= 0
     record |= {"chosen": is_chosen, "frozen": before, "tuned": after}
     record |= {"metric": metric, "images": scores.get("validation/count", 0)}
     return Tuned(spec.for_new_run(), variables, fitted.choice) if is_chosen else None, record
 
 
 def _config(recipe: Recipe, keys: Mapping[str, Any], model: ModelSpec, examples: int) -> Any:
-    preset = configs.load_config("finetune_lora" if model.is_transformer else "finetune_adamw")
+    lora = "finetune_lora" + f":predicts={recipe.predicts}" * (recipe.predicts != "classes")
+    preset = configs.load_config(lora if model.is_transformer else "finetune_adamw")
     batch_size = math.lcm(preset.batch_size, jax.device_count())
     settings: dict[str, Any] = {
         "batch_size": batch_size,
@@ -94,7 +96,11 @@ def _config(recipe: Recipe, keys: Mapping[str, Any], model: ModelSpec, examples:
         # The backward pass then ends above the lowest third of the blocks.
         settings["optimizer.freeze"] = tuple(f"block_{index}" for index in range(model.depth // 3))
         if model.needs_every_patch or min(model.grid(recipe.image_size)) < _FEWEST_PATCHES_TO_SHRINK:
-            settings |= {"schedule.phases": (), "augment.min_area": 0.3, "augment.max_area": 1.0}
+            settings["schedule.phases"] = ()
+            if recipe.predicts == "classes":
+                settings |= {"augment.min_area": 0.3, "augment.max_area": 1.0}
+    elif recipe.predicts == "numbers":
+        settings |= {"augment.crop": "pad", "augment.flip": False}
     return configs.load_config(preset, {**keys, **settings})
 
 
@@ -104,8 +110,8 @@ def describe(record: Mapping[str, Any]) -> str:
         return "Tuning diverged, so the backbone stays as it was."
     if record["frozen"] is None:
         return "The backbone is tuned. No validation images were there to check that this helped."
-    metric = "mAP" if record["metric"].endswith("map") else "balanced accuracy"
+    measure = measures.of(record["metric"])
     return (
-        f"Tuning took the {metric} on {record['images']:,} validation images from {record['frozen']:.2%} to"
-        f" {record['tuned']:.2%}." + " So the backbone stays as it was." * (not record["chosen"])
-    )
+        f"Tuning took the {measure.title} on {record['images']:,} validation images from"
+        f" {measure.shown(record['frozen'])} to {measure.shown(record['tuned'])}."
+    ) + " So the backbone stays as it was." * (not record["chosen"])

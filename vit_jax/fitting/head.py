@@ -1,14 +1,15 @@
 """From a source and a frozen backbone to a head, with its scores."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from vit_jax import data, limits, meter
+from vit_jax import data, limits, measures, meter
 from vit_jax.data.splits import count_labels
 from vit_jax.errors import UserError
 from vit_jax.evaluation import scorecards
@@ -17,6 +18,7 @@ from vit_jax.fitting import cross_validation, logistic
 from vit_jax.fitting.cross_validation import Choice, Doubts
 from vit_jax.fitting.logistic import BalancedLoss, Linear, Scaling
 from vit_jax.fitting.table import FeatureTable, extract
+from vit_jax.forward import Rows
 
 log = logging.getLogger(__name__)
 SUSPECTS = "train/suspects"  # In evaluation.json.
@@ -29,7 +31,22 @@ class Fitted:
     details: dict[str, Any]  # As evaluation.json has them.
     record: dict[str, Any]  # How the head was chosen, and its "scores" as a run's log row has them.
     choice: Choice
-    doubts: Doubts | None
+    doubts: Doubts | None = None
+
+    @classmethod
+    def of(
+        cls,
+        head: Linear,
+        choice: Choice,
+        metric: str,
+        extractor: Extractor,
+        results: Mapping[str, Mapping[str, Any]],
+        loss: float,
+    ) -> "Fitted":
+        """From the `results` of each held-out split, and the training loss."""
+        scores, details = scorecards.for_a_run(results)
+        record = {"metric": metric, "computed": extractor.computed, "scores": scores | {"train/loss": loss}}
+        return cls(head, details, dataclasses.asdict(choice) | record, choice)
 
 
 def check(source: data.Source, sigmoid: bool) -> None:
@@ -50,9 +67,9 @@ def check(source: data.Source, sigmoid: bool) -> None:
         log.warning(f"{len(absent):,} class(es), such as {absent[0]!r}, have no training image.")
 
 
-def metric(multi_label: bool) -> str:
-    """The score that heads are compared by."""
-    return "map" if multi_label else "balanced_accuracy"
+def outputs(head: Linear, extractor: Extractor, split: data.Split, role: str) -> Iterator[Rows]:
+    for rows in extractor.of_split(split, extractor.heads_input, f"{role} images"):
+        yield {"outputs": head(rows.pop("features")), **rows}
 
 
 def only(source: data.Source, *roles: str) -> data.Source:
@@ -110,9 +127,11 @@ def fit(
     with contextlib.ExitStack() as stack:
         before = extractor.computed
         tables = {
-            role: stack.enter_context(contextlib.closing(extract(extractor, split, f"{role} images")))
+            role: stack.enter_context(contextlib.closing(FeatureTable(split.labels())))
             for role, split in source.splits.items()
         }
+        for role, table in tables.items():
+            collections.deque(extract(extractor, source.splits[role], f"{role} images", table), maxlen=0)
         total = sum(map(len, tables.values()))
         if cached := total - (extractor.computed - before):
             log.info(f"The features of {cached:,} of the {total:,} images were cached.")
@@ -131,7 +150,8 @@ def fit(
         balanced = BalancedLoss(train.labels, source.num_classes, sigmoid)
         blocks = logistic.in_blocks(train, source.num_classes)
         metrics["train/loss"] = sum(balanced(head(x), labels)[0] for x, labels in blocks) / len(train)
-    record = {"metric": metric(source.multi_label), "computed": extractor.computed, "scores": metrics}
+    metric = measures.main("classes", source.multi_label)
+    record = {"metric": metric, "computed": extractor.computed, "scores": metrics}
     return Fitted(head, details, dataclasses.asdict(choice) | record, choice, doubts)
 
 
@@ -160,10 +180,12 @@ def _logits(head: Linear, table: FeatureTable) -> Iterator[tuple[np.ndarray, np.
 
 def describe(record: dict[str, Any]) -> str:
     """One sentence about a `Fitted.record`."""
+    measure = measures.of(record["metric"])
+    if record["metric"] == "miou":
+        return "The head is fitted to every patch of the training images."
     if record["score"] is None:
         return f"No class has two unrelated training images, so the penalty is l2={record['l2']:g}, untested."
-    metric = "mAP" if record["metric"] == "map" else "balanced accuracy"
     return (
         f"Cross-validation on {record['images']:,} training images chose the penalty l2={record['l2']:g},"
-        f" with {record['score']:.2%} {metric}."
+        f" with {measure.shown(record['score'])} {measure.title}."
     )

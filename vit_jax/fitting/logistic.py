@@ -7,7 +7,7 @@ all the features in memory.
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import threadpoolctl
@@ -46,11 +46,12 @@ class Scaling:
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk]) -> "Scaling":
-        count = sum(len(labels) for _, labels in chunks)
-        mean = np.sum([x.sum(axis=0, dtype=np.float64) for x, _ in chunks], axis=0) / count
+        sums = [(len(rows_of(x)), rows_of(x).sum(axis=0, dtype=np.float64)) for x, _ in chunks]
+        count = sum(size for size, _ in sums)
+        mean = np.sum([total for _, total in sums], axis=0) / count
         covariance = np.zeros((len(mean), len(mean)))
         for features, _ in chunks:
-            centred = features - mean
+            centred = rows_of(features) - mean
             covariance += centred.T @ centred / count
         deviation = np.sqrt(covariance.diagonal())
         # A feature that hardly varies holds only rounding errors, which must not be magnified.
@@ -67,9 +68,14 @@ class Scaling:
         return Linear(kernel, head.bias - self.mean @ kernel)
 
 
-def in_blocks(chunks: Iterable[Chunk], num_classes: int) -> Iterator[Chunk]:
+def rows_of(features: np.ndarray) -> np.ndarray:
+    """With a row for each patch, if they are grids."""
+    return features.reshape(-1, features.shape[-1])
+
+
+def in_blocks(chunks: Iterable[Chunk], logits_a_row: int) -> Iterator[Chunk]:
     """In parts whose logits take little memory."""
-    size = max(_BLOCK_LOGITS // num_classes, 1)
+    size = max(_BLOCK_LOGITS // logits_a_row, 1)
     for rows, labels in chunks:
         for start in range(0, len(labels), size):
             yield rows[start : start + size], labels[start : start + size]
@@ -81,18 +87,27 @@ def many_hot(labels: np.ndarray, num_classes: int) -> np.ndarray:
     return targets[:, :-1]
 
 
+class Loss(Protocol):
+    count: int  # Of the rows of features.
+    num_classes: int
+    logits_a_row: int  # Of the table.
+
+    def __call__(self, logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+        """The sum over these examples, and its gradient with respect to the logits."""
+
+
 class BalancedLoss:
     """Under a softmax, every class weighs the same. Under sigmoids, so do each label's yes and no."""
 
     def __init__(self, labels: np.ndarray, num_classes: int, sigmoid: bool) -> None:
         self.count, self.num_classes, self._sigmoid = len(labels), num_classes, sigmoid
+        self.logits_a_row = num_classes
         counts = count_labels(labels, num_classes)
         groups = 2 if sigmoid else np.count_nonzero(counts)
         self._yes = (self.count / (groups * np.maximum(counts, 1))).astype(np.float32)
         self._no = (self.count / (2 * np.maximum(self.count - counts, 1))).astype(np.float32)
 
     def __call__(self, logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-        """The sum over these examples, and its gradient with respect to the logits."""
         if self._sigmoid:
             targets = many_hot(labels, self.num_classes)
             weights = np.where(targets, self._yes, self._no)
@@ -112,7 +127,7 @@ class BalancedLoss:
 
 def solve(
     chunks: Iterable[Chunk],
-    loss: BalancedLoss,
+    loss: Loss,
     scaling: Scaling,
     l2: float,
     start: Linear | None = None,
@@ -128,8 +143,8 @@ def solve(
         head = Linear(scaling.matrix @ rows[:-1], rows[-1])
         total, of_kernel, of_bias = penalty(rows[:-1]), np.zeros_like(head.kernel), np.zeros_like(head.bias)
         errors = np.full_like(head.bias, 1e-6)
-        for features, labels in in_blocks(chunks, loss.num_classes):
-            centred = features - scaling.mean
+        for features, labels in in_blocks(chunks, loss.logits_a_row):
+            centred = rows_of(features) - scaling.mean
             value, slope = loss(head(centred), labels)
             total += value
             of_kernel += centred.T @ slope

@@ -1,6 +1,7 @@
 """A split's features, in a scratch file that is read a chunk at a time."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Iterator
 from typing import IO
@@ -10,9 +11,10 @@ import numpy as np
 from vit_jax import data, environment, storage
 from vit_jax.errors import RunFailed, UserError
 from vit_jax.features import Extractor
+from vit_jax.forward import Rows
 
 Chunk = tuple[np.ndarray, np.ndarray]  # Features, and their labels.
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**26
 
 
 def _scratch_file() -> tuple[IO[bytes], storage.PathLike]:
@@ -26,19 +28,28 @@ def _scratch_file() -> tuple[IO[bytes], storage.PathLike]:
 
 
 class FeatureTable:
-    """A float32 row for each example. `labels` is [count], or [count, most labels] padded with -1."""
+    """float32 features for each example. `labels` has a row for each too: classes, numbers or a mask."""
 
     def __init__(self, labels: np.ndarray) -> None:
-        self.labels, self.width = labels, 0
+        self.labels = labels
+        self._shape: tuple[int, ...] = (0,)
         self._file, self._folder = _scratch_file()
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def _row_bytes(self) -> int:
+        return 4 * math.prod(self._shape)
+
+    @property
+    def _chunk_rows(self) -> int:
+        return int(np.clip(_CHUNK_BYTES // max(self._row_bytes, 1), 1, _CHUNK_ROWS))
+
     def put(self, row: int, features: np.ndarray) -> None:
-        self.width = len(features)
+        self._shape = features.shape
         try:
-            self._file.seek(4 * self.width * int(row))
+            self._file.seek(self._row_bytes * int(row))
             self._file.write(np.asarray(features, np.float32).tobytes())
             self._file.flush()
         except OSError as error:
@@ -50,15 +61,15 @@ class FeatureTable:
             ) from error
 
     def __iter__(self) -> Iterator[Chunk]:
-        for start in range(0, len(self), _CHUNK_ROWS):
-            labels = self.labels[start : start + _CHUNK_ROWS]
-            self._file.seek(4 * self.width * start)
-            content = self._file.read(4 * self.width * len(labels))
-            yield np.frombuffer(content, np.float32).reshape(len(labels), self.width), labels
+        for start in range(0, len(self), self._chunk_rows):
+            labels = self.labels[start : start + self._chunk_rows]
+            self._file.seek(self._row_bytes * start)
+            content = self._file.read(self._row_bytes * len(labels))
+            yield np.frombuffer(content, np.float32).reshape(len(labels), *self._shape), labels
 
     def select(self, is_wanted: np.ndarray) -> Chunk:
         """The rows of a mask, in memory."""
-        masks = np.split(is_wanted, range(_CHUNK_ROWS, len(self), _CHUNK_ROWS))
+        masks = np.split(is_wanted, range(self._chunk_rows, len(self), self._chunk_rows))
         parts = [features[mask] for (features, _), mask in zip(self, masks, strict=True)]
         return np.concatenate(parts), self.labels[is_wanted]
 
@@ -66,10 +77,9 @@ class FeatureTable:
         self._file.close()
 
 
-def extract(extractor: Extractor, split: data.Split, what: str) -> FeatureTable:
-    """What a new head would read."""
-    table = FeatureTable(split.labels())
-    with contextlib.closing(extractor.of_split(split, "pooled", what)) as batches:
+def extract(extractor: Extractor, split: data.Split, what: str, table: FeatureTable) -> Iterator[Rows]:
+    """Fills the table with what a new head would read, and yields each batch."""
+    with contextlib.closing(extractor.of_split(split, extractor.heads_input, what)) as batches:
         for rows in batches:
             for index, features in zip(rows["index"], rows["features"], strict=True):
                 if not np.isfinite(features).all():
@@ -78,4 +88,4 @@ def extract(extractor: Extractor, split: data.Split, what: str) -> FeatureTable:
                         " Choose other weights."
                     )
                 table.put(index, features)
-    return table
+            yield rows

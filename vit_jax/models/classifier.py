@@ -5,10 +5,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from vit_jax import limits
-from vit_jax.errors import unknown
+from vit_jax.errors import UserError, unknown
+from vit_jax.measures import Units
 from vit_jax.models.execution import Execution
 from vit_jax.models.spec import ModelSpec, create_backbone, model_spec
 
@@ -17,6 +19,8 @@ class Classifier(nn.Module):
     spec: ModelSpec
     num_classes: int = 1000  # 0 has no head.
     execution: Execution = Execution()
+    per_patch: bool = False  # Whether the head reads each patch, and gives [batch, rows, columns, classes].
+    units: Units | None = None
 
     def __post_init__(self) -> None:
         limits.CLASSES.check("num_classes", self.num_classes)
@@ -68,13 +72,33 @@ class Classifier(nn.Module):
             )
         return {name: found[name] for name in names}
 
+    def patches(self, images: jax.Array, *, train: bool = False, keys: jax.Array | None = None) -> jax.Array:
+        """The float32 grid of features, which must cover the images."""
+        if any(self.spec.unseen_edge((images.shape[1], images.shape[2]))):
+            raise UserError(
+                "A mask needs patches that cover its image. Make image_size a multiple of theirs."
+            )
+        if (grid := self.backbone(images, train=train, keys=keys, grid=True).grid) is None:
+            raise UserError(f"The backbone {self.spec.family} gives no grid of features, which masks need.")
+        return grid.astype(jnp.float32)
+
     def head_input(self, pooled: jax.Array) -> jax.Array:
         return jnp.tanh(self.pre_logits(pooled)) if self.spec.pre_logits else pooled
 
     def __call__(self, images: jax.Array, *, train: bool = False, keys: jax.Array | None = None) -> jax.Array:
         """Float32 logits, or the head's input if there is no head."""
-        _, features = self.features(images, train=train, keys=keys)
-        return self.head(features) if self.num_classes else features
+        if self.per_patch:
+            features = self.head_input(self.patches(images, train=train, keys=keys))
+        else:
+            _, features = self.features(images, train=train, keys=keys)
+        if not self.num_classes:
+            return features
+        outputs = self.head(features)
+        return (
+            outputs * np.array(self.units.std, np.float32) + np.array(self.units.mean, np.float32)
+            if self.units
+            else outputs
+        )
 
 
 def create_model(

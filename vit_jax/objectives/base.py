@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
@@ -13,8 +13,10 @@ import numpy as np
 from flax import traverse_util
 
 from vit_jax.components import Section, narrow
+from vit_jax.data.fields import MASK, Field
 from vit_jax.data.specs import Augmentation, Preprocessing
 from vit_jax.errors import UserError
+from vit_jax.measures import Prediction, Units
 from vit_jax.models import Execution, Features, ModelSpec, create_backbone
 from vit_jax.models.backbone import ImageShape
 
@@ -29,7 +31,7 @@ class Task:
     execution: Execution
     preprocessing: Preprocessing
     augmentation: Augmentation
-    num_classes: int
+    num_classes: int  # The head's outputs: classes of images or of masks, or numbers.
     multi_label: bool
     total_steps: int
     batch_size: int = 1
@@ -37,6 +39,9 @@ class Task:
     num_examples: int | None = None  # In the training split.
     class_counts: tuple[int, ...] | None = None  # Its images of each class, if `needs_class_counts`.
     class_names: tuple[str, ...] | None = None  # None if the data was not opened, as in a plan.
+    fields: Mapping[str, Field] = dataclasses.field(default_factory=dict)  # Those that each batch has.
+    target_keys: tuple[str, ...] = ()  # The fields that `data.target_key` names.
+    units: Units | None = None  # Of those in the training split, if the head predicts numbers.
 
     @property
     def image_shape(self) -> ImageShape:
@@ -79,6 +84,9 @@ class Objective(abc.ABC):
         freeze_patches: bool = False  # Keep the patch projection at its random start, as MoCo v3 does.
 
     needs_labels: ClassVar[bool] = False
+    # The fields that `prepare` reads in `batch["fields"]`. Data without one of them is refused.
+    fields: ClassVar[tuple[str, ...]] = ()
+    predicts: ClassVar[Prediction] = "classes"  # What its head gives, if it has one.
     # The loss is a mean over examples, so the step may accumulate it, handing the state from each microbatch
     # to the next. If not, `loss` gets the whole batch and must honour `task.microbatches` itself.
     separable: ClassVar[bool] = True
@@ -96,6 +104,8 @@ class Objective(abc.ABC):
                 " would cover a microbatch instead of the batch. Leave microbatch_size unset and use"
                 " execution.remat=full or more devices."
             )
+        if MASK in task.fields:
+            task.augmentation.check_masks()
         model = task.model
         if task.microbatches > 1 and model.is_transformer and model.skip_dropped and model.drop_path:
             raise UserError(

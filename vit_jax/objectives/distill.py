@@ -57,7 +57,7 @@ class Distill(Supervised):
         if not self.classifies(self.spec):
             return weights.without_head(loaded)
         cure = "Fit it a head with `vit-jax fit`, or set objective.target=features."
-        if not weights.has_head(loaded) or loaded.regression:
+        if not weights.has_head(loaded) or loaded.predicts != "classes":
             raise UserError(f"The teacher {self.config.teacher} is not a classifier. {cure}")
         if (own := "sigmoid" if loaded.sigmoid else "softmax") != self.config.loss:
             raise UserError(f"The teacher's scores come from a {own}; set objective.loss={own}.")

@@ -13,6 +13,8 @@ from vit_jax.objectives.linear_probe import LinearProbe
 from vit_jax.objectives.mae import MAE
 from vit_jax.objectives.masked_patch import MaskedPatch
 from vit_jax.objectives.moco_v3 import MoCoV3
+from vit_jax.objectives.regression import Regression
+from vit_jax.objectives.segmentation import Segmentation
 from vit_jax.objectives.simclr import SimCLR
 from vit_jax.objectives.supervised import Supervised
 from vit_jax.objectives.swav import SwAV
@@ -21,6 +23,8 @@ OBJECTIVES = Kind(
     "objective.name",
     dict(
         supervised=Supervised,
+        regression=Regression,
+        segmentation=Segmentation,
         linear_probe=LinearProbe,
         masked_patch=MaskedPatch,
         moco_v3=MoCoV3,
@@ -40,7 +44,8 @@ OBJECTIVES = Kind(
 class ObjectiveSpec(Section):
     KINDS = (OBJECTIVES,)
 
-    # What the model is trained to do. See docs/extending.md#an-objective for your own.
+    # What the model is trained to do. `data.target_key` and `data.mask_key` choose their own. See
+    # docs/extending.md#an-objective for your own.
     name: str = "supervised"
 
     def with_defaults(self, **defaults: Any) -> Self:

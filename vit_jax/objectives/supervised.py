@@ -144,7 +144,8 @@ class Supervised(Objective):
 
     @property
     def model(self) -> Classifier:
-        return Classifier(self.task.model, self.task.num_classes, self.task.execution)
+        task = self.task
+        return Classifier(task.model, task.num_classes, task.execution, self.predicts == "masks", task.units)
 
     def init(self, key: jax.Array) -> Tree:
         return dict(self.model.init(key, self.blank_images()))
@@ -154,6 +155,7 @@ class Supervised(Objective):
         view_key, mix_key, model_key = jax.random.split(key, 3)
         (view,) = batch["views"]
         own = {"pixels": view, "labels": batch["label"], "keys": example_keys(view_key, count)}
+        own["fields"] = batch.get("fields", {})
         # A microbatch does not hold its rows' neighbours, so it is handed them.
         apart = self.task.augmentation.mixes and self.task.microbatches > 1
         return {
@@ -163,12 +165,16 @@ class Supervised(Objective):
             "keys": example_keys(model_key, count),
         }
 
+    def targets(self, rows: Tree) -> jax.Array:
+        """What the head should give, from the "labels", "fields" and augmentation "keys" of some examples."""
+        return dense_targets(rows["labels"], self.task.num_classes)
+
     def images_and_targets(self, examples: Tree) -> on_device.Labelled:
         task = self.task
 
         def augment(rows: Tree) -> on_device.Labelled:
             images = on_device.augment(rows["keys"], rows["pixels"], task.augmentation, task.preprocessing)
-            return images, dense_targets(rows["labels"], task.num_classes)
+            return images, self.targets(rows)
 
         own = augment(examples["own"])
         others = augment(examples["partners"]) if examples["partners"] else on_device.partners(own)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from vit_jax.errors import Diverged
 from vit_jax.frequencies import Frequencies
+from vit_jax.measures import Prediction, Units
 
 FORMAT_VERSION = 2
 Row = dict[str, int | float]
@@ -84,6 +85,8 @@ class Description(Architecture):
     kept_parts: list[str]
     params: str  # The subtree of the state with the weights to use,
     batch_stats: str  # and the one with their BatchNorm statistics.
+    predicts: Prediction
+    units: Units | None  # Of a head that gives standardised numbers.
 
 
 @dataclasses.dataclass(frozen=True)

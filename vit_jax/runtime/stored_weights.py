@@ -10,6 +10,7 @@ from vit_jax.components import Unavailable
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.frequencies import Frequencies
+from vit_jax.measures import Prediction, Units
 from vit_jax.models import ModelSpec, lora
 from vit_jax.runtime.record import Architecture, Checkpoint, Description
 from vit_jax.runtime.workdir import Damaged, Workdir, is_checkpoint, not_ours, read_checkpoint, unreadable
@@ -64,6 +65,8 @@ def describe(
     objective: dict[str, Any] | None = None,
     kept_parts: Sequence[str] = (),
     averaged: bool = False,
+    predicts: Prediction = "classes",
+    units: Units | None = None,
 ) -> Description:
     return Description(
         **vars(architecture(model, preprocessing)),
@@ -74,6 +77,8 @@ def describe(
         kept_parts=list(kept_parts),
         params="average" if averaged else "params",
         batch_stats="average_stats" if averaged else "objective/batch_stats",
+        predicts=predicts,
+        units=units,
     )
 
 
@@ -161,6 +166,8 @@ def _read(path: storage.Path) -> Weights:
     kept = {name: tree for name, tree in arrays[about.params].items() if name in about.kept_parts}
     for name in about.batch_stats.split("/"):
         arrays = arrays.get(name, {})
+    if about.units and "head" in params:
+        params["head"] = about.units.absorb(params["head"])
     adapters = None
     if spec.lora_rank:
         (params, factors), run = lora.split(params), checkpoint.run
@@ -174,6 +181,8 @@ def _read(path: storage.Path) -> Weights:
         batch_stats=arrays,
         labels=tuple(about.labels) if about.labels and "head" in params else None,
         sigmoid=about.sigmoid,
+        regression=about.predicts == "numbers",
+        segmentation=about.predicts == "masks",
         frequencies=about.frequencies if "head" in params else None,
         origin=str(path),
         pretraining=Pretraining(about.objective, kept) if kept else None,

@@ -122,6 +122,7 @@ def _save(weights: Weights, workdir: storage.Path) -> None:
         weights.preprocessing,
         weights.labels,
         weights.sigmoid,
+        predicts=weights.predicts,
         objective=kept.keys,
         kept_parts=list(kept.params),
     )

@@ -1,12 +1,14 @@
 """`evaluate`: weights and data to a result, by any protocol."""
 
 import dataclasses
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vit_jax import data, inference, logs, outputs, storage
+from vit_jax.data import fields
 from vit_jax.data.preprocessing import check_scale
 from vit_jax.data.sources import HOLDOUT
 from vit_jax.data.splits import ROLE_NAMES
@@ -51,6 +53,9 @@ def evaluate(
     for name, flag in (("init_from", "--weights"), ("data.source", "--data")):
         if name in converted:
             raise UserError(f"Use {flag} instead of --config.{name}.")
+    for name in ("data.target_key", "data.mask_key"):
+        if converted.get(name) and protocol != "classify":
+            raise UserError(f"The protocol {protocol} scores classes. Give {name} to `vit-jax fit` instead.")
     if "workdir" not in _options_of(PROTOCOLS[protocol]):
         for name in converted:
             if not name.startswith(_KEYS_WITHOUT_TRAINING):
@@ -142,7 +147,11 @@ def _open(
     if split and not role:
         spec, role = spec.replace(test_split=split), "test"
     source = data.open_source(
-        spec, image_size=frozen.preprocessing.size, need_validation=role == "validation", learns=learns
+        spec,
+        image_size=frozen.preprocessing.size,
+        need_validation=role == "validation",
+        need_labels=learns or frozen.weights.predicts == "classes",
+        learns=learns,
     )
     role = role or list(source.splits)[-1]
     check_choice(f"split of {source.name}", role, source.splits)
@@ -162,8 +171,24 @@ def _unseen(
     return dataclasses.replace(source, splits=source.splits | {role: split}), left_out
 
 
+def _for_head(spec: data.SourceSpec, loaded: Weights) -> data.SourceSpec:
+    """Asks the data for what the head predicts."""
+    for key, predicts in (("target_key", "numbers"), ("mask_key", "masks")):
+        if getattr(spec, key) and loaded.predicts != predicts:
+            raise UserError(
+                f"{loaded.origin} predicts {loaded.predicts}, so data.{key} has no effect. For a head of"
+                f" {predicts}, give that key to `vit-jax fit`."
+            )
+    if loaded.regression and not spec.target_key:
+        return spec.replace(target_key=",".join(fields.keys_of(loaded.labels or ["target"])))
+    return spec.replace(extra_fields=(fields.MASK,)) if loaded.segmentation else spec
+
+
 def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
-    frozen, spec = _frozen(request), _source_spec(request)
+    frozen, spec = _frozen(request), _for_head(_source_spec(request), request.weights)
+    score: Callable[[data.Source, str], dict[str, Any]] = frozen.classify
+    if request.weights.predicts != "classes":
+        score = functools.partial(frozen.measure, keys=fields.target_keys(spec))
     # Nothing is learned here, so nothing is held out: data with no splits is scored whole.
     whole = split is None or split.casefold() not in (*ROLE_NAMES["validation"], HOLDOUT)
     source, role = _open(spec.replace(holdout=0) if whole else spec, frozen, split, learns=False)
@@ -171,10 +196,10 @@ def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
     if spec.copies == "keep" or (split and split.casefold().partition("[")[0] in ROLE_NAMES["train"]):
         trained = len(seen.among(source.splits[role])) if seen else 0
         about |= {"left_out": 0 if seen else None} | ({"trained_on": True} if trained else {})
-        return frozen.classify(source, role) | about
+        return score(source, role) | about
     cure = " To score the training images anyway, pass --split=train." * (role == "train" or source.held_out)
     source, left_out = _unseen(frozen, source, role, cure)
-    result = frozen.classify(source, role)
+    result = score(source, role)
     if left_out["left_out"]:  # Where scripts for the first release look for these scores.
         about["held_out"] = {name: x for name, x in result.items() if not isinstance(x, list)}
         about["held_out_details"] = {name: x for name, x in result.items() if isinstance(x, list)}

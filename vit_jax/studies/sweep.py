@@ -8,13 +8,12 @@ from typing import Any
 
 import jax
 
-from vit_jax import configs, experiment, logs, outputs, storage
+from vit_jax import configs, experiment, logs, measures, outputs, storage
 from vit_jax.components import is_external
 from vit_jax.data.sources.spec import is_path
 from vit_jax.errors import Diverged, RunFailed, UserError
 from vit_jax.experiment import inputs
 from vit_jax.experiment.recipe import Recipe, read_recipe
-from vit_jax.objectives import objective_class
 from vit_jax.runtime import compilation, hosts
 from vit_jax.runtime.workdir import Workdir, is_config
 from vit_jax.settings import provenance, schema, sweep_format
@@ -39,6 +38,8 @@ def check(config: Any, begun: Container[str] = ()) -> list[Trial]:
         )
     trials = sweep_format.expand(config, begun)
     distinct: dict[str, Trial] = {}
+    with naming(trials[0]):
+        metric = _metric(config, trials)
     for trial in trials:
         with naming(trial):
             recipe = read_recipe(trial.config)
@@ -47,7 +48,7 @@ def check(config: Any, begun: Container[str] = ()) -> list[Trial]:
                     "There is no data. Pass --config.data.source=FOLDER, or, if the sweep uses several data"
                     " sets, the arguments that `vit-jax list configs` shows for it."
                 )
-            _check_metric(config.sweep.metric, recipe)
+            _check_metric(metric, recipe)
         values = schema.flat(trial.config)
         shape = {k: v for k, v in values.items() if k not in _PLAIN_NUMBERS and not k.startswith("about.")}
         distinct.setdefault(provenance.checksum(shape), trial)
@@ -80,7 +81,8 @@ def run(
     if configs.is_sweep(config):
         hosts.on_lead(lambda: _check_workdir(folder, overwrite))
     log.info("Checking the trials...")
-    trials, metric = check(config, set(hosts.on_lead(lambda: begun_trials(folder)))), config.sweep.metric
+    trials = check(config, set(hosts.on_lead(lambda: begun_trials(folder))))
+    metric = _metric(config, trials)
     hosts.check_same({"trials": [trial.id for trial in trials], "shard": shard, "workdir": str(folder)})
     ledger = Ledger(folder, metric, trials, overwrite)
     entries = hosts.on_lead(ledger.read)
@@ -135,18 +137,28 @@ def _sparing_the_collector() -> Iterator[None]:
         gc.unfreeze()
 
 
+def _metric(config: Any, trials: Sequence[Trial]) -> str:
+    """A head of numbers or of masks has no accuracy, so its own main score takes that place."""
+    predicts, metric = read_recipe(trials[0].config).predicts, config.sweep.metric
+    is_replaced = predicts != "classes" and metric == "validation/accuracy"
+    return f"validation/{measures.main(predicts)}" if is_replaced else metric
+
+
 def _check_metric(metric: str, recipe: Recipe) -> None:
     name, evaluators = metric.removeprefix("validation/"), recipe.evaluators
     shots = name.removeprefix("fewshot_")
     if any(map(is_external, evaluators.use)):
         return  # It may give any name. The first trial's summary will tell.
-    if name in ("accuracy", "top5", "loss", "balanced_accuracy", "macro_f1", "map"):
-        if objective_class(recipe.objective.name).classifies(recipe.objective) and evaluators.classify:
-            return
+    if name in ("top5", "loss", *measures.MEASURES):
+        own = [*measures.BY_PREDICTION[recipe.predicts], *("top5", "loss") * (recipe.predicts == "classes")]
         cure = (
             "It needs a supervised objective and evaluators.classify. Without a classifier, use"
             " --config.sweep.metric=validation/knn --config.evaluators.knn=True."
         )
+        if recipe.has_head and evaluators.classify:
+            if name in own:
+                return
+            cure = f"A head of {recipe.predicts} has {', '.join(own)}."
     elif name == "knn":
         if evaluators.knn:
             return

@@ -124,7 +124,7 @@ class Compiler:
         distinct, pending, compiled = with_own_steps(phases), [], {}
         try:
             for phase in distinct:
-                own = batch if phase is phases[0] else batch | {"views": phase.step.abstract_batch["views"]}
+                own = batch if phase is phases[0] else phase.step.abstract_batch | {"label": batch["label"]}
                 pending.append(self._begin(phase, state, own))
                 tick()
             for phase, future in zip(distinct, pending, strict=True):

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from vit_jax.data.fields import MASK
 from vit_jax.errors import UserError
 from vit_jax.models import ModelSpec, lora
 from vit_jax.models.backbone import MatrixShape
@@ -230,11 +231,15 @@ class Step:
         sizes = [view.preprocessing_from(task.preprocessing).size for view in self.objective.views]
         views = tuple(rows(*size, task.preprocessing.channels, dtype=jnp.uint8) for size in sizes)
         label = rows(*([1] if task.multi_label else []), dtype=jnp.int32)
-        return {"views": views, "label": label, "index": rows(dtype=jnp.int32)}
+        fields = {
+            name: rows(*(sizes[0] if name == MASK else field.shape), dtype=field.dtype)
+            for name, field in task.fields.items()
+        }
+        batch = {"views": views, "label": label, "index": rows(dtype=jnp.int32)}
+        return batch | ({"fields": fields} if fields else {})
 
     def features(self, state: TrainState, batch: Tree) -> jax.Array | None:
-        examples = self.objective.prepare(batch, jax.random.key(0))
-        return self._loss(state, state.params, state.objective, examples)[1].features
+        return self._loss(state, state.params, state.objective, self._examples(state, batch))[1].features
 
     def _loss(self, state: TrainState, params: Tree, held: Tree, examples: Tree) -> tuple[jax.Array, Outcome]:
         """`held` stands in for the objective's state."""
@@ -262,7 +267,14 @@ class Step:
         return loss, outcome._replace(state=kept)
 
     def _examples(self, state: TrainState, batch: Tree) -> Tree:
-        return self.objective.prepare(batch, jax.random.fold_in(jax.random.key(state.seed), state.step))
+        key = jax.random.fold_in(jax.random.key(state.seed), state.step)
+        try:
+            return self.objective.prepare({"fields": {}} | batch, key)
+        except KeyError as error:
+            raise UserError(
+                f"{type(self.objective).__name__}.prepare looked for {error} in vain. If that is a field of"
+                f" the data, declare it in the class: fields = ({error},)."
+            ) from error
 
     @functools.cached_property
     def jitted(self) -> Any:

@@ -9,7 +9,8 @@ import jax
 from vit_jax.data.specs import Preprocessing
 from vit_jax.errors import UserError
 from vit_jax.frequencies import Frequencies
-from vit_jax.models.spec import ModelSpec
+from vit_jax.measures import Prediction
+from vit_jax.models import Classifier, Execution, ModelSpec
 from vit_jax.weights.seen import Seen
 
 
@@ -56,6 +57,7 @@ class Weights:
     frequencies: Frequencies | None = None  # None if it is not known what the probabilities assume.
     doubts: tuple[Doubt, ...] = ()
     class_order: str = ""  # One of `classes.ORDERS`, if the user has stated it in place of names.
+    segmentation: bool = False  # The head reads each patch, and `labels` are the values of masks.
 
     def require(self, *uses: str) -> None:
         """Refuses weights that leave open something which one of `uses` depends on."""
@@ -79,6 +81,13 @@ class Weights:
     @property
     def num_classes(self) -> int:
         return len(self.params["head"]["bias"]) if "head" in self.params else 0
+
+    @property
+    def predicts(self) -> Prediction:
+        return "numbers" if self.regression else "masks" if self.segmentation else "classes"
+
+    def module(self, execution: Execution | None = None) -> Classifier:
+        return Classifier(self.spec, self.num_classes, execution or Execution(), self.segmentation)
 
     def scores(self, logits: Any) -> Any:
         """What the head's outputs mean: probabilities, unless it is a regression's."""

@@ -59,6 +59,8 @@ def check_expressible(weights: Weights, format: str) -> None:
 
 
 def _problem(weights: Weights, format: str) -> str:
+    if weights.segmentation and format != "onnx":
+        return f"The {format} format has no place for a head that predicts masks."
     try:
         if format in _CHECKS:  # ONNX is translated from the traced model.
             _CHECKS[format](weights)

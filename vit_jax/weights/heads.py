@@ -19,7 +19,9 @@ def has_head(weights: Weights) -> bool:
 def without_head(weights: Weights) -> Weights:
     params = {"backbone": weights.params["backbone"]}
     spec, doubts = weights.spec.replace(pre_logits=0), tuple(x for x in weights.doubts if x.use != "head")
-    return dataclasses.replace(weights, spec=spec, params=params, labels=None, doubts=doubts)
+    return dataclasses.replace(
+        weights, spec=spec, params=params, labels=None, doubts=doubts, segmentation=False
+    )
 
 
 def require_head(weights: Weights, *other_uses: str) -> None:

@@ -32,6 +32,7 @@ class _Note:
     labels: tuple[str, ...] | None
     seen: str | None
     frequencies: Frequencies | None
+    segmentation: bool
 
 
 def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
@@ -39,9 +40,8 @@ def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
     described = weights.spec.to_dict(), dataclasses.asdict(weights.preprocessing)
     weights = weights if lists else dataclasses.replace(weights, labels=None, seen=None, frequencies=None)
     seen = weights.seen.as_text() if weights.seen else None
-    note = _Note(
-        VERSION, *described, weights.sigmoid, weights.regression, weights.labels, seen, weights.frequencies
-    )
+    kind = weights.sigmoid, weights.regression
+    note = _Note(VERSION, *described, *kind, weights.labels, seen, weights.frequencies, weights.segmentation)
     return dataclasses.asdict(note)
 
 
@@ -93,6 +93,7 @@ def read(stored: Settings) -> Weights:
         labels=note.labels or None,
         sigmoid=note.sigmoid,
         regression=note.regression,
+        segmentation=note.segmentation,
         frequencies=note.frequencies,
         seen=None if note.seen is None else Seen.from_text(note.seen, stored.origin),
     )

@@ -12,15 +12,11 @@ from matplotlib.figure import Figure
 
 from vit_jax.analysis import caveats, style
 from vit_jax.analysis.reports.page import Chart, data_address, is_number
+from vit_jax.measures import MEASURES
 
 _MOST_POINTS = 1200
 _SHARES = ("accuracy", "top5", "knn", "fewshot", "input_wait", "utilisation", "prototype_use")
-SCORE_TITLES = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "map": "mAP",
-    "macro_f1": "macro F1",
-}
+SCORE_TITLES = {name: measure.title for name, measure in MEASURES.items()}
 
 
 class Series(NamedTuple):
@@ -34,7 +30,7 @@ class Series(NamedTuple):
 
 def is_share(metric: str) -> bool:
     name = metric.rpartition("/")[2]
-    return name in SCORE_TITLES or name.startswith(_SHARES)
+    return MEASURES[name].is_share if name in MEASURES else name.startswith(_SHARES)
 
 
 def title_of(measure: str) -> str:
@@ -153,6 +149,15 @@ def reliability(bins: Sequence[Mapping[str, Any]]) -> Chart:
     gap = np.average(abs(stated - right), weights=[each["count"] for each in bins])
     note = f"Points below the line are too confident. The mean gap is {100 * gap:.1f} points."
     return Chart("Accuracy against probability", _svg(figure), note=note)
+
+
+@style.applied()
+def against_truth(title: str, true: Sequence[float], predicted: Sequence[float]) -> Chart:
+    figure, axes = _axes("True value", percent=False)
+    axes.scatter(true, predicted, 10, style.COLOURS[0], alpha=0.6, lw=0)
+    axes.axline((true[0], true[0]), slope=1, color=style.MUTED, lw=0.9, ls=":")
+    axes.xaxis.set_major_formatter(ticker.FuncFormatter(_short))
+    return Chart(title, _svg(figure), note="Predicted against true values. A point on the line is exact.")
 
 
 def _axes(x_label: str, percent: bool) -> tuple[Figure, Axes]:

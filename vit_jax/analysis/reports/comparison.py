@@ -75,10 +75,12 @@ def _headlines(runs: Runs) -> list[tuple[str, str]]:
     """The most telling score that every run has."""
     scores = {name: _scores_of(run) for name, run in runs.items()}
     even = ["balanced_accuracy"] * any(caveats.is_uneven(run.result) for run in runs.values())
-    for prefix, measure in itertools.product(("validation", "eval"), ("map", *even, "accuracy", "knn")):
+    telling = "mae", "miou", "map", *even, "accuracy", "knn"
+    for prefix, measure in itertools.product(("validation", "eval"), telling):
         key = f"{prefix}/{measure}"
         if all(key in each for each in scores.values()):
-            return [(f"{name} · {_title(key)}", f"{each[key]:.2%}") for name, each in scores.items()]
+            shown = share if charts.is_share(key) else cell
+            return [(f"{name} · {_title(key)}", shown(each[key]).text) for name, each in scores.items()]
     return []
 
 

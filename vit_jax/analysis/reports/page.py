@@ -50,7 +50,7 @@ class Picture(NamedTuple):
     name: str
     label: str
     predicted: str
-    probability: float
+    remark: str = ""
 
 
 @dataclasses.dataclass
@@ -62,6 +62,7 @@ class Section:
     matrix: Matrix | None = None
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
+    are_pairs: bool = False  # Whether each picture is two side by side.
     settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By group.
 
     def __bool__(self) -> bool:

@@ -1,24 +1,21 @@
 """The page about one run."""
 
-import base64
 import datetime
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vit_jax import storage
+from vit_jax import measures, storage
 from vit_jax.analysis import caveats
-from vit_jax.analysis.reports import charts
+from vit_jax.analysis.reports import charts, predictions
 from vit_jax.analysis.reports.page import (
     Chart,
     Matrix,
     Page,
-    Picture,
     Section,
     Table,
     as_text,
     cell,
-    data_address,
     share,
 )
 from vit_jax.analysis.style import COLOURS
@@ -118,8 +115,8 @@ def describe(folder: storage.Path) -> Page:
         _classes(result),
         _reliability(result.get("reliability", []), run.summary.get("frequencies", "")),
         _cross_validation(run.summary.get("fit"), run.is_tuned),
-        _mistakes(result.get("mistakes", [])),
-        _suspects(run.details.get("train/suspects", [])),
+        *predictions.sections(result),
+        predictions.suspects(run.details.get("train/suspects", [])),
         config_section(config),
     ]
     method = "tuned backbone and fitted head" if run.is_tuned else "fitted head"
@@ -163,7 +160,7 @@ def _headlines(run: Run) -> list[tuple[str, str]]:
     latest, summary, result = run.latest, run.summary, run.result
     split = "Test" if run.has_test else "Validation"
     found = [
-        (f"{split} {title}", f"{result[key]:.2%}")
+        (f"{split} {title}", measures.of(key).shown(result[key]))
         for key, title in charts.SCORE_TITLES.items()
         if key in result
     ]
@@ -293,41 +290,12 @@ def _reliability(bins: Rows, assumption: str) -> Section:
 def _cross_validation(fit: Mapping[str, Any] | None, is_tuned: bool) -> Section:
     if not fit or not fit["tried"]:
         return Section("Cross-validation")
-    header = "Penalty (l2)", "mAP" if fit["metric"] == "map" else "Balanced accuracy", "Loss", "Chosen"
+    header = "Penalty (l2)", charts.title_of(fit["metric"]), "Loss", "Chosen"
+    score = share if charts.is_share(fit["metric"]) else cell
     rows = [
-        [cell(each["l2"]), share(each["score"]), cell(each["loss"]), cell("yes" * (each["l2"] == fit["l2"]))]
+        [cell(each["l2"]), score(each["score"]), cell(each["loss"]), cell("yes" * (each["l2"] == fit["l2"]))]
         for each in fit["tried"]
     ]
     note = f"The fitted head's scores on {fit['images']:,} training images, each left out in one fold."
     note += " The backbone was tuned on these images, so new ones score less." * is_tuned
     return Section("Cross-validation", note, tables=[Table("cross_validation.csv", header, rows)])
-
-
-def _pictures(entries: Rows) -> list[Picture]:
-    return [
-        Picture(
-            data_address("image/jpeg", base64.b64decode(m["thumbnail"])) if m.get("thumbnail") else None,
-            *(m[key] for key in ("name", "label", "predicted", "probability")),
-        )
-        for m in entries
-    ]
-
-
-def _mistakes(mistakes: Rows) -> Section:
-    note = "The most confident errors, which is where wrong labels show."
-    return Section("Worst mistakes", note, pictures=_pictures(mistakes))
-
-
-def _suspects(suspects: Rows) -> Section:
-    rows = [
-        [cell(each["name"]), cell(each["label"]), cell(each["predicted"]), share(each["probability"])]
-        for each in suspects
-    ]
-    table = Table("doubtful_labels.csv", ("Image", "Label", "Likeliest other", "Its probability"), rows)
-    return Section(
-        "Doubtful labels",
-        "The training images whose labels are most likely wrong, the worst first. Each was judged by a head"
-        " that had not seen it. Correct those that are wrong, and run the same command again.",
-        tables=[table] if rows else [],
-        pictures=_pictures([each for each in suspects if "thumbnail" in each]),
-    )

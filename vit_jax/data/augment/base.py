@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.components import is_external
-from vit_jax.data import images, parallel
+from vit_jax.data import images, masks, parallel
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.errors import UserError, blamed
 
@@ -38,6 +38,11 @@ class Operation:
     def is_built_in(self) -> bool:
         return not is_external(self.name)
 
+    @property
+    def carries_masks(self) -> bool:
+        """A subclass does by a method `on_mask`: `__call__` for a uint8 [H, W] mask, with the same draws."""
+        return hasattr(self, "on_mask")
+
     def check_size(self, size: tuple[int, ...]) -> None:
         """Raises `UserError` if it cannot work on a view of this height and width."""
 
@@ -45,6 +50,9 @@ class Operation:
     def _stream(self) -> int:
         """Randomness goes by name and not by place, so that adding an operation changes no other's."""
         return zlib.crc32(self.name.encode())
+
+    def _for(self: Any, array: Any) -> Any:
+        return self.on_mask if array.ndim == 2 else self
 
     def _refusal(self, wanted: str, result: Any) -> UserError:
         is_array = hasattr(result, "dtype") and hasattr(result, "shape")
@@ -62,8 +70,9 @@ class DeviceOperation(Operation, abc.ABC):
         """One float32 [H, W, C] image in [0, 1], to another of the same shape and type."""
 
     def on_array(self, key: jax.Array, image: jax.Array) -> jax.Array:
+        """For an image, or for a mask, which has no axis of channels."""
         with blamed(f"The augmentation {self.name}", self):
-            result = self(jax.random.fold_in(key, np.uint32(self._stream)), image)
+            result = self._for(image)(jax.random.fold_in(key, np.uint32(self._stream)), image)
         if (getattr(result, "dtype", None), getattr(result, "shape", None)) != (image.dtype, image.shape):
             raise self._refusal(f"{image.dtype} {list(image.shape)}, as it was given", result)
         return result
@@ -88,12 +97,14 @@ class OnHost(Operation):
     def on_array(self, image: np.ndarray, target: Preprocessing, seed: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _called(self, function: Any, image: np.ndarray, seed: np.ndarray) -> Any:
+    def _called(self, image: np.ndarray, seed: np.ndarray) -> Any:
         rng = np.random.default_rng([*seed.tolist(), self._stream])
         with blamed(f"The augmentation {self.name}", self):
-            result = function(rng, image.copy())  # The data set and the other views keep their pixels.
+            result = self._for(image)(
+                rng, image.copy()
+            )  # The data set and the other views keep their pixels.
         result = np.asarray(result) if isinstance(result, Image.Image) else result
-        return result[..., None] if isinstance(result, np.ndarray) and result.ndim == 2 else result
+        return np.atleast_3d(result) if isinstance(result, np.ndarray) and image.ndim == 3 else result
 
 
 class HostOperation(OnHost, abc.ABC):
@@ -104,7 +115,7 @@ class HostOperation(OnHost, abc.ABC):
         """One uint8 [H, W, C] image, to an array or a Pillow image of the same shape and type."""
 
     def on_array(self, image: np.ndarray, target: Preprocessing, seed: np.ndarray) -> np.ndarray:
-        result = self._called(self, image, seed)
+        result = self._called(image, seed)
         if not isinstance(result, np.ndarray) or (result.dtype, result.shape) != (image.dtype, image.shape):
             raise self._refusal(f"uint8 {list(image.shape)}, as it was given", result)
         return result
@@ -118,8 +129,10 @@ class Crop(OnHost, abc.ABC):
         """The whole uint8 [H, W, C] image, to a part of any size. That is then resized to the view's."""
 
     def on_array(self, image: np.ndarray, target: Preprocessing, seed: np.ndarray) -> np.ndarray:
-        part = self._called(self, image, seed)
+        part = self._called(image, seed)
         is_image = isinstance(part, np.ndarray) and part.dtype == np.uint8 and part.size
         if not is_image or part.shape[2:] != image.shape[2:]:
-            raise self._refusal(f"uint8 [height, width, {image.shape[2]}] with at least one pixel", part)
-        return images.fit(part, dataclasses.replace(target, resize="squash", crop_fraction=1.0))
+            shape = ", ".join(["height", "width", *map(str, image.shape[2:])])
+            raise self._refusal(f"uint8 [{shape}] with at least one pixel", part)
+        fit = masks.fit if image.ndim == 2 else images.fit
+        return fit(part, dataclasses.replace(target, resize="squash", crop_fraction=1.0))

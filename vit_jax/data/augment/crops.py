@@ -30,9 +30,11 @@ def make_views(
     seeds: Tensor,
     failures: list[UserError],
     drafts: bool,
-) -> tuple[Tensor, ...]:
-    """uint8 [H, W, C] for each view of one parsed example. `picture` decodes what TensorFlow cannot.
+    mask: Tensor = None,
+) -> tuple[tuple[Tensor, ...], Tensor]:
+    """uint8 [H, W, C] for each view of one parsed example, and the first view's part of any [H, W] mask.
 
+    `picture` decodes what TensorFlow cannot.
     tf.data turns every error into one of its own, so those of users' operations are added to `failures`.
     With `drafts`, `fast_decode` may also pass `picture` by, and have Pillow decode a JPEG at reduced scale.
     """
@@ -40,9 +42,13 @@ def make_views(
     steps = [view.host_operations() for view in views]
     targets = [view.preprocessing_from(preprocessing) for view in views]
     # Several views share one decoding of the whole image, which is cheaper than a crop for each.
-    fused = "content" in example and all(
-        crop.while_decoding and (len(views) == 1 or view.fast_decode)
-        for view, (crop, *_) in zip(views, steps, strict=True)
+    fused = (
+        "content" in example
+        and mask is None
+        and all(
+            crop.while_decoding and (len(views) == 1 or view.fast_decode)
+            for view, (crop, *_) in zip(views, steps, strict=True)
+        )
     )
     largest = max(each.size[0] for each in targets), max(each.size[1] for each in targets)
     pixels = None if fused else whole(largest if all(view.fast_decode for view in views) else None, drafts)
@@ -56,7 +62,30 @@ def make_views(
         for operation in rest:
             image = _apply(operation, image, target, seed, failures)
         made.append(image)
-    return tuple(made)
+    if mask is not None:
+        # At the size of the decoded image, on which a random crop depends.
+        shape, mask = tf.shape(pixels)[:2], tf.cast(mask, tf.int32)[..., None]
+        mask = _nearest(mask, shape, shape / tf.shape(mask)[:2], [0.0, 0.0])
+        for operation in steps[0]:
+            mask = _apply(operation, mask, targets[0], seeds[0], failures)
+        mask = tf.ensure_shape(tf.cast(mask[..., 0], tf.uint8), targets[0].size)
+    return tuple(made), mask
+
+
+def is_mask(pixels: Tensor) -> bool:
+    """A mask goes through its image's operations as int32 [H, W, 1], and is never blended."""
+    return pixels.dtype == tf.int32
+
+
+def _nearest(mask: Tensor, size: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    for axis in (0, 1):
+        centres = (tf.range(size[axis], dtype=tf.float32) + 0.5 - shift[axis]) / tf.cast(
+            scale[axis], tf.float32
+        )
+        mask = tf.gather(
+            mask, tf.clip_by_value(tf.cast(centres, tf.int32), 0, tf.shape(mask)[axis] - 1), axis=axis
+        )
+    return mask
 
 
 def _apply(
@@ -72,12 +101,13 @@ def _apply(
             failures.append(error)
             raise
 
-    return _in_python(call, [pixels, seed], [*target.size, target.channels])
+    if is_mask(pixels):
+        moved = in_python(call, [tf.cast(pixels[..., 0], tf.uint8), seed], target.size)
+        return tf.cast(moved, tf.int32)[..., None]
+    return in_python(call, [pixels, seed], [*target.size, target.channels])
 
 
-def _in_python(
-    function: Callable[..., Any], inputs: list[Tensor], shape: Any, dtype: str = "uint8"
-) -> Tensor:
+def in_python(function: Callable[..., Any], inputs: list[Tensor], shape: Any, dtype: str = "uint8") -> Tensor:
     result = tf.numpy_function(function, inputs, tf.as_dtype(dtype), stateful=False)
     result.set_shape(shape)
     return result
@@ -96,7 +126,7 @@ def decode(
     content, shape = example["content"], [None, None, channels]
 
     def other() -> Tensor:
-        return _in_python(lambda data: images.to_array(picture(data), channels), [content], shape)
+        return in_python(lambda data: images.to_array(picture(data), channels), [content], shape)
 
     branches = {each: functools.partial(decode_as, each, content, channels) for each in Encoding}
     decoders: dict[Encoding, Callable[[], Tensor]] = {**branches, Encoding.OTHER: other}
@@ -133,7 +163,7 @@ def _with_channels(pixels: Tensor, channels: int) -> Tensor:
         return pixels
     if pixels.shape[2] == 1:
         return tf.concat([pixels] * channels, axis=2)
-    return _in_python(lambda array: images.to_array(array, channels), [pixels], [*pixels.shape[:2], channels])
+    return in_python(lambda array: images.to_array(array, channels), [pixels], [*pixels.shape[:2], channels])
 
 
 def _at_reduced_scale(decoder: Callable[[int], Tensor], extent: Tensor, size: tuple[int, int]) -> Tensor:
@@ -147,7 +177,7 @@ def _halvings(extent: Tensor, size: tuple[int, int]) -> Tensor:
 
 def _if_jpeg(content: Tensor, then: Callable[[Tensor], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
     """`then` is given the height and width that a person sees, after any EXIF rotation."""
-    size = _in_python(lambda data: np.array(images.jpeg_size(data), np.int32), [content], [2], "int32")
+    size = in_python(lambda data: np.array(images.jpeg_size(data), np.int32), [content], [2], "int32")
     return tf.cond(size[0] > 0, lambda: then(size), otherwise)
 
 
@@ -155,7 +185,7 @@ def _draft(content: Tensor, scale: Tensor, channels: int) -> Tensor:
     def decoded(data: bytes, by: np.ndarray) -> np.ndarray:
         return images.to_array(images.open_jpeg(data, int(by)), channels)
 
-    return _in_python(decoded, [content, scale], [None, None, channels])
+    return in_python(decoded, [content, scale], [None, None, channels])
 
 
 def inception_box(shape: Tensor, area: Area, size: tuple[int, int], seed: Tensor) -> tuple[Tensor, Tensor]:
@@ -269,7 +299,7 @@ def resize(pixels: Tensor, size: tuple[int, int], interpolation: str, antialias_
         resized = tf.squeeze(operation(images=floats, size=size, half_pixel_centers=True), 0)
         return _rounded(resized, clip=interpolation == "bicubic")
 
-    if interpolation == "area":
+    if interpolation == "area" or is_mask(pixels):
         return filtered()
     limits = [int(min(antialias_above * length, 2**30)) for length in size]
     return tf.cond(tf.reduce_any(tf.shape(pixels) > [*limits, 2**30]), filtered, plain)
@@ -278,6 +308,8 @@ def resize(pixels: Tensor, size: tuple[int, int], interpolation: str, antialias_
 def _filtered(
     pixels: Tensor, size: tuple[int, int], scale: Tensor, shift: Tensor, interpolation: str
 ) -> Tensor:
+    if is_mask(pixels):
+        return _nearest(pixels, size, scale, shift)
     resized = tf.raw_ops.ScaleAndTranslate(
         images=tf.expand_dims(pixels, 0),
         size=size,

@@ -82,6 +82,18 @@ def augment(
     return jax.vmap(one)(keys, jnp.asarray(pixels))
 
 
+def augment_masks(keys: jax.Array, masks: ArrayLike, augmentation: Section) -> jax.Array:
+    """Moves uint8 [batch, H, W] masks as `augment` moves the images that have the same keys."""
+
+    def one(key: jax.Array, mask: jax.Array) -> jax.Array:
+        for operation in augmentation.device_operations():
+            is_drawn = isinstance(operation, _Drawn) and operation.is_built_in
+            mask = operation.on_mask(key, mask) if is_drawn else operation.on_array(key, mask)
+        return mask
+
+    return jax.vmap(one)(keys, jnp.asarray(masks))
+
+
 def _draws(key: jax.Array) -> jax.Array:
     return jax.random.uniform(key, (19,))
 
@@ -91,6 +103,9 @@ class _Drawn(DeviceOperation):
 
     def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:
         return self.drawn(_draws(key), key, image)
+
+    def on_mask(self, key: jax.Array, mask: jax.Array) -> jax.Array:
+        return mask
 
     @abc.abstractmethod
     def drawn(self, draws: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array: ...
@@ -113,6 +128,9 @@ class Flip(_Drawn):
     @property
     def is_on(self) -> bool:
         return super().is_on or self.config.flip_vertical or self.config.quarter_turns
+
+    def on_mask(self, key: jax.Array, mask: jax.Array) -> jax.Array:
+        return self(key, mask)
 
     def check_size(self, size: tuple[int, ...]) -> None:
         if self.config.quarter_turns and size[0] != size[1]:

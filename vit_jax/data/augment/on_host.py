@@ -8,7 +8,7 @@ import numpy as np
 
 from vit_jax import limits
 from vit_jax.components import Between
-from vit_jax.data import images
+from vit_jax.data import images, masks
 from vit_jax.data.augment import crops
 from vit_jax.data.augment.base import Arrays, OnHost
 from vit_jax.data.libraries import tf
@@ -20,6 +20,8 @@ Tensor = Any
 
 class NoCrop(OnHost):
     """Evaluation's resize."""
+
+    carries_masks = True
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
         return crops.fit(pixels, target)
@@ -41,7 +43,8 @@ class Pad(NoCrop):
 
     def in_graph(self, pixels: Tensor, target: Preprocessing, seed: Tensor) -> Tensor:
         padding, (height, width) = self.config.padding, target.size
-        padded = tf.pad(super().in_graph(pixels, target, seed), [[padding] * 2] * 2 + [[0, 0]])
+        sides, fill = [[padding] * 2] * 2 + [[0, 0]], masks.IGNORED if crops.is_mask(pixels) else 0
+        padded = tf.pad(super().in_graph(pixels, target, seed), sides, constant_values=fill)
         return crops.random_window(padded, (height + 2 * padding, width + 2 * padding), target.size, seed)
 
     def on_arrays(self, batch: Arrays, target: Preprocessing, seeds: np.ndarray) -> np.ndarray:
@@ -55,6 +58,8 @@ class Pad(NoCrop):
 
 
 class _Resizing(OnHost):
+    carries_masks = True
+
     @dataclasses.dataclass(frozen=True)
     class Config:
         interpolation: Literal["bilinear", "bicubic", "area"] = "bilinear"  # How crops are resized.

@@ -104,6 +104,19 @@ class Augmentation(Section):
         for operation in (*self.host_operations(), *self.device_operations()):
             operation.check_size(self.preprocessing_from(run).size)
 
+    def check_masks(self) -> None:
+        """Refuses whatever would move an image's pixels and leave its mask behind."""
+        if self.mixes:
+            raise UserError("Masks cannot be mixed; set augment.mixup=0 and augment.cutmix=0.")
+        for operation in (*self.host_operations(), *self.device_operations()):
+            if not operation.carries_masks:
+                cure = (
+                    "Set augment.randaugment_ops=0" if operation.is_built_in else "Give it a method on_mask"
+                )
+                raise UserError(
+                    f"The augmentation {operation.name} cannot carry a mask with its image. {cure}."
+                )
+
     def host_operations(self) -> list[OnHost]:
         """The crop, and then those that are switched on, in order."""
         return self._operations(CROPS) + self._operations(HOST_OPERATIONS)

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from vit_jax import limits
-from vit_jax.data import images, order, parallel
+from vit_jax.data import fields, images, order, parallel
 from vit_jax.data.augment import crops
 from vit_jax.data.augment.base import OnHost
 from vit_jax.data.augment.on_host import NoCrop, Pad
 from vit_jax.data.augment.spec import Augmentation
+from vit_jax.data.fields import MASK
 from vit_jax.data.libraries import tf, unconverted
 from vit_jax.data.pipeline import eval_input
 from vit_jax.data.pipeline.orders import BalancedOrder, BlockOrder, BlockReader
@@ -114,7 +115,7 @@ def train_batches(
     shuffle: str = "auto",
     sampling: str = "uniform",
 ) -> Batches:
-    """This host's rows of each global batch from `start_step` on: uint8 views, label and index.
+    """This host's rows of each global batch from `start_step` on: uint8 views, label, index and any fields.
 
     With random access the global batch is the same for any number of hosts. Without, each host shuffles
     its own share of the files, and the batches are the same for the same number of hosts.
@@ -147,6 +148,8 @@ class _Feed:
     def __post_init__(self) -> None:
         split, store, views = self.split, self.split.store, self.views
         self.failures: list[UserError] = []
+        if store.masks:
+            views[0].check_masks()
         self.repeats = max(view.repeats for view in views)
         self.steps = [(view.host_operations(), view.preprocessing_from(self.preprocessing)) for view in views]
         blocks = BlockOrder(split.count, _distinct(self.batch_size, views), self.seed)
@@ -185,7 +188,7 @@ class _Feed:
 
     def only_gathers(self) -> bool:
         """Whether the images are arrays from which every view can be made a batch at a time."""
-        shape = self.split.store.shape
+        shape = None if self.split.store.masks else self.split.store.shape
         return shape is not None and all(
             operation.takes_arrays(shape, target) or self._resizes_at_once(operation, target)
             for operations, target in self.steps
@@ -217,7 +220,7 @@ class _Feed:
                     pixels = operation.on_arrays(pixels, target, rows["seeds"][:, number])
                 views.append(pixels)
             label = self.split.shape_labels(rows["label"])
-            yield {"views": tuple(views), "label": label, "index": rows["index"]}
+            yield _batch(views, label, rows["index"], fields.from_rows(rows))
 
     def decoded(self, start_step: int) -> Generator[Batch, None, None]:
         step = start_step
@@ -244,10 +247,14 @@ class _Feed:
 
         def prepare(row: dict[str, Any]) -> Batch:
             example = store.parse(row)
-            views = crops.make_views(
-                example, store.picture, self.views, self.preprocessing, row["seeds"], self.failures, drafts
+            values, seeds = fields.from_rows(example), row["seeds"]
+            whole = crops.in_python(store.masks, [values[MASK]], [None, None]) if store.masks else None
+            views, mask = crops.make_views(
+                example, store.picture, self.views, self.preprocessing, seeds, self.failures, drafts, whole
             )
-            return {"views": views, "label": example["label"], "index": row["index"]}
+            return _batch(
+                views, example["label"], row["index"], values | ({MASK: mask} if store.masks else {})
+            )
 
         if store.random_access:
             at_once = _REMOTE_STEPS if store.remote and not self.reader else None
@@ -285,6 +292,10 @@ class _Feed:
         return tf.data.Dataset.zip(batches, _by_step(self.seeds, start_step)).map(unconverted(combine))
 
 
+def _batch(views: Sequence[Any], label: Any, index: Any, values: dict[str, Any]) -> Batch:
+    return {"views": tuple(views), "label": label, "index": index, **({"fields": values} if values else {})}
+
+
 def _by_step(
     function: Callable[[int], dict[str, np.ndarray]],
     start_step: int,
@@ -320,6 +331,8 @@ _held: weakref.WeakKeyDictionary[Store, dict[int, ArrayStore | None]] = weakref.
 def decode_tiny_files(store: Store, views: Sequence[Augmentation], channels: int) -> ArrayStore | None:
     """The pixels that training would decode, if these are tiny local files of one shape and format."""
     if type(store) is not FileStore or store.remote or store.count < _FEWEST or channels not in (1, 3):
+        return None
+    if store.fields:
         return None
     if any(view.fast_decode or view.host_operations()[0].while_decoding for view in views):
         return None  # Decoding a part of a JPEG, or at a reduced scale, gives other pixels.

@@ -13,7 +13,7 @@ import numpy as np
 from vit_jax import limits, migrations, storage
 from vit_jax.data import roles
 from vit_jax.data.photos import Copies
-from vit_jax.data.sources import audit, doubts, holdout
+from vit_jax.data.sources import audit, doubts, field_checks, holdout
 from vit_jax.data.sources.base import FromPython, Request
 from vit_jax.data.sources.files import FileStore
 from vit_jax.data.sources.spec import SourceSpec
@@ -83,6 +83,7 @@ def with_roles(
     for split in splits.values():
         split.store.multi_label = multi_label
         split.store.scale = dataclasses.replace(split.store.scale, stated=spec.pixel_range)
+    field_checks.settle(spec, splits.values(), learns)
     if spec.cache_photos:
         source = _with_copies(source, spec, splits.values())
     stores, named = {split.store for split in splits.values()}, roles.named(spec)
@@ -127,7 +128,7 @@ def _with_held_out(source: Source, spec: SourceSpec, need_validation: bool) -> S
                 f"data.holdout={spec.holdout} of {source.name} leaves nothing to test on."
                 " Add a test folder or more images, or change data.holdout."
             )
-    nothing_to_score = source.labelled and len(splits) == 1 and spec.holdout > 0
+    nothing_to_score = (source.labelled or bool(source.fields)) and len(splits) == 1 and spec.holdout > 0
     if held_out := "validation" not in splits and (need_validation or nothing_to_score):
         splits["train"], held = holdout.hold_out(splits["train"], spec, tests_on_holdout * spec.holdout)
         if need_validation and not held.count:
@@ -173,7 +174,7 @@ def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
 def open_with_any_labels(spec: SourceSpec, **options: Any) -> Source:
     """Opens a source as supervised training would, or without labels if it has none."""
     try:
-        return open_source(spec, **options)
+        return open_source(spec, need_labels=not (spec.target_key or spec.mask_key), **options)
     except NoLabels:
         return open_source(spec, need_labels=False, **options)
 

@@ -76,7 +76,8 @@ class Annotations:
 
     def _check_keys(self) -> None:
         spec, sheets = self._spec, [sheet for _, sheet in self._sheets]
-        for key, given in (("label_key", spec.label_key), ("split_key", columns.split_key(spec))):
+        label_key = None if spec.label_key == table.FIELDS_ONLY else spec.label_key
+        for key, given in (("label_key", label_key), ("split_key", columns.split_key(spec))):
             if given and not sheets:
                 cause = next(filter(None, self._unread.values()), "")
                 raise UserError(f"data.{key}={given} names no column in {spec.source}. {cause}".strip())
@@ -126,7 +127,7 @@ class Annotations:
         rows = side_tables.apply(
             spec, rows, others, named_roles, by_class_folders=bool(classes and not chosen)
         )
-        if chosen:
+        if chosen and spec.label_key != table.FIELDS_ONLY:
             rows = rows.noting(doubts=_other_columns(chosen))
             rows = table.labelled(spec, rows, need_labels, functools.partial(self._no_label, chosen, rows))
         used = [*(listed.origin.path for listed in found), *self._joined]

@@ -5,13 +5,14 @@ import functools
 import hashlib
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import numpy as np
 
 from vit_jax import cache, limits
-from vit_jax.data import depth, listing, order, scan, splits
+from vit_jax.data import depth, fields, listing, masks, order, scan, splits
+from vit_jax.data.fields import MASK
 from vit_jax.data.sources import npz, table
 from vit_jax.data.sources.base import BuiltIn, Named, Request, Unlabelled
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
@@ -22,6 +23,7 @@ class ArrayStore(Store):
 
     shape: tuple[int, ...]
     group_hashes: np.ndarray | None = None
+    arrays: Mapping[str, np.ndarray] = {}  # Of the fields.
 
     def __init__(self, split: str, pixels: np.ndarray, labels: np.ndarray, checksum: int | None = None):
         self.count = len(pixels)
@@ -44,7 +46,19 @@ class ArrayStore(Store):
         return f"{self.split}[{id_}]"
 
     def digest(self) -> bytes:
-        return hashlib.sha256(f"{self.count} {self._crc}".encode() + self._labels.tobytes()).digest()
+        numbers = fields.as_bytes(self.arrays)
+        return hashlib.sha256(
+            f"{self.count} {self._crc}".encode() + self._labels.tobytes() + numbers
+        ).digest()
+
+    def _values(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return fields.at(self.arrays, ids)
+
+    def _fields(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        values = self._values(ids)
+        if MASK in values:
+            values[MASK] = np.array([*map(masks.as_content, values[MASK])], object)
+        return values
 
     def checksums(self, ids: Ids) -> np.ndarray | None:
         return self._checksums[as_array(ids)]
@@ -66,13 +80,15 @@ class ArrayStore(Store):
     def examples(self, ids: Ids) -> Iterator[Example]:
         for start in range(0, len(ids), 1024):
             part = ids[start : start + 1024]
-            yield from map(Example, range(start, len(ids)), part, self.labels(part))
+            values = self._fields(as_array(part))
+            each = (fields.at(values, row) for row in range(len(part)))
+            yield from map(Example, range(start, len(ids)), part, self.labels(part), each)
 
     def picture(self, content: int) -> np.ndarray:
         return self.pixels(np.array([content]))[0]
 
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        return {"pixels": self.pixels(ids), "label": self.labels(ids)}
+        return {"pixels": self.pixels(ids), "label": self.labels(ids), **fields.as_rows(self._fields(ids))}
 
 
 class SyntheticStore(ArrayStore):
@@ -97,13 +113,21 @@ class SyntheticStore(ArrayStore):
         return random.randint(0, 64, (self._POOL, *self.shape), dtype=np.uint8)
 
     def pixels(self, ids: np.ndarray) -> np.ndarray:
+        return self._patterns(ids) + self._noise[order.below(order.hash_numbers(ids), self._POOL)]
+
+    def _patterns(self, ids: np.ndarray) -> np.ndarray:
         height, width, channels = self.shape
         cells = order.hash_numbers(self.labels(ids)[:, None], np.arange(16 * channels))
         coarse = order.below(cells, 192).astype(np.uint8).reshape(len(ids), 4, 4, channels)
         wide = coarse.take(np.arange(width) * 4 // width, axis=2)
-        pixels = wide.take(np.arange(height) * 4 // height, axis=1)
-        pixels += self._noise[order.below(order.hash_numbers(ids), self._POOL)]
-        return pixels
+        return wide.take(np.arange(height) * 4 // height, axis=1)
+
+    def _values(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """A mask marks the bright parts of the pattern, and any other field is the class's number."""
+        return {
+            name: self._patterns(ids)[..., 0] // 96 if name == MASK else self.labels(ids).astype(np.float32)
+            for name in self.fields
+        }
 
     def labels(self, ids: Ids) -> np.ndarray:
         return (as_array(ids) % self._num_classes).astype(np.int32)
@@ -125,6 +149,9 @@ class Synthetic(Named):
             name: Split.whole(SyntheticStore(name, n, (*request.image_size, channels), num_classes))
             for name, n in (("train", count), ("test", min(-(-count // 4), 256)))
         }
+        for split in whole.values():
+            split.store.fields = fields.assumed(spec)
+            split.store.masks = masks.Classes.named({0: "0", 1: "1"}) if MASK in split.store.fields else None
         return Source("synthetic", whole, splits.numbered_classes(num_classes), channels)
 
 
@@ -162,11 +189,11 @@ class Npz(BuiltIn):
         arrays = npz.read(self.spec, request.need_labels)
 
         def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
-            pixels, crc, groups = arrays.parts[table.one_split(self.spec, arrays.rows, members)]
+            pixels, crc, groups, values = arrays.parts[table.one_split(self.spec, arrays.rows, members)]
             ids, every = arrays.rows.image[members], np.full((len(pixels), *labels.shape[1:]), -1)
             every[ids] = labels
             store = ArrayStore("", pixels, every, crc)
-            store.scale = arrays.scale
+            store.scale, store.arrays, store.fields = arrays.scale, values, fields.described(values)
             store.group_hashes = None if groups is None else table.group_hashes(groups.tolist())
             return Split.whole(store) if len(ids) == len(pixels) else Split(store, ids)
 

@@ -37,8 +37,8 @@ def about_classes(spec: Section, rows: Rows) -> Iterator[str]:
     if _are_measurements(names, rows):
         yield (
             f"The {len(rows):,} images of {spec.source} would have {len(names):,} classes, such as "
-            f"{names[-1][:60]!r}. If those are measurements, choose another column with "
-            f"data.label_key. If they are classes, set data.layout=accept."
+            f"{names[-1][:60]!r}. If those are measurements, name their column in data.target_key, or choose "
+            "another with data.label_key. If they are classes, set data.layout=accept."
         )
 
 
@@ -81,8 +81,8 @@ def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Ite
         own = parts[-1] if parts and is_apart[paths.index(masks[0])] else "*" + posixpath.splitext(name)[1]
         yield (
             f"{len(masks):,} images of {spec.source}, such as {masks[0]}, look like masks of the others. "
-            f"Leave them out with {roles.ignoring(spec, by_name or own)}. If they are "
-            "examples, set data.layout=accept."
+            f"Leave them out with {roles.ignoring(spec, by_name or own)}, or learn to draw them with "
+            f"{roles.setting('mask_key', by_name or own)}. If they are examples, set data.layout=accept."
         )
     elif is_named.all() and is_flat.all() and not spec.image_dir:
         yield (

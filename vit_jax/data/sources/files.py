@@ -3,17 +3,17 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import depth, images, listing, parallel, scan
+from vit_jax.data import depth, fields, images, listing, parallel, scan
 from vit_jax.data.libraries import tensorflow
 from vit_jax.data.photos import Copies
-from vit_jax.data.sources import doubts, table
+from vit_jax.data.sources import doubts, row_fields, table
 from vit_jax.data.sources.base import Request
 from vit_jax.data.sources.table import Column, Rows
 from vit_jax.data.splits import Example, Ids, Source, Split, Store, as_array
@@ -24,8 +24,15 @@ class FileStore(Store):
     opens_as_seen = True
     copies: Copies | None = None  # Set by `data.cache_photos`.
 
-    def __init__(self, root: str, files: scan.Survey, labels: np.ndarray, groups: np.ndarray | None = None):
-        self.count = len(labels)
+    def __init__(
+        self,
+        root: str,
+        files: scan.Survey,
+        labels: np.ndarray,
+        groups: np.ndarray | None = None,
+        values: Mapping[str, np.ndarray] = {},
+    ):
+        self.count, self._values, self.fields = len(labels), values, fields.described(values)
         self._root, self._labels, self._groups = root, labels, groups
         self._paths, self._sizes, self._names = files.paths, files.sizes, files.names
         self._encodings, self._checksums = files.findings["encoding"], files.findings["checksum"]
@@ -41,7 +48,11 @@ class FileStore(Store):
         return listing.join(self._root, self._paths[id_])
 
     def digest(self) -> bytes:
-        return hashlib.sha256(self._names.tobytes() + self._sizes.tobytes() + self._labels.tobytes()).digest()
+        about = self._names.tobytes() + self._sizes.tobytes() + self._labels.tobytes()
+        return hashlib.sha256(about + fields.as_bytes(self._values)).digest()
+
+    def stamp(self) -> object:
+        return self._checksums.tobytes(), listing.describe_all("", list(self._values[fields.MASK]))
 
     def checksums(self, ids: Ids) -> np.ndarray | None:
         return self._checksums[as_array(ids)] if self._checksums.all() else None
@@ -53,7 +64,15 @@ class FileStore(Store):
         return self._names[as_array(ids)]
 
     def examples(self, ids: Ids) -> Iterator[Example]:
-        return (Example(position, self.name(id_), self._labels[id_]) for position, id_ in enumerate(ids))
+        for position, id_ in enumerate(ids):
+            yield Example(position, self.name(id_), self._labels[id_], fields.at(self._values, id_))
+
+    def _annotations(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        values = fields.at(self._values, ids)
+        if fields.MASK in values:
+            contents = parallel.map_ahead(_download, values[fields.MASK], remote=self.remote)
+            values[fields.MASK] = np.array(list(contents), object)
+        return {"label": self._labels[ids], **fields.as_rows(values)}
 
     def picture(self, content: str | bytes) -> images.Picture:
         return images.open_image(content, pixel_range=self.pixel_range)
@@ -71,7 +90,7 @@ class FileStore(Store):
         return {
             "content": np.array([os.fsencode(content) for content in contents], object),
             "encoding": self._encodings[ids].astype(np.int32),
-            "label": self._labels[ids],
+            **self._annotations(ids),
         }
 
     def parse(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +118,7 @@ class _ReducedFiles(FileStore):
         return {
             "content": np.array(contents, object),
             "encoding": np.array(encodings, np.int32),
-            "label": self._labels[ids],
+            **self._annotations(ids),
         }
 
     def parse(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -126,11 +145,11 @@ def open_rows(
     if spec.split_key == "path":
         rows = dataclasses.replace(rows, split=doubts.splits_in_paths(rows, paths).take(file_of))
     rows = rows.noting(doubts=[*doubts.about_classes(spec, rows), *doubts.about_paths(spec, rows, paths)])
-    if rows.doubts and spec.layout == "auto" and not request.need_labels:
+    if rows.doubts and spec.layout == "auto" and not (request.need_labels or fields.wanted(spec)):
         rows = dataclasses.replace(rows.without_labels(), doubts=())
         rows = rows.noting(["No labels are used, since they are in doubt. `vit-jax data check` says why."])
     doubts.settle(spec, rows.doubts)
-    groups = _groups(spec, rows, paths, file_of)
+    groups, values = _groups(spec, rows, paths, file_of), row_fields.values(spec, root, rows)
     # Which files are skipped decides the order of the rest.
     survey = scan.survey(root, files, verify=request.verify or spec.skip_unreadable)
     rows = rows.noting(doubts=doubts.about_masks(spec, paths, survey.findings["is_flat"]))
@@ -138,8 +157,9 @@ def open_rows(
     scale = depth.Scale.of(*(extremes[file_of[members]] for members in rows.split.groups().values()))
 
     def split_of(members: np.ndarray, labels: np.ndarray) -> Split:
+        own = fields.at(values, members)
         store = FileStore(
-            root, survey.take(file_of[members]), labels, None if groups is None else groups[members]
+            root, survey.take(file_of[members]), labels, None if groups is None else groups[members], own
         )
         store.scale = scale
         return Split.whole(store)

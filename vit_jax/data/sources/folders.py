@@ -9,7 +9,7 @@ import numpy as np
 
 from vit_jax.components import Section
 from vit_jax.data import listing, roles
-from vit_jax.data.sources.table import Column, Label, Rows
+from vit_jax.data.sources.table import FIELDS_ONLY, Column, Label, Rows
 from vit_jax.data.splits import NoLabels
 from vit_jax.errors import UserError
 
@@ -55,7 +55,9 @@ def read(spec: Section, paths: Sequence[str], *, need_labels: bool) -> Rows:
         splits = {"train": tree}
     trees = [classes for name, classes in splits.items() if roles.role_of(name) == "train"]
     trees = trees or list(splits.values())
-    doubts = list(_doubts(spec, trees[0], level)) if guess and spec.class_folder in (None, "first") else []
+    has_classes = spec.label_key != FIELDS_ONLY
+    is_doubted = guess and has_classes and spec.class_folder in (None, "first")
+    doubts = list(_doubts(spec, trees[0], level)) if is_doubted else []
     for name, members in stray.items():
         notes.append(f"{_count(members):,} image(s) in {name or '.'}/ are in no split, and are not used.")
         below = {part for folder in members for part in folder.parts[depth:]}
@@ -71,7 +73,8 @@ def read(spec: Section, paths: Sequence[str], *, need_labels: bool) -> Rows:
                 f"{cure} set {roles.ignoring(spec, path)}."
             )
     # Without the need, labels are a bonus, and never a reason to leave images out.
-    labelled = need_labels or (all("" not in t for t in trees) and any(len(t) > 1 for t in trees))
+    is_bonus = all("" not in t for t in trees) and any(len(t) > 1 for t in trees)
+    labelled = has_classes and (need_labels or is_bonus)
     parts = [(split, name, members) for split, classes in splits.items() for name, members in classes.items()]
     if spec.class_folder in ("last", "all"):
         parts = [

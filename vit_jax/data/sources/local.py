@@ -8,11 +8,13 @@ import posixpath
 from collections.abc import Iterator
 from typing import Literal
 
-from vit_jax.data import roles
-from vit_jax.data.sources import files, folders, leftovers, tables
+from vit_jax.components import Section
+from vit_jax.data import fields, roles
+from vit_jax.data.sources import files, folders, leftovers, row_fields, tables
 from vit_jax.data.sources.annotations import Annotations
 from vit_jax.data.sources.base import BuiltIn, Layout, Request, Unlabelled
 from vit_jax.data.sources.packed import inventory
+from vit_jax.data.sources.table import FIELDS_ONLY
 from vit_jax.data.splits import Source
 
 
@@ -26,6 +28,13 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _for_fields(spec: Section, request: Request) -> tuple[Section, bool]:
+    """Fields take the place of labels that are not read. Also gives whether either is needed."""
+    if request.need_labels or spec.label_key or not fields.wanted(spec):
+        return spec, request.need_labels
+    return spec.replace(label_key=FIELDS_ONLY), True
 
 
 class TableFile(BuiltIn):
@@ -53,9 +62,10 @@ class TableFile(BuiltIn):
 
     @_collector_paused()
     def open(self, request: Request) -> Source:
-        spec, (root, name) = self.spec, os.path.split(request.path)
+        (spec, is_needed), (root, name) = _for_fields(self.spec, request), os.path.split(request.path)
         finder, paths = tables.Finder(spec, root, None), [name, *leftovers.beside(spec, root, name)]
-        rows, _ = Annotations(spec, finder, paths, name).apply(None, request.need_labels)
+        rows, _ = Annotations(spec, finder, paths, name).apply(None, is_needed)
+        rows = row_fields.complete(spec, request, root, finder.files, rows)
         return files.open_rows(spec, request, root, finder.files, rows)
 
 
@@ -73,23 +83,28 @@ class Folder(BuiltIn):
 
     @_collector_paused()
     def open(self, request: Request) -> Source:
-        spec, root, (found, others) = self.spec, str(request.path), request.listed
+        (spec, is_needed), root = _for_fields(self.spec, request), str(request.path)
+        found, others = request.listed
+        if masks := set(row_fields.mask_files(spec, found)):
+            found = [file for file in found if file not in masks] or found
         rows = folders.read(spec, [file.path for file in found], need_labels=request.need_labels)
         paths = leftovers.candidates([file.path for file in others], spec.ignore) * (spec.layout != "plain")
         from_tables, images, unread = False, found, paths[:1]
-        if paths or spec.join or spec.label_key or tables.columns.split_key(spec):
+        if paths or spec.join or self.spec.label_key or tables.columns.split_key(spec):
             finder = tables.Finder(spec, root, found)
             paths, doubts = leftovers.without_notes(spec, finder, rows, paths)
-            rows, from_tables = Annotations(spec, finder, paths).apply(rows, request.need_labels)
+            rows, from_tables = Annotations(spec, finder, paths).apply(rows, is_needed)
             rows, images = rows.noting(doubts=doubts * (not from_tables)), finder.files
         if not from_tables:
             rows = folders.labelled_only(
                 spec, rows, [file.path for file in found], request.need_labels, unread
             )
         rows = rows.noting(doubts=inventory.beside_images(request))
-        used = set(rows.image.tolist())
-        unused = [file.path for number, file in enumerate(found) if number not in used]
-        if from_tables and unused:
+        rows = row_fields.complete(spec, request, root, images, rows)
+        used = {images[number].path for number in rows.image.tolist()}
+        used.update(rows.fields[fields.MASK].values if fields.MASK in fields.wanted(spec) else ())
+        unused = [file.path for file in request.listed[0] if file.path not in used]
+        if (from_tables or masks) and unused:
             where = roles.some({posixpath.dirname(path) + "/" for path in unused}, 3)
             rows = rows.noting([f"{len(unused):,} images in {where} are not used."])
         source = files.open_rows(spec, request, root, images, rows)

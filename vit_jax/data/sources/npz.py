@@ -12,7 +12,8 @@ import numpy as np
 
 from vit_jax import faults, limits, storage
 from vit_jax.components import Section
-from vit_jax.data import depth, roles, splits, zips
+from vit_jax.data import depth, fields, roles, splits, zips
+from vit_jax.data.fields import MASK, Field
 from vit_jax.data.sources import table
 from vit_jax.data.sources.table import Column, Label, Rows
 from vit_jax.data.splits import NoLabels
@@ -27,6 +28,7 @@ class Part(NamedTuple):
     pixels: np.ndarray  # [n, H, W, C]
     crc: int
     groups: np.ndarray | None
+    fields: dict[str, np.ndarray]
 
 
 class Arrays(NamedTuple):
@@ -40,8 +42,10 @@ class Arrays(NamedTuple):
 
 def read(spec: Section, need_labels: bool) -> Arrays:
     path, group = spec.source, "" if spec.group_key in (None, "none") else spec.group_key.lower()
+    wanted = {name: key.lower() for name, key in fields.wanted(spec).items()}
+    named = [*filter(None, [group, *wanted.values()])]
     arrays, crcs = _read_npz(
-        path, lambda key: _meaning(key) or key in _CLASS_NAMES or (group and group in key)
+        path, lambda key: _meaning(key) or key in _CLASS_NAMES or any(name in key for name in named)
     )
     x_keys, y_keys = (_keys_by_split(path, arrays, kind) for kind in "xy")
     needed = (
@@ -66,7 +70,7 @@ def read(spec: Section, need_labels: bool) -> Arrays:
     rows = Rows.chain([Rows.of_split(split, np.arange(len(array))) for split, array in pixels.items()])
     class_names: tuple[str, ...] = ()
     multi_label = False
-    if need_labels or not lacking:
+    if need_labels or not (lacking or wanted):
         try:
             labels = {split: one_for_each_image(split, y_keys[split]) for split in x_keys if split in y_keys}
             names = next((_numbers_or_text(path, key, arrays) for key in _CLASS_NAMES if key in arrays), None)
@@ -75,12 +79,27 @@ def read(spec: Section, need_labels: bool) -> Arrays:
             if need_labels:
                 raise
             rows = rows.noting([f"The labels are not used. {error}"])
-    group_keys = _group_keys(path, group, rows.split.values, arrays) if group else {}
+    group_keys = _keys_named(path, "data.group_key", group, rows.split.values, arrays) if group else {}
+    field_keys = {
+        x: _keys_named(path, f"The field {x}", wanted[x], rows.split.values, arrays) for x in wanted
+    }
+
+    def field(name: str, split: str) -> np.ndarray:
+        keys, count = field_keys[name], len(pixels[split])
+        if (array := arrays[keys[split]]).dtype.kind not in "buif" or array.shape[:1] != (count,):
+            raise UserError(f"{path}: {keys[split]} must have numbers for each of {count:,} images.")
+        shared = Field.of(name, (arrays[key].max(axis=0) for key in keys.values()))
+        return array if name == MASK else array.astype(shared.dtype)
+
     groups = {split: one_for_each_image(split, key) for split, key in group_keys.items()}
     parts = {
-        split: Part(pixels[split], crcs[x_keys[split]], groups.get(split)) for split in rows.split.values
+        split: Part(
+            pixels[split], crcs[x_keys[split]], groups.get(split), {x: field(x, split) for x in wanted}
+        )
+        for split in rows.split.values
     }
     used = [keys[split] for split in parts for keys in (x_keys, y_keys, group_keys) if split in keys]
+    used += [key for keys in field_keys.values() for key in keys.values() if key not in used]
     unused = ", ".join(key for key in arrays if key not in (*used, *_CLASS_NAMES))
     return Arrays(
         parts,
@@ -92,13 +111,13 @@ def read(spec: Section, need_labels: bool) -> Arrays:
     )
 
 
-def _group_keys(path: str, name: str, splits: list[str], arrays: dict[str, np.ndarray]) -> dict[str, str]:
+def _keys_named(
+    path: str, what: str, name: str, splits: list[str], arrays: dict[str, np.ndarray]
+) -> dict[str, str]:
     forms = ("{name}_{split}", "{split}_{name}", *["{name}"] * (len(splits) == 1))
     keys = {s: key for s in splits for form in forms if (key := form.format(name=name, split=s)) in arrays}
     if lacking := [split for split in splits if split not in keys]:
-        raise UserError(
-            f"data.group_key needs an array {name}_{lacking[0]} in {path}. It has: {', '.join(arrays)}."
-        )
+        raise UserError(f"{what} needs an array {name}_{lacking[0]} in {path}. It has: {', '.join(arrays)}.")
     return keys
 
 

@@ -129,6 +129,16 @@ class SourceSpec(Section):
     train_split: str | None = None  # The split to train on, as in `train[:99%]`. None finds it by name.
     validation_split: str | None = None  # The split to validate on, in the same form.
     test_split: str | None = None  # The split to test on, in the same form.
+    # The column, key or feature with the number to predict, or several with commas between. See
+    # docs/regression-and-segmentation.md.
+    target_key: str | None = None
+    # The column, key or feature with each image's mask. Or the masks' folder, or a pattern like `*_mask.*`.
+    mask_key: str | None = None
+    # The values or colours of masks that are neither learned nor scored, as in `0,255` or `#e0e0c0`, or
+    # `none`. `auto` is 255 in masks of indices.
+    mask_ignore: str = "auto"
+    # Numeric fields to read beside those that the objective and the evaluators declare.
+    extra_fields: tuple[str, ...] = ()
     fraction: float = 1.0  # A fixed random share of the training split to use, above 0 and at most 1.
     # The share held out of training when a validation split has to be made, at least 0 and below 1.
     holdout: float = 0.1
@@ -160,6 +170,10 @@ class SourceSpec(Section):
             raise UserError(f"data.holdout must be at least 0 and below 1, but is {self.holdout}.")
         if self.label_separator == "":
             raise UserError('data.label_separator is empty. Give some text, "space" or "none".')
+        if not re.fullmatch(r"auto|none|(\s*(\d+|#[0-9a-fA-F]{6})\s*(,|$))+", self.mask_ignore):
+            raise UserError(
+                f"data.mask_ignore is auto, none, or values as in 255,#e0e0c0, but not {self.mask_ignore!r}."
+            )
         check_pixel_range(self.pixel_range)
 
     def idle_keys(self) -> dict[str, str]:

@@ -24,6 +24,8 @@ U = TypeVar("U", bound=Hashable)
 # An image's classes, by name or number. None if it is not labelled; empty if it rightly has no class.
 Label = tuple[str | int, ...] | None
 
+# As `data.label_key`: there are no classes, and the tables that have the wanted fields give the rows.
+FIELDS_ONLY = "<fields>"
 NO_LABEL = frozenset(
     {"nan", "NaN", "NAN", "inf", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None", "?", "-", "-1"}
     | {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}  # A spreadsheet's errors.
@@ -174,7 +176,13 @@ def words_for_none(spec: Section, trained: Collection[str]) -> frozenset[str]:
 
 
 def labelled(
-    spec: Section, rows: Rows, need_labels: bool, problem: Callable[[int], str], *, has_cells: bool = True
+    spec: Section,
+    rows: Rows,
+    need_labels: bool,
+    problem: Callable[[int], str],
+    *,
+    has_cells: bool = True,
+    are_classes: bool = True,
 ) -> Rows:
     """The rows to use. `problem` says of one row, by its number, that it has no label.
 
@@ -204,7 +212,7 @@ def labelled(
                 * (has_key and spec.unlabelled != "keep"),
                 "If an image may rightly have no labels, set data.multi_label=True."
                 * (has_cells and not spec.multi_label),
-            ]
+            ][: None if are_classes else 1]
             raise UserError(
                 f"{problem(int(lacking[0]))} That is so for {len(lacking):,} of the {len(members):,} {split}"
                 f" images. {' '.join(filter(None, cures))}"

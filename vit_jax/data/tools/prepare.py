@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from vit_jax import environment, faults, lock, migrations, outputs, storage
-from vit_jax.data import listing, order, parallel, sources
+from vit_jax.data import fields, listing, order, parallel, sources
 from vit_jax.data.libraries import tensorflow_datasets
 from vit_jax.data.sources import audit, doubts
 from vit_jax.data.sources.arrays import ArrayStore
@@ -298,6 +298,7 @@ class _SplitWriter:
             None if self._portable else store.picture,
             store.stores_pictures,
             store.pixel_range,
+            store.masks,
         )
 
     @functools.cached_property
@@ -339,8 +340,8 @@ class _SplitWriter:
 
 
 def _items(split: Split, examples: Iterable[Example] | None = None) -> Iterator[Item]:
-    for position, content, label in examples or split.examples():
-        yield Item(content, label, split.key_of(position), split.name_of(position))
+    for position, content, label, values in examples or split.examples():
+        yield Item(content, label, split.key_of(position), split.name_of(position), values)
 
 
 def _write_metadata(
@@ -366,6 +367,15 @@ def _write_metadata(
         features["label"] = tfds.features.Sequence(label) if source.multi_label else label
         if source.multi_label:
             metadata["max_labels"] = max(split.select([0]).labels().shape[1] for split in splits)
+    for field_name, field in source.fields.items():
+        if field_name == fields.MASK:
+            feature, metadata["mask_classes"] = (
+                tfds.features.Image(shape=(None, None, 1)),
+                list(field.classes),
+            )
+        else:
+            feature = tfds.features.Tensor(shape=field.shape, dtype=np.dtype(field.dtype))
+        features[fields.PREFIX + field_name] = feature
     identity = tfds.core.DatasetIdentity(name, tfds.core.Version(VERSION), str(folder), module_name="")
     info = tfds.core.DatasetInfo(
         builder=identity,

@@ -12,7 +12,6 @@ import numpy as np
 import vit_jax
 from vit_jax import limits, storage
 from vit_jax.errors import UserError
-from vit_jax.models import Classifier
 from vit_jax.weights import heads, layout, notes
 from vit_jax.weights.bundle import Weights
 from vit_jax.weights.files.tensors import Tensors
@@ -36,11 +35,12 @@ def write(weights: Weights, file_name: str, dtype: str = "float32") -> dict[str,
     if not heads.has_head(weights):
         log.info("The model has no trained head, so the ONNX graph gives its features.")
         params = {part: tree for part, tree in weights.params.items() if part != "head"}
-        weights = dataclasses.replace(weights, params=params, labels=None)
-    classifier, preprocessing = Classifier(weights.spec, weights.num_classes), weights.preprocessing
+        weights = dataclasses.replace(weights, params=params, labels=None, segmentation=False)
+    classifier, preprocessing = weights.module(), weights.preprocessing
 
     def forward(variables: dict[str, Any], pixels: jax.Array) -> Any:
-        return classifier.apply(layout.unflatten(variables), pixels.transpose(0, 2, 3, 1))
+        outputs: Any = classifier.apply(layout.unflatten(variables), pixels.transpose(0, 2, 3, 1))
+        return outputs.transpose(0, 3, 1, 2) if weights.segmentation else outputs
 
     arrays = {name: np.asarray(leaf, np.float32) for name, leaf in layout.flatten(weights.variables).items()}
     shape = (preprocessing.channels, *preprocessing.size)

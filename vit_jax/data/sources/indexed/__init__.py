@@ -12,7 +12,8 @@ from PIL import Image
 
 from vit_jax import storage
 from vit_jax.components import Section
-from vit_jax.data import depth, images, listing, order, parallel, roles, scan
+from vit_jax.data import depth, fields, images, listing, order, parallel, roles, scan
+from vit_jax.data.fields import MASK, Field
 from vit_jax.data.sources import table
 from vit_jax.data.sources.indexed import labels as labelling
 from vit_jax.data.sources.indexed.items import Content, Item, Items, eight_bits
@@ -22,8 +23,15 @@ from vit_jax.errors import UserError, unknown
 
 
 def open_splits(spec: Section, given: Mapping[str, Any], need_labels: bool) -> Source:
-    parts = [Items(name, x, spec.group_key) for name, x in _checked(spec, given).items()]
+    keys = fields.wanted(spec)
+    parts = [Items(name, x, spec.group_key, keys, need_labels) for name, x in _checked(spec, given).items()]
     samples = {items.split: Sample.of(items, spec.pixel_range) for items in parts}
+    if MASK in keys and (varying := [name for name, each in samples.items() if not each.checksum]):
+        raise UserError(
+            f"The {varying[0]} split gives a different image or mask at each reading. Leave out its random"
+            " transforms, and use the augment.* keys, which move a mask with its image."
+        )
+    described = {name: Field.of(name, (x[name] for s in samples.values() for x in s.fields)) for name in keys}
     try:
         found = labelling.find(spec, {each.items: each.labels for each in samples.values()}, need_labels)
     except UserError as error:
@@ -54,7 +62,7 @@ def open_splits(spec: Section, given: Mapping[str, Any], need_labels: bool) -> S
     scale = depth.Scale.of(*(sample.extremes for sample in samples.values()), are_arrays=True)
     for name, split in source.splits.items():
         store = cast(IndexedStore, split.store)
-        store.items.split, store.scale = name, scale
+        store.items.split, store.scale, store.fields = name, scale, described
         source = source.noting([f"The {name} split {store.why_unchecked}"] * bool(store.why_unchecked))
     return source
 
@@ -105,6 +113,7 @@ class Sample(NamedTuple):
     checksum: bytes | None  # None if the images change from one reading to the next.
     mean_bytes: float
     extremes: list[depth.Extremes | None]
+    fields: list[dict[str, Any]]
 
     @classmethod
     def of(cls, items: Items, stated: depth.PixelRange | None) -> "Sample":
@@ -122,14 +131,18 @@ class Sample(NamedTuple):
         for _ in range(2):
             digest, size = hashlib.sha256(), 0
             extremes: list[depth.Extremes | None] = []
+            values = []
             for id_, item in zip(ids.tolist(), items.read(ids, convert, chunk=8), strict=True):
                 digest.update(encoded := _as_bytes(item.content, items.name(id_))[0])
                 size += len(encoded) * (not isinstance(item.content, str) or storage.is_remote(item.content))
                 labels[id_] = item.label
+                values.append(item.fields)
+                mask = item.fields.get(MASK)  # Its path may change.
+                digest.update(fields.as_bytes(item.fields) + (mask if isinstance(mask, bytes) else b""))
                 shapes.add(getattr(item.content, "shape", None))
             checksums.add(digest.digest())
         checksum = checksums.pop() if len(checksums) == 1 else None
-        return cls(items, labels, shapes, checksum, size / len(ids), extremes)
+        return cls(items, labels, shapes, checksum, size / len(ids), extremes, values)
 
 
 def _checksums(items: Items) -> np.ndarray:
@@ -199,8 +212,15 @@ class IndexedStore(Store):
         return self.items.name(id_)
 
     def digest(self) -> bytes:
+        about = f"{self.count} {self._sample.checksum!r}".encode()
+        return hashlib.sha256(about + self._labels.tobytes() + self._numbers_checksum).digest()
+
+    @functools.cached_property
+    def _numbers_checksum(self) -> bytes:
+        if self.why_unchecked or not self.fields.keys() - {MASK}:
+            return b""
         return hashlib.sha256(
-            f"{self.count} {self._sample.checksum!r}".encode() + self._labels.tobytes()
+            b"".join(fields.as_bytes(item.fields) for item in self.items.read_all())
         ).digest()
 
     @property
@@ -239,12 +259,16 @@ class IndexedStore(Store):
 
     def _read(self, ids: Ids) -> tuple[list[Item], np.ndarray]:
         read = list(self.items.read(ids, functools.partial(eight_bits, scale=self.scale)))
+        for id_, item in zip(ids, read, strict=True):
+            for name in item.fields.keys() - {MASK}:
+                item.fields[name] = self.fields[name].cast(item.fields[name], f"{self.key(id_)}[{name!r}]")
         return read, self._numbered(ids, [item.label for item in read])
 
     def examples(self, ids: Ids) -> Iterator[Example]:
         for start in range(0, len(ids), SAMPLE):
             read, labels = self._read(ids[start : start + SAMPLE])
-            yield from map(Example, range(start, len(ids)), (item.content for item in read), labels)
+            for position, (item, label) in enumerate(zip(read, labels, strict=True), start):
+                yield Example(position, item.content, label, item.fields)
 
     def picture(self, content: Content) -> images.Picture:
         if isinstance(content, np.ndarray):
@@ -269,7 +293,10 @@ class IndexedStore(Store):
         contents, encodings = zip(
             *(parallel.map_ahead(load, rows, remote=remote) if paths else map(load, rows)), strict=True
         )
+        for item in (item for item in read if isinstance(item.fields.get(MASK), str)):
+            item.fields[MASK] = storage.as_path(item.fields[MASK]).read_bytes()
         return {
+            **fields.as_rows(fields.stacked([item.fields for item in read])),
             "content": np.array(contents, object),
             "encoding": np.array(encodings, np.int32),
             "label": labels,

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from vit_jax.data import depth, images, parallel
+from vit_jax.data import depth, fields, images, masks, parallel
+from vit_jax.data.fields import MASK
 from vit_jax.data.splits import Ids
 from vit_jax.errors import UserError, blamed
 
@@ -32,6 +33,7 @@ class Item(NamedTuple):
     content: Any  # What was made of the image, if it was asked for.
     label: Any  # As the data set gives it.
     group: Any
+    fields: dict[str, Any]  # The mask is among them only with the image.
 
 
 @functools.cache
@@ -43,8 +45,16 @@ def _reading_thread() -> ThreadPoolExecutor:
 class Items:
     """One split's object. Unless it says that it is `thread_safe`, only one thread ever calls it."""
 
-    def __init__(self, split: str, given: Any, group_key: str | None):
-        self.split, self.given = split, given
+    def __init__(
+        self,
+        split: str,
+        given: Any,
+        group_key: str | None,
+        keys: Mapping[str, str] = {},
+        labelled: bool = True,
+    ):
+        """`keys` has each field's key in an item. If not `labelled`, a field may be in the label's place."""
+        self.split, self.given, self._keys, self._labelled = split, given, keys, labelled
         self.group_key = None if group_key == "none" else group_key
         _check_indexable(split, given)
         with blamed(f"len() of the {split} split", given):
@@ -83,7 +93,13 @@ class Items:
                 if (key := self.group_key) and not (isinstance(item, Mapping) and key in item):
                     raise Unusable(f"is not a dict with the key {key!r}, which data.group_key names")
                 group = np.asarray(item[key]).tolist() if key else None
-                return Item(convert(_image(image)) if convert else None, label, group)
+                if self._keys and not isinstance(item, Mapping) and not self._labelled and label is not None:
+                    item, label = {next(iter(self._keys.values())): label}, None
+                elif not {*LABEL_KEYS}.isdisjoint(self._keys.values()) and not self._labelled:
+                    label = None
+                wanted = {name: key for name, key in self._keys.items() if convert or name != MASK}
+                found = {name: _field(item, name, key) for name, key in wanted.items()}
+                return Item(convert(_image(image)) if convert else None, label, group, found)
             except Unusable as error:
                 raise UserError(f"{self.name(id_)} {error}.") from None
 
@@ -123,6 +139,27 @@ def _unpack(item: Any) -> tuple[Any, Any]:
     return item[0], item[1] if len(item) == 2 else None
 
 
+def _field(item: Any, name: str, key: str) -> Any:
+    if not isinstance(item, Mapping) or item.get(key) is None:
+        has = (
+            f"It has the keys {', '.join(map(repr, item))}" if isinstance(item, Mapping) else "It is no dict"
+        )
+        raise Unusable(f"has no field {key!r}, which the run reads. {has}")
+    if name == MASK:
+        return masks.as_content(_image(item[key]))
+    if (value := fields.numbers(_on_host(item[key]))) is None:
+        raise Unusable(f"has {item[key]!r:.60} as its {key!r}, which is no number or array of numbers")
+    return value
+
+
+def _on_host(array: Any) -> Any:
+    if hasattr(array, "detach"):  # PyTorch's.
+        array = array.detach().cpu()
+        array = array.float() if array.is_floating_point() else array  # NumPy has no bfloat16.
+        return array.numpy()
+    return array
+
+
 def _image(image: Any) -> Content | Image.Image:
     if isinstance(image, Mapping):  # Hugging Face's image, not decoded.
         image = image.get("bytes") or image.get("path")
@@ -132,11 +169,7 @@ def _image(image: Any) -> Content | Image.Image:
         return bytes(image)
     if isinstance(image, Image.Image):
         return image
-    is_torch = hasattr(image, "detach")
-    if is_torch:
-        image = image.detach().cpu()
-        image = image.float() if image.is_floating_point() else image  # NumPy has no bfloat16.
-    array = np.asarray(image)
+    array, is_torch = np.asarray(_on_host(image)), hasattr(image, "detach")
     if array.dtype.kind not in "buif" or array.ndim not in (2, 3) or not array.size:
         found = f"{array.dtype} {list(array.shape)}" if array.ndim else type(image).__name__
         raise Unusable(

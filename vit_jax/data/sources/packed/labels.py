@@ -10,6 +10,7 @@ import numpy as np
 
 from vit_jax.components import Section
 from vit_jax.data import listing
+from vit_jax.data.fields import wanted
 from vit_jax.data.sources import doubts, folders, table
 from vit_jax.data.sources.packed.index import Index
 from vit_jax.data.sources.packed.inventory import Pack
@@ -26,7 +27,8 @@ def read(spec: Section, indexed: Indexed, describe: Callable[[int], str]) -> Row
         rows = _as_given(spec, indexed, describe)
     else:
         rows = _by_folder(spec, indexed)
-    if not rows.class_names and (fields := sorted({x for _, index in indexed for x in index.fields})):
+    fields = [] if wanted(spec) else sorted({x for _, index in indexed for x in index.fields})
+    if fields and not rows.class_names:
         doubt = (
             f"{spec.source} would have no labels. If one of these is the label, name it with data.label_key: "
             f"{', '.join(fields)}. If none is, set data.layout=accept."

@@ -8,6 +8,8 @@ import pyarrow.parquet
 from pyarrow import types
 
 from vit_jax import limits, storage
+from vit_jax.components import Section
+from vit_jax.data import fields
 from vit_jax.data.sources.packed import extents, index, inventory
 from vit_jax.data.sources.packed.inventory import Pack
 from vit_jax.errors import UserError, unknown
@@ -64,6 +66,24 @@ class Table:
         with inventory.blaming(self._pack, _DAMAGE):
             return self._file.read([self.label], use_threads=False)[0].to_pylist() if self.label else None
 
+    def field(self, spec: Section, name: str) -> list[Any]:
+        """Each row's array of numbers, or the bytes of its mask."""
+        key, suits = fields.wanted(spec)[name], _could_be_image if name == fields.MASK else _is_numeric
+        usable = [
+            each.name for each in self._file.schema_arrow if suits(each.type) and each.name != self._image
+        ]
+        if key not in usable:
+            raise fields.missing(spec, name, usable)
+        with inventory.blaming(self._pack, _DAMAGE):
+            cells = self._file.read([key], use_threads=False)[0].to_pylist()
+        values = [
+            x["bytes"] if isinstance(x, dict) else x if name == fields.MASK else fields.numbers(x)
+            for x in cells
+        ]
+        for row in (row for row, value in enumerate(values) if value is None):
+            raise UserError(f"Row {row} of {self._pack.path} has no value for {key!r}. Remove such rows.")
+        return values
+
     def _rows_at_once(self, group: Any) -> int:
         """The footer has no image's size. One may fill its group, and every row may repeat it."""
         size = group.total_byte_size  # Asked about one damaged column, Arrow aborts the process.
@@ -98,6 +118,12 @@ class Table:
 def _could_be_image(kind: Any) -> bool:
     kinds = [field.type for field in kind if field.name == "bytes"] if types.is_struct(kind) else [kind]
     return any(types.is_binary(x) or types.is_large_binary(x) or types.is_binary_view(x) for x in kinds)
+
+
+def _is_numeric(kind: Any) -> bool:
+    if hasattr(kind, "value_type"):
+        return _is_numeric(kind.value_type)
+    return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
 
 def _could_be_label(kind: Any) -> bool:

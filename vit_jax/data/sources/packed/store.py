@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from vit_jax import limits, storage
 from vit_jax.components import Section
-from vit_jax.data import depth, images, listing, order, parallel, roles
+from vit_jax.data import depth, fields, images, listing, order, parallel, roles
 from vit_jax.data.sources import leftovers, table
 from vit_jax.data.sources.packed import archives, imagenet, inventory, labels, parquet
 from vit_jax.data.sources.packed.extents import Extent
@@ -46,7 +46,8 @@ class PackedStore(Store):
 
     _labels: np.ndarray
 
-    def __init__(self, jobs: Sequence[_Job], indexes: Sequence[Index]):
+    def __init__(self, jobs: Sequence[_Job], indexes: Sequence[Index], values: dict[str, np.ndarray]):
+        self._values, self.fields = values, fields.described(values)
         self._paths = [job.pack.path for job in jobs]
         self._holders = [
             str(job.file("images")) if index.spooled else job.pack.path
@@ -62,7 +63,7 @@ class PackedStore(Store):
 
     def part(self, rows: np.ndarray, labels: np.ndarray) -> "PackedStore":
         part = copy.copy(self)
-        part.count, part._labels = len(rows), labels
+        part.count, part._labels, part._values = len(rows), labels, fields.at(self._values, rows)
         part._packs, part._names = self._packs[rows], self._names[rows]
         part._extents, part._checksums = self._extents[rows], self._checksums[rows]
         return part
@@ -78,7 +79,9 @@ class PackedStore(Store):
 
     def digest(self) -> bytes:
         parts = order.hash_names(self._names), self._extents[:, 1:], self._labels
-        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
+        return hashlib.sha256(
+            b"".join(part.tobytes() for part in parts) + fields.as_bytes(self._values)
+        ).digest()
 
     def checksums(self, ids: Ids) -> np.ndarray | None:
         # ImageNet has copies across its splits, and published figures rest on those splits as they are.
@@ -90,7 +93,7 @@ class PackedStore(Store):
             # TFDS and torchvision do not turn ImageNet's photos, and published figures rest on that.
             upright = not imagenet.is_its_image(self._names[id_])
             extent = Extent(self._holders[self._packs[id_]], offset, size, checksum, upright)
-            yield Example(position, extent, self._labels[id_])
+            yield Example(position, extent, self._labels[id_], fields.at(self._values, id_))
 
     def picture(self, content: Extent) -> images.Picture:
         return images.open_image(content.read(), upright=content.upright, pixel_range=self.pixel_range)
@@ -124,7 +127,13 @@ def open_packs(spec: Section, packs: Sequence[Pack], scratch: storage.Path) -> S
             release.label(pack, index)
         problems |= {start + place: problem for place, problem in index.problems}
         start += count
-    if not (store := PackedStore(jobs, indexes)).count:
+        if (spec.target_key or spec.mask_key) and not spec.label_key:
+            index.labels = None
+    values = {
+        name: fields.column(name, [x for pack in packs for x in parquet.Table(pack, keys).field(spec, name)])
+        for name in (fields.wanted(spec) if packs[0].is_parquet else ())
+    }
+    if not (store := PackedStore(jobs, indexes, values)).count:
         raise UserError(f"{spec.source} holds no images. If it holds other archives, unpack it first.")
     rows = labels.read(spec, indexed, store.name)
     rows = rows.noting(doubts=() if release else _unread(spec, indexed, scratch))

@@ -10,10 +10,11 @@ import numpy as np
 
 from vit_jax.components import Section
 from vit_jax.data import listing, roles
-from vit_jax.data.sources.table import Column, Label, Rows
+from vit_jax.data.fields import MASK, wanted
+from vit_jax.data.sources.table import FIELDS_ONLY, Column, Label, Rows
 from vit_jax.data.sources.tables import columns, labels, sheets
 from vit_jax.data.sources.tables.formats import NamesNoImages
-from vit_jax.data.sources.tables.locating import Finder
+from vit_jax.data.sources.tables.locating import Finder, tidy
 from vit_jax.data.sources.tables.sheets import SUFFIXES, Sheet
 from vit_jax.errors import UserError
 
@@ -95,11 +96,14 @@ def interpret(
             f"{listing.join(finder.root, finder.files[image[0]].path)} does not exist. Name their folder with"
             " data.image_dir, or their column with data.image_key."
         )
+    read = {name: at for name, key in wanted(spec).items() if (at := sheet.find(key)) is not None}
+    has_classes = spec.label_key != FIELDS_ONLY
     uses = {
         "images": [sheet.path],
-        "a class in each of" if chosen.one_per_class else "labels": chosen.labels,
+        "a class in each of" if chosen.one_per_class else "labels": chosen.labels * has_classes,
+        "fields": list(read.values()),
         "splits": chosen.splits,
-        "not used": chosen.unused,
+        "not used": [column for column in chosen.unused if column not in read.values()],
     }
     said = [f"{use} {columns.listed(sheet, some, 6)}" for use, some in uses.items() if some]
     doubts = columns.unused_splits(spec, sheet, chosen)
@@ -107,13 +111,18 @@ def interpret(
         splits, doubts = in_paths, []
         said.append("splits by the images' folders")
     found: Column[Label] = Column.filled(None, len(sheet))
-    if chosen.labels:
+    if chosen.labels and not has_classes:  # They stand in for labels while tables are chosen and merged.
+        found = Column.beside([sheet.columns[at] for at in chosen.labels]).map(lambda row: (", ".join(row),))
+    elif chosen.labels:
         found, how = labels.read(spec, sheet, chosen.labels, chosen.one_per_class, splits)
         found = found.map(lambda label: label and tuple(unpadded.get(str(name), name) for name in label))
         said += [f"labels are {how}"] * bool(how)
     said += [f"images found in {roles.some(folders, 3)}"] * bool(folders)
     said += ["read as Windows-1252"] * sheet.is_guessed
-    fields = {sheet.title(column): sheet.columns[column] for column in chosen.unused}
+    fields = {sheet.title(column): sheet.columns[column] for column in (*chosen.unused, *read.values())}
+    if MASK in read:  # From the source's folder, as the images' paths are.
+        title, folder = sheet.title(read[MASK]), posixpath.dirname(path)
+        fields[title] = fields[title].map(lambda cell: cell and listing.join(folder, tidy(cell)))
     rows = Rows(image, splits, found, fields, (f"Columns of {path}: {'; '.join(said)}.", *sheet.notes))
     if len(chosen.labels) == 1 and sheet.header:
         rows = dataclasses.replace(rows, label_title=sheet.title(chosen.labels[0]))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vit_jax.components import Section
-from vit_jax.data import roles
-from vit_jax.data.sources.table import Column
+from vit_jax.data import fields, roles
+from vit_jax.data.sources.table import FIELDS_ONLY, Column
 from vit_jax.data.sources.tables.labels import answer
 from vit_jax.data.sources.tables.sheets import LABEL_TITLE, Sheet
 from vit_jax.data.splits import ROLE_NAMES
@@ -38,6 +38,8 @@ class Columns(NamedTuple):
 
 def declared_labels(spec: Section, sheet: Sheet) -> list[str]:
     key = spec.label_key
+    if key == FIELDS_ONLY:
+        return [title for title in fields.wanted(spec).values() if sheet.find(title) is not None]
     return [] if not key else [key] if sheet.find(key) is not None else key.split(",")
 
 
@@ -60,7 +62,10 @@ def choose(spec: Section, sheet: Sheet, classes: Collection[str] | None) -> Colu
     declared = [sheet.column("label_key", key) for key in keys] if has_labels(spec, sheet) else []
     splits, are_flags = _split_columns(spec, sheet, {c: x for c, x in values.items() if c not in declared})
     others = {column: cells for column, cells in values.items() if column not in splits}
-    candidates = {c: x for c, x in others.items() if c != sheet.find(spec.group_key or "")}
+    if spec.label_key == FIELDS_ONLY:
+        return Columns(declared, splits, are_flags, False, [c for c in others if c not in declared])
+    taken = {sheet.find(key) for key in (spec.group_key or "", *fields.wanted(spec).values())}
+    candidates = {c: x for c, x in others.items() if c not in taken}
     if keys:
         labels = declared
     elif stated := [column for column in others if sheet.title(column) in sheet.lists]:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from vit_jax.components import Section
+from vit_jax.data import fields, masks
+from vit_jax.data.fields import MASK, Field
 from vit_jax.data.libraries import tensorflow, tensorflow_datasets, unconverted
 from vit_jax.data.sources.tfds import checksums, records, vtab
 from vit_jax.data.splits import Encoding, NoLabels, numbered_classes
@@ -43,6 +45,28 @@ class Schema:
         self.prepared_range = tuple(metadata.get("pixel_range", ())) or None
         self.class_names = self._class_names(spec)
         self.checksums = checksums.Checksums(info)
+        prepared = metadata.get("mask_classes") if MASK in fields.wanted(spec) else None
+        self.masks = masks.Classes.named(dict(enumerate(prepared))) if prepared else None
+        self._field_keys = {name: self._field_key(spec, name) for name in fields.wanted(spec)}
+        self.fields = {name: self._field(name, key) for name, key in self._field_keys.items()}
+
+    def _field_key(self, spec: Section, name: str) -> str:
+        def suits(feature: Any, listed: bool) -> bool:
+            is_image = isinstance(feature, tensorflow_datasets().features.Image)
+            is_numeric = (
+                not is_image and np.dtype(feature.np_dtype).kind in "buif" and None not in feature.shape
+            )
+            return not listed and (is_image if name == MASK else is_numeric)
+
+        usable = [key for key, found in self._features.items() if suits(*found) and key != self._image_key]
+        for key in (fields.PREFIX + name, fields.wanted(spec)[name]):
+            if key in usable:
+                return key
+        raise fields.missing(spec, name, (key.removeprefix(fields.PREFIX) for key in usable))
+
+    def _field(self, name: str, key: str) -> Field:
+        feature = self._features[key][0]
+        return Field.of(name, () if name == MASK else [np.zeros(feature.shape, feature.np_dtype)])
 
     def _choose_label(self, spec: Section, supervised: list[str], need_labels: bool) -> str | None:
         tfds = tensorflow_datasets()
@@ -87,21 +111,35 @@ class Schema:
         return f"Features: images {self._image_key!r}{f'; labels {label!r}' if label else ''}."
 
     def identity(self) -> str:
-        return f"{self._image_key} {self._label_key} {self.derived and self.derived.features}"
+        keys = "".join(f" {key}" for key in self._field_keys.values())
+        return f"{self._image_key} {self._label_key} {self.derived and self.derived.features}{keys}"
 
     def parse(self, record: Any) -> dict[str, Any]:
         tf = tensorflow()
         label_keys = self.derived.features if self.derived else [self._label_key] if self._label_key else []
-        values = tf.io.parse_single_example(
-            record, {k: self._specs[k] for k in (self._image_key, *label_keys)}
-        )
+        keys = self._image_key, *label_keys, *self._field_keys.values()
+        values = tf.io.parse_single_example(record, {key: self._specs[key] for key in keys})
         content = values[self._image_key]
         encoding = tf.constant(int(Encoding.OTHER))
         if self._plain and not (self.derived and self.derived.image):
             start = tf.strings.substr(content, 0, 2)
             matches = tf.cast(tf.equal(start, [b"\xff\xd8", b"\x89P"]), tf.int32)
             encoding = tf.reduce_sum(matches * [int(Encoding.JPEG), int(Encoding.PNG)])
-        return {"content": content, "encoding": encoding, "label": self._label(values)}
+        found = {name: self._parse_field(name, values[key]) for name, key in self._field_keys.items()}
+        return {
+            "content": content,
+            "encoding": encoding,
+            "label": self._label(values),
+            **fields.as_rows(found),
+        }
+
+    def _parse_field(self, name: str, stored: Any) -> Any:
+        if name == MASK:
+            return stored
+        value = self._features[self._field_keys[name]][0].decode_example(stored)
+        return tensorflow().cast(
+            tensorflow().reshape(value, self.fields[name].shape), self.fields[name].dtype
+        )
 
     def parse_all(self, serialised: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The encoded images and the labels of many records, each with at most one stored label."""

@@ -5,14 +5,14 @@ import functools
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from vit_jax import storage
-from vit_jax.data import images, parallel, scan
+from vit_jax.data import fields, images, masks, parallel, scan
 from vit_jax.data.sources.packed.extents import Extent
 from vit_jax.data.splits import Encoding
 from vit_jax.errors import RunFailed, UserError
@@ -25,6 +25,7 @@ class Item(NamedTuple):
     label: np.ndarray
     key: str
     name: str  # For messages.
+    fields: Mapping[str, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Encoder:
     picture: Callable[[Any], images.Picture] | None = None
     stores_pictures: bool = True
     pixel_range: tuple[float, ...] | None = None
+    classes: masks.Classes | None = None  # Of the masks, which are stored as class numbers.
 
     def record(self, item: Item) -> bytes:
         # TFDS's copy of tf.train.Example spares each worker the import of TensorFlow.
@@ -52,6 +54,14 @@ class Encoder:
         if self.labelled:
             labels = np.atleast_1d(item.label)
             features["label"].int64_list.value.extend(labels[labels >= 0] if self.multi_label else labels)
+        for name, value in item.fields.items():
+            feature = features[fields.PREFIX + name]
+            if self.classes and name == fields.MASK:
+                mask = value.read() if isinstance(value, Extent) else value
+                feature.bytes_list.value.append(masks.as_png(self.classes(mask)))
+            else:
+                numbers = feature.float_list if value.dtype.kind == "f" else feature.int64_list
+                numbers.value.extend(value.ravel().tolist())
         return record.SerializeToString(deterministic=True)
 
     def _encode(self, content: Any) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.components import Count, Section, Width
-from vit_jax.data import depth, images, order
+from vit_jax.data import depth, fields, images, listing, order
 from vit_jax.data.libraries import tensorflow, unconverted
 from vit_jax.data.sources.arrays import ArrayStore
 from vit_jax.data.sources.base import BuiltIn, Layout, Request
@@ -42,7 +42,7 @@ _REMOTE_READS = 4  # Of that many records each, at once.
 class TfdsStore(Store):
     def __init__(self, info: Any, split: str, schema: Schema, shuffle_buffer: int | None):
         self._shards = records.Shards(info.splits[split].file_instructions)
-        self._schema = schema
+        self._schema, self.fields, self.masks = schema, schema.fields, schema.masks
         self._identity = f"{info.full_name} {info.description} {int(info.dataset_size)} {schema.identity()}"
         self._shuffle_buffer = shuffle_buffer
         self.count = self._shards.count
@@ -118,6 +118,9 @@ class TfdsStore(Store):
     def digest(self) -> bytes:
         return hashlib.sha256((self._identity + self._shards.describe()).encode()).digest()
 
+    def stamp(self) -> object:
+        return self.digest(), listing.describe_all("", self._shards.paths)
+
     def rows(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         assert self._records is not None
         return {"record": self._records.read(ids)}
@@ -129,7 +132,7 @@ class TfdsStore(Store):
         return records.shuffled(self._shards, ids, seed=seed, skip=skip, buffer=self._buffer)
 
     def _parsed(self, ids: Ids, decode: bool = False) -> Iterator[dict[str, np.ndarray]]:
-        """Batches of index, content and label."""
+        """Batches of index, content, label and fields."""
         tf = tensorflow()
         if not len(ids):
             return
@@ -157,13 +160,13 @@ class TfdsStore(Store):
             content = (
                 crops.decode(example, self.picture, self._schema.channels) if decode else example["content"]
             )
-            return {"index": row["index"], "content": content, "label": example["label"]}
+            return {**example, "index": row["index"], "content": content}
 
         yield from records.iterate(rows.map(unconverted(parse), _PARSE_BATCH).batch(_PARSE_BATCH))
 
     def as_arrays(self) -> ArrayStore | None:
         shape = self._schema.fixed_shape
-        if self._decoded or not shape or not self.random_access or self._schema.derived:
+        if self._decoded or not shape or not self.random_access or self._schema.derived or self.fields:
             return self._decoded
         if self.count * math.prod(shape) <= _DECODED_BYTES:
             pixels, labels = np.empty((self.count, *shape), np.uint8), []
@@ -212,7 +215,9 @@ class TfdsStore(Store):
 
     def examples(self, ids: Ids) -> Iterator[Example]:
         for batch in self._parsed(ids):
-            yield from map(Example, batch["index"].tolist(), batch["content"], batch["label"])
+            values = fields.from_rows(batch)
+            each = (fields.at(values, row) for row in range(len(batch["index"])))
+            yield from map(Example, batch["index"].tolist(), batch["content"], batch["label"], each)
 
     def picture(self, content: bytes) -> images.Picture:
         # TFDS defines its pixels without EXIF rotation, and published figures rest on that.
