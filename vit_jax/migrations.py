@@ -37,6 +37,14 @@ def config(stored: Mapping[str, Any], changed: list[str]) -> dict[str, Any]:
     return {"set_keys": changed, **stored}
 
 
+def kept_values(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run keeps where its config has another default `now`. `ssl_adapt` used to choose DINO."""
+    adapt = "Adapt a pretrained backbone to unlabelled images; objective="
+    is_open = now["about"]["summary"].startswith(f"{adapt}dinov2|")
+    began = stored["objective"]["name"] == "dino" and stored["about"]["summary"].startswith(adapt)
+    return {"objective.name": "dino"} if is_open and began else {}
+
+
 # Checkpoints and workdirs
 
 

@@ -1,6 +1,7 @@
 """DINO's steps against a PyTorch loop that is written from the paper."""
 
 import math
+import shutil
 
 import jax
 import numpy as np
@@ -161,7 +162,7 @@ def test_adapting_holds_the_backbone_at_first_and_gives_the_teacher(tmp_path, on
         "batch_size": 16,
     }
     keys |= {"total_steps": 4, "checkpoint_every": 2, "monitor.every": 2, "monitor.queue_size": 32}
-    summary = vit_jax.train(vit_jax.load_config("ssl_adapt", keys), tmp_path / "dino")
+    summary = vit_jax.train(vit_jax.load_config("ssl_adapt:objective=dino", keys), tmp_path / "dino")
     assert {"monitor/knn", "monitor/effective_rank", "train/prototype_use"} <= summary.keys()
     half, last = (
         checkpoints.read_arrays(tmp_path / f"dino/checkpoints/{at}", ["params", "average"]) for at in (2, 4)
@@ -171,6 +172,17 @@ def test_adapting_holds_the_backbone_at_first_and_gives_the_teacher(tmp_path, on
     )
     assert_close(vit_jax.load(tmp_path / "dino").weights.params, {"backbone": last["average"]["backbone"]}, 0)
     assert not np.allclose(*(last[group]["backbone"]["class_token"] for group in ("params", "average")))
+
+    # A new run would get DINOv2 where the objective is left open. This one keeps DINO.
+    assert vit_jax.load_config("ssl_adapt").objective.name == "dinov2"
+    shutil.rmtree(tmp_path / "dino/checkpoints/4")
+    (tmp_path / "dino/summary.json").unlink()
+    for _ in range(2):
+        vit_jax.train(vit_jax.load_config("ssl_adapt", keys), tmp_path / "dino")
+    assert_close(checkpoints.read_arrays(tmp_path / "dino/checkpoints/4", ["params", "average"]), last, 0)
+    for name, given in (("ssl_adapt:objective=dinov2", {}), ("ssl_adapt", {"objective.name": "dinov2"})):
+        with pytest.raises(UserError, match="was 'dino', is now 'dinov2'"):
+            vit_jax.train(vit_jax.load_config(name, keys | given), tmp_path / "dino")
 
 
 def test_a_collapse_gets_advice_for_this_method(tmp_path, one_device):

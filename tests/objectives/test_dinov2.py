@@ -1,5 +1,7 @@
 """DINOv2's steps against PyTorch, written from the papers, and the mask token of released weights."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -8,12 +10,13 @@ import torch.nn.functional as F
 import transformers
 
 import vit_jax
-from tests import learners
+from tests import learners, runs
 from tests.objectives.test_formulas import embed, encode, linear, sinkhorn, tensors
 from tests.trees import assert_close, randomised
 from vit_jax import UserError
 from vit_jax.analysis import inspection
 from vit_jax.objectives import dinov2
+from vit_jax.runtime import checkpoints
 from vit_jax.training.state import flatten
 
 KEYS = {
@@ -175,3 +178,24 @@ def test_a_released_mask_token_starts_the_run_and_stays_with_its_weights(tmp_pat
     vit_jax.train(vit_jax.load_config({}, keys | {"total_steps": 2}), tmp_path / "run")
     kept = vit_jax.load(tmp_path / "run").weights.pretraining.params
     assert_close(kept, {"mask_token": {"embedding": token}}, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["ssl_adapt:lora=True,cpu=True", "ssl_quickstart:objective=lejepa"])
+def test_a_preset_resumes_bit_for_bit(name, tmp_path, one_device):
+    keys = {"data.source": "digits", "image_size": 8, "batch_size": 16, "augment.jitter": 0}
+    keys |= {"total_steps": 4, "checkpoint_every": 2, "objective.hidden_dim": 8, "monitor.queue_size": 0}
+    if "adapt" in name:
+        vit_jax.train(runs.tiny(), tmp_path / "pretrained")
+        keys |= {"init_from": str(tmp_path / "pretrained"), "augment.size": 8, "objective.prototypes": 7}
+    else:
+        keys |= {"model.depth": 1, "model.patch_size": 4, "optimizer.name": "adamw"}
+
+    def train():
+        vit_jax.train(vit_jax.load_config(name, keys), tmp_path / "run")
+        return checkpoints.read_arrays(last, ["params", "average", "objective", "optimizer"])
+
+    last = tmp_path / "run/checkpoints/4"
+    unbroken = train()
+    shutil.rmtree(last)
+    (tmp_path / "run/summary.json").unlink()
+    assert_close(train(), unbroken, 0)

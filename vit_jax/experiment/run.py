@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax import configs, faults, lock, logs, measures, outputs, storage, trees, weights
+from vit_jax import configs, faults, lock, logs, measures, migrations, outputs, storage, trees, weights
 from vit_jax.data import Source, choose_shuffle, sources
 from vit_jax.errors import UserError
 from vit_jax.experiment import build, description, evaluators, heads, inputs, remembering
@@ -75,6 +75,9 @@ def train(
                 f"{folder} was made by `vit-jax fit`, so it has no run to resume. To train on from it, use a"
                 f" new --workdir with --config.init_from={folder}."
             )
+        kept = migrations.kept_values(earlier.config, recipe.values) if earlier else {}
+        if kept and not recipe.given_keys & kept.keys():
+            recipe = read_recipe(configs.load_config(config, kept))
         initial = build.read_initial_weights(recipe) if recipe.init_from and not earlier else None
         if initial:
             initial.settled(recipe.preprocess_changes).require("images")
