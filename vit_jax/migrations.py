@@ -37,12 +37,19 @@ def config(stored: Mapping[str, Any], changed: list[str]) -> dict[str, Any]:
     return {"set_keys": changed, **stored}
 
 
+_ADAPT = "Adapt a pretrained backbone to unlabelled images; objective="
+
+
+def earlier_values(now: Mapping[str, Any]) -> dict[str, Any]:
+    """What an installed config gave in the first release, where it has chosen otherwise `now`."""
+    is_open = now["about"]["summary"].startswith(f"{_ADAPT}dinov2|")
+    return {"objective.name": "dino", "objective.koleo_weight": 0.1} if is_open else {}
+
+
 def kept_values(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """What a run keeps where its config has another default `now`. `ssl_adapt` used to choose DINO."""
-    adapt = "Adapt a pretrained backbone to unlabelled images; objective="
-    is_open = now["about"]["summary"].startswith(f"{adapt}dinov2|")
-    began = stored["objective"]["name"] == "dino" and stored["about"]["summary"].startswith(adapt)
-    return {"objective.name": "dino"} if is_open and began else {}
+    """Those of `earlier_values` that a run has begun with."""
+    began = stored["objective"]["name"] == "dino" and stored["about"]["summary"].startswith(_ADAPT)
+    return {"objective.name": "dino"} if began and earlier_values(now) else {}
 
 
 # Checkpoints and workdirs

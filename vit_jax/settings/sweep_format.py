@@ -17,7 +17,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax import components, limits
+from vit_jax import components, limits, migrations
 from vit_jax.errors import UserError, check_range, unknown_key
 from vit_jax.settings import loading, provenance, schema, unused
 from vit_jax.settings.sweep_section import Settings, checked_trials, keys_of_trials, read
@@ -131,7 +131,10 @@ def expand(config: ConfigDict, begun: Container[str] = ()) -> list[Trial]:
     and overrides. So overriding a swept key pins it, and trials that differed only there become one.
     """
     with components.only_imported(config.sweep.is_stored):
-        trials = _trials(config)
+        trials = _trials(config, {})
+        if (earlier := migrations.earlier_values(config)) and not any(trial.id in begun for trial in trials):
+            as_begun = _trials(config, earlier)
+            trials = as_begun if any(trial.id in begun for trial in as_begun) else trials
         for trial in trials if config.sweep.is_stored else ():
             loading.external_components(schema.flat(trial.config))
     _settle_given(config, trials, begun)
@@ -175,7 +178,8 @@ def naming(trial: Trial) -> Iterator[None]:
         raise
 
 
-def _trials(config: ConfigDict) -> list[Trial]:
+def _trials(config: ConfigDict, earlier: Settings) -> list[Trial]:
+    """`earlier` replaces values of the base config."""
     section = config.sweep
     whole = loading.settings_of(config)
     pinned = {name: config[name] for name in section.overrides} | {"need_validation": True}
@@ -204,7 +208,7 @@ def _trials(config: ConfigDict) -> list[Trial]:
         # Trials that were measured in different ways must not share a table.
         measures = [key for key in known if key.startswith("evaluators.") and key != "evaluators.batch_size"]
         for seed in [{"seed": seed} for seed in section.seeds if "seed" not in pinned] or [{}]:
-            loading.override(run := loading.filled(start), keys | fixed | seed)
+            loading.override(run := loading.filled(start | earlier), keys | fixed | seed)
             name = provenance.checksum(provenance.recipe(run, also=(*keys, *measures)))
             trials.setdefault(name, Trial(name, settings, run.seed, run))
     return list(trials.values())
