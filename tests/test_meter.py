@@ -36,3 +36,10 @@ def test_a_log_gets_ever_fewer_lines_and_none_from_a_quick_job(monkeypatch, capl
             clock.now += seconds
             advance(10)
     assert caplog.messages == ["10 of 100 photos.", "20 of 100 photos, about 00:40 left."]
+
+    caplog.clear()
+    with meter.counting(19, "photos") as advance:
+        for seconds in (1.5, 1, 1):  # After the second batch, less than a second is left.
+            clock.now += seconds
+            advance(8)
+    assert caplog.messages == ["19 of 19 photos, in 00:03."]

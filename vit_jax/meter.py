@@ -53,7 +53,9 @@ def log_lines(total: int, what: str) -> Advance:
         if done == total:
             line += f", in {tqdm.format_interval(now - started)}"
         elif timed := done - first[1]:
-            line += f", about {tqdm.format_interval((now - first[0]) * (total - done) / timed)} left"
+            if (left := (now - first[0]) * (total - done) / timed) < 1:
+                return
+            line += f", about {tqdm.format_interval(left)} left"
         log.info(f"{line}.")
         logged, pause = now, min(2 * pause, _LONGEST_SILENCE_SECONDS)
 

@@ -249,3 +249,10 @@ def test_the_fingerprint_covers_values_and_masks(tmp_path):
         tmp_path / "masks/02.png"
     )
     assert all(a != b for a, b in zip(before, fingerprints(), strict=True))
+
+
+def test_masks_that_the_table_names_are_not_taken_for_forgotten_images(tmp_path):
+    folder = shapes.write(tmp_path, 8)
+    assert "in masks/" not in " ".join(opened(folder, target_key="height").notes)
+    Image.fromarray(grey(0)).save(tmp_path / "masks/other.png")
+    assert "1 images in masks/ are not used." in opened(folder, target_key="height").notes

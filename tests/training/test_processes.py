@@ -78,7 +78,7 @@ def test_two_hosts_match_one(recipe, prime_data, tmp_path):
     recipe |= {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "mesh.fsdp": 4}
     finish(start_hosts(tmp_path / "one", recipe, count=1, devices=4), 0)
     logs = finish(start_hosts(tmp_path / "two", recipe), 0, 0)
-    assert "2 host(s)" in logs[0] and "host(s)" not in logs[1]
+    assert "on 2 hosts; mesh" in logs[0] and "; mesh" not in logs[1]
     one, two = (
         checkpoints.read_arrays(
             storage.Path(tmp_path / name / "checkpoints/6"), ["params", "objective", "queue"]

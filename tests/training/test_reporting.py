@@ -45,6 +45,23 @@ def test_the_time_left_is_said_before_the_first_row(tmp_path, caplog):
     assert "the 299 left take 2:29:30" in caplog.text and "2/300: 0.8 images/s, 1:39:20 left" in caplog.text
 
 
+def test_a_quick_first_step_gives_no_time_left(tmp_path, caplog):
+    reporter = reporting.Reporter(Workdir(tmp_path), 0, 300, 16)
+    with caplog.at_level(logging.INFO):
+        reporter.forecast(1, 0.7)
+    reporter.close()
+    assert caplog.messages == ["step 1/300 took 0.7 s."]
+
+
+@pytest.mark.parametrize(("key", "value", "shown"), [("mae", 40.817, "40.82"), ("miou", 0.9, "90.00%")])
+def test_the_score_of_numbers_or_masks_is_printed(key, value, shown, tmp_path, caplog):
+    reporter = reporting.Reporter(Workdir(tmp_path), 0, 300, 16)
+    with caplog.at_level(logging.INFO):
+        reporter.write({"step": 50, "train/loss": 1.0, f"validation/{key}": value}, [{}])
+    reporter.close()
+    assert caplog.messages == [f"step 50/300: loss 1.0000, validation/{key} {shown}"]
+
+
 @pytest.mark.parametrize(("name", "schedule"), [("moco_v3", "cosine"), ("byol", "constant")])
 @pytest.mark.usefixtures("one_device")
 def test_the_teachers_momentum_is_printed_and_logged(name, schedule, tmp_path, caplog):

@@ -129,8 +129,9 @@ def opening(run: Run, source: data.Source) -> str:
         f" at {height}x{width}, {counting.count_params(params):,} parameters"
         + (f", {frozen:,} frozen" if frozen else ""),
         "data": of_data(source, task.preprocessing),
-        "devices": f"{learner.mesh.size} x {machine(run)['device']} on {jax.process_count()} host(s);"
-        f" mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
+        "devices": f"{learner.mesh.size} x {machine(run)['device']}"
+        + f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
+        + f"; mesh {', '.join(f'{axis}={size}' for axis, size in learner.mesh.shape.items())};"
         f" {execution.precision}, {execution.attention} attention",
         "steps": f"{run.task.total_steps:,} of {recipe.batch_size:,} images"
         + (f" in {microbatches} microbatches" if microbatches > 1 else "")
@@ -149,9 +150,7 @@ def opening(run: Run, source: data.Source) -> str:
         lines |= _of_phases(run)
     lines |= learner.objective.describe()
     if (interval := recipe.loop.log_interval(run.task.total_steps)) != recipe.loop.log_every:
-        lines["log"] = (
-            f"a row every {interval:,} step(s); log_every={recipe.loop.log_every:,} would give too few"
-        )
+        lines["log"] = f"a row every {f'{interval:,} steps' if interval > 1 else 'step'}, as the run is short"
     return as_table(lines)
 
 
@@ -163,7 +162,7 @@ def of_data(source: data.Source, preprocessing: Preprocessing) -> str:
     splits = ", ".join(f"{split.count:,} {role}" for role, split in source.splits.items())
     classes = f"{source.num_classes:,} classes" if source.labelled else "no labels"
     if source.fields:
-        classes = f"{classes}; " * source.labelled + f"the fields {', '.join(source.fields)}"
+        classes = f"{classes}; " * source.labelled + f"fields: {', '.join(source.fields)}"
     notes = audit.understood(source, preprocessing.pixel_range)
     return f"\n{'data':<8}".join([f"{source.name}: {splits}; {classes}", *notes])
 

@@ -187,5 +187,5 @@ def describe(record: dict[str, Any]) -> str:
         return f"No class has two unrelated training images, so the penalty is l2={record['l2']:g}, untested."
     return (
         f"Cross-validation on {record['images']:,} training images chose the penalty l2={record['l2']:g},"
-        f" with {measure.shown(record['score'])} {measure.title}."
+        f" where the {measure.title} was {measure.shown(record['score'])}."
     )

@@ -37,9 +37,8 @@ class Report:
     def __str__(self) -> str:
         loaded = [f"{name} ({count:,} parameters)" for name, count in self.loaded.items()]
         rows = {"loaded": loaded, "resized": self.resized, "new": self.new, "dropped": self.dropped}
-        if self.differences:
-            rows["changed"] = self.differences
-        lines = [f"  {verb}: {', '.join(items) or 'nothing'}" for verb, items in rows.items()]
+        rows["changed"] = self.differences
+        lines = [f"  {verb}: {', '.join(items)}" for verb, items in rows.items() if items]
         return "\n".join([f"Weights from {self.origin}", *lines])
 
 

@@ -102,7 +102,7 @@ class Folder(BuiltIn):
         rows = rows.noting(doubts=inventory.beside_images(request))
         rows = row_fields.complete(spec, request, root, images, rows)
         used = {images[number].path for number in rows.image.tolist()}
-        used.update(rows.fields[fields.MASK].values if fields.MASK in fields.wanted(spec) else ())
+        used.update(rows.fields[fields.MASK].values if fields.MASK in rows.fields else ())
         unused = [file.path for file in request.listed[0] if file.path not in used]
         if (from_tables or masks) and unused:
             where = roles.some({posixpath.dirname(path) + "/" for path in unused}, 3)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vit_jax import meter
+from vit_jax import measures, meter
 from vit_jax.runtime.journal import Journal
 from vit_jax.runtime.reporting.events import Events
 from vit_jax.runtime.reporting.tracking import Writer
@@ -16,7 +16,7 @@ from vit_jax.runtime.workdir import Workdir
 
 log = logging.getLogger(__name__)
 _PLAIN_LINE_SECONDS = 10
-_HEADLINES = re.compile(r"(accuracy|knn|fewshot).*|balanced_accuracy|map")
+_HEADLINES = re.compile(r"(accuracy|knn|fewshot).*|balanced_accuracy|map|mae|miou")
 
 
 class Reporter:
@@ -55,11 +55,11 @@ class Reporter:
 
     def forecast(self, step: int, seconds: float) -> None:
         """After the first step that this process has run, which took `seconds`."""
-        if left := self._total_steps - step:
-            log.info(
-                f"step {step}/{self._total_steps} took {seconds:.3g} s. At that pace the {left:,} left take"
-                f" {self._time_left(step, seconds)}; the first step is often the slowest."
-            )
+        line = f"step {step}/{self._total_steps} took {seconds:.3g} s."
+        # Most of a quick first step is start-up, and the true pace is known a moment later.
+        if seconds >= 1 and (left := self._total_steps - step):
+            line += f" At that pace the {left:,} left take {self._time_left(step, seconds)}."
+        log.info(line)
 
     def _time_left(self, step: int, step_seconds: float, timed: int = 1) -> str:
         """The last `timed` steps took `step_seconds` each. Later ones take as long for the same work."""
@@ -89,7 +89,7 @@ class Reporter:
         if "train/teacher_momentum" in row:
             self._latest.append(f"teacher momentum {row['train/teacher_momentum']:.5g}")
         scores = [
-            f"{key} {value:.2%}"
+            f"{key} " + (measures.of(key).shown(value) if key.endswith("/mae") else f"{value:.2%}")
             for key, value in row.items()
             if not key.startswith("train/") and _HEADLINES.fullmatch(key.partition("/")[2])
         ]
