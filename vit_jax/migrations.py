@@ -218,7 +218,13 @@ def prepare_plan(stored: dict[str, Any]) -> dict[str, Any]:
 
 def export_note(stored: dict[str, Any]) -> dict[str, Any]:
     """The first exports could hold only classifiers, and said nothing of their training images."""
-    return {"regression": False, "segmentation": False, "seen": None, "frequencies": None} | stored
+    return {
+        "regression": False,
+        "segmentation": False,
+        "mask_keys": {},
+        "seen": None,
+        "frequencies": None,
+    } | stored
 
 
 def scores(stored: dict[str, Any]) -> dict[str, Any]:

@@ -104,14 +104,12 @@ def test_mistakes(make, message):
 
 
 def test_a_sweep_that_began_with_dino_keeps_its_trials():
-    from vit_jax.settings import sweep_format
-
-    rates = sweep_format.grid({"optimizer.learning_rate": [1e-5, 3e-5]})
+    rates = grid({"optimizer.learning_rate": [1e-5, 3e-5]})
     shared = {"data.source": "digits", "evaluators.knn": True}
-    config = sweep_format.sweep("ssl_adapt", rates, metric="validation/knn", shared=shared)
+    config = sweep("ssl_adapt", rates, metric="validation/knn", shared=shared)
     released = ["1bee1245f4", "ddc090337f"]
-    trials = sweep_format.expand(config, released[:1])
+    trials = expand(config, released[:1])
     assert [(trial.id, trial.config.objective.name) for trial in trials] == [
         (id_, "dino") for id_ in released
     ]
-    assert {trial.config.objective.name for trial in sweep_format.expand(config)} == {"dinov2"}
+    assert {trial.config.objective.name for trial in expand(config)} == {"dinov2"}

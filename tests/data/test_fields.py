@@ -165,6 +165,8 @@ def test_numbers_as_people_write_them(cells, separator, values, tmp_path):
     ("cells", "message"),
     [
         (['"1,234"', '"2,500"', "3"], "may set off thousands or decimals"),
+        (["987", "1.234", "12.000"], "may set off thousands or decimals"),
+        (['"[0,5 2,5]"'] * 3, "may set off thousands or decimals"),
         (["1", "12 kg", "3"], "'12 kg', which is no number"),
         (["1", "[1 2]", "3"], "Pad its values to one shape"),
         (["1", "", "3"], r"1.png has no size. That is so for 1 of the 3 train images. .*unlabelled=skip.$"),
@@ -182,9 +184,18 @@ def test_rows_without_a_value_can_be_left_out(tmp_path):
 
 def test_an_image_with_two_values_is_refused(tmp_path):
     path = table(tmp_path, ["1", "2"])
+    path.write_text(path.read_text() + "0.png,1.0\n")
+    assert opened(path, target_key="size").splits["train"].values()["size"].tolist() == [1, 2]
     path.write_text(path.read_text() + "0.png,7\n")
-    with pytest.raises(UserError, match="'7' here, but '1' above"):
-        opened(path, target_key="size")
+    with pytest.raises(UserError, match="another size here than above"):
+        opened(path, target_key="size", multi_label=True)
+
+
+def test_titles_that_differ_in_case_or_have_a_comma(tmp_path):
+    path = table(tmp_path, ["1,2,3", "4,5,6"])
+    path.write_text(path.read_text().replace("size", 'w,W,"w, mm"'))
+    values = opened(path, target_key='W,"w, mm",w').splits["train"].values()
+    assert {name: each[0] for name, each in values.items()} == {"W": 2, "w, mm": 3, "w": 1}
 
 
 def test_each_split_may_have_its_own_table(tmp_path):

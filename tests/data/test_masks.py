@@ -100,6 +100,12 @@ def test_255_among_indices_is_ignored_unless_it_is_a_class(tmp_path):
     np.testing.assert_array_equal(decoded(without_0)[0], np.choose(three_classes(0), [255, 0, 1]))
 
 
+def test_the_cure_for_a_strange_class_keeps_what_is_ignored():
+    classes = masks.Classes.named({0: "0", 1: "1", 2: "2", 255: "255"}, ["255"])
+    with pytest.raises(UserError, match=r"mask_ignore=255,0\."):
+        classes.renumbered(["1", "2"], "here")
+
+
 def test_a_colour_can_be_ignored(tmp_path):
     source = opened(save(tmp_path, [COLOURS[three_classes(n)] for n in range(2)]), mask_ignore="#800000")
     np.testing.assert_array_equal(decoded(source)[0], np.choose(three_classes(0), [0, 1, 255]))
@@ -117,6 +123,31 @@ def test_ambiguous_values_are_refused_with_cures(tmp_path):
         opened(save(tmp_path / "c", [COLOURS[three_classes(n)] for n in range(2)], "masks/{}.jpg"))
 
 
+def test_lossy_or_smoothed_classes_are_refused(tmp_path):
+    truth = [shapes.rectangle(n, (96, 128))[1] for n in range(3)]
+    for mask in truth:
+        mask[:12, :12] = 2
+    for name, levels in (("indices", [0, 2, 4]), ("greys", [0, 255, 128])):
+        with pytest.raises(UserError, match="are JPEG files"):
+            opened(save(tmp_path / name, [np.uint8(levels)[x] for x in truth], "masks/{}.jpg"))
+    resized = [Image.fromarray(COLOURS[x]).resize((200, 150), Image.Resampling.BILINEAR) for x in truth]
+    with pytest.raises(UserError, match=r"only in thin lines.*mask_ignore=none"):
+        opened(save(tmp_path / "resized", resized))
+    assert len(opened(tmp_path / "resized", mask_ignore="none").fields["mask"].classes) > 6
+    two = [Image.fromarray(255 * (x % 2)).resize((200, 150), Image.Resampling.BILINEAR) for x in truth]
+    assert opened(save(tmp_path / "two", two)).fields["mask"].classes == ("0", "255")
+
+
+def test_classes_with_one_colour_are_not_merged(tmp_path):
+    source = opened(
+        save(tmp_path / "a", [with_palette(three_classes(n), COLOURS[[0, 1, 1]]) for n in range(2)])
+    )
+    assert source.fields["mask"].classes == ("0", "1", "2")
+    painted = np.dstack([COLOURS[three_classes(0) % 2], 255 * three_classes(0).clip(0, 1)])
+    with pytest.raises(UserError, match="black beside transparency"):
+        opened(save(tmp_path / "b", [painted]))
+
+
 def test_a_mask_of_another_shape_is_refused_and_one_of_another_scale_is_not(tmp_path):
     with pytest.raises(UserError, match=r"images/1.png, .*masks/1.png, is 24x32 pixels.* its 32x24 image"):
         opened(save(tmp_path / "a", [three_classes(0), three_classes(1).T]))
@@ -131,6 +162,7 @@ def test_a_mask_of_another_shape_is_refused_and_one_of_another_scale_is_not(tmp_
         ("images/{split}/{{}}.jpg", "annotations/{split}/{{}}.png", None),
         ("{split}/{{}}.png", "{split}_labels/{{}}.png", None),
         ("{split}/{{}}.png", "{split}/{{}}_mask.png", None),
+        ("{split}/{{}}.png", "{split}/{{}}_m.png", "*_m.*"),
         ("{split}/x/{{}}.png", "{split}/y/{{}}.png", "y"),
     ],
 )
@@ -147,9 +179,14 @@ def test_an_image_without_a_mask_borrows_none(tmp_path):
     save(tmp_path, map(three_classes, range(3)), "train/masks/{}.png", "train/images/{}.png")
     save(tmp_path, map(three_classes, range(2)), "test/masks/{}.png", "test/images/{}.png")
     (tmp_path / "test/masks/1.png").unlink()
+    (tmp_path / "train/images/1.png").unlink()
     with pytest.raises(UserError, match=r"test/images/1.png has no mask.*unlabelled=skip"):
         opened(tmp_path, copies="keep")
     assert opened(tmp_path, copies="keep", unlabelled="skip").splits["test"].count == 1
+    rows = [f"{x}/images/{n}.png,{x}/masks/{n}.png" for x, n in (("train", 0), ("test", 0), ("test", 1))]
+    (tmp_path / "t.csv").write_text("\n".join(["image,mask", *rows]))
+    with pytest.raises(UserError, match=r"test/masks/1.png, does not exist"):
+        opened(tmp_path / "t.csv")
 
 
 def test_two_masks_for_one_image_and_a_misspelt_key_are_refused(tmp_path):

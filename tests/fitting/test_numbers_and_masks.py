@@ -16,8 +16,10 @@ import vit_jax
 from tests import runs, shapes
 from vit_jax import cli
 from vit_jax.analysis import trace_attention, write_report
-from vit_jax.data import images
+from vit_jax.cli import closing
+from vit_jax.data import SourceSpec, images
 from vit_jax.data.augment import on_device
+from vit_jax.data.sources import row_fields
 from vit_jax.errors import UserError
 from vit_jax.experiment import tuning
 from vit_jax.fitting import patches, ridge
@@ -130,6 +132,26 @@ def test_eval_matches_classes_by_name_and_leaves_out_ignored_pixels(made, folder
     assert protocols.evaluate(workdir, copy)["miou"] == pytest.approx(wanted)
     with pytest.raises(UserError, match=r"have the class 1, but the model's are 0, 255"):
         protocols.evaluate(workdir, copy, overrides={"data.mask_ignore": "none"})
+
+
+def test_eval_reads_masks_as_the_weights_training_did(made, folder, tmp_path):
+    copy = Path(shutil.copytree(folder, tmp_path / "copy"))
+    (copy / "second").mkdir()
+    for path in (copy / "masks").iterdir():
+        mask = 1 - np.asarray(Image.open(path)) // 255
+        mask[:, :9] = 255
+        Image.fromarray(mask).save(copy / "second" / path.name)
+    text = (copy / "labels.csv").read_text().replace("mask,", "mask,other,")
+    (copy / "labels.csv").write_text(re.sub(r"masks/(\S+?),", r"masks/\1,second/\1,", text))
+    keys = {"data.mask_key": "other", "data.mask_ignore": "none"}
+    summary = vit_jax.fit(made["train", "masks"][0], copy, tmp_path / "run", keys)
+    exported = vit_jax.weights.export(vit_jax.load(tmp_path / "run").weights, "onnx", tmp_path / "a.onnx")
+    for weights in (tmp_path / "run", exported):
+        assert protocols.evaluate(weights, copy)["miou"] == pytest.approx(summary["eval/miou"])
+
+
+def test_another_evaluators_error_is_not_taken_for_a_heads():
+    assert closing.run_scores({"eval/rmse": 0.5}, "nowhere") == ""
 
 
 def test_the_fitted_head_is_scikit_learns_ridge(made, folder):
@@ -274,6 +296,7 @@ def test_the_commands_that_look_before_a_run(kind, folder):
     flags = runs.tiny_flags({**SMALL, "data.source": folder, **KEYS[kind]})
     key = [f"--{name.removeprefix('data.')}={value}" for name, value in KEYS[kind].items()]
     assert not cli.main(["data", "check", str(folder), *key])
+    assert not cli.main(["doctor", *flags])
     assert not cli.main(["plan", *flags, "--tpu=v5e-8", "--basis=rough"])
     assert not cli.main(["benchmark", *flags, "--seconds=0.1"])
 
@@ -293,6 +316,18 @@ def test_a_class_may_be_called_mask(made, tmp_path):
         path.unlink()
     vit_jax.fit(made["train", "numbers"][0], tmp_path / "data", tmp_path / "run")
     assert vit_jax.load(tmp_path / "run").labels == ["mask", "nomask"]
+
+
+def test_class_folders_about_masks_beside_unlabelled_images_are_classes(tmp_path):
+    for name, numbers in (
+        ("train/with_mask", range(4)),
+        ("train/without_mask", range(4, 8)),
+        ("test", range(3)),
+    ):
+        (tmp_path / name).mkdir(parents=True)
+        for number in numbers:
+            Image.fromarray(shapes.rectangle(number)[0]).save(tmp_path / name / f"{number}.png")
+    assert not row_fields.has_only_masks(SourceSpec(str(tmp_path)))
 
 
 def test_runs_of_numbers_are_compared_in_their_own_units(made, tmp_path):

@@ -20,7 +20,7 @@ def run_scores(
     from vit_jax.analysis import caveats
     from vit_jax.runtime.workdir import Workdir
 
-    if not any(f"eval/{name}" in summary for name in measures.MEASURES):
+    if "eval/count" not in summary or not any(f"eval/{name}" in summary for name in measures.MEASURES):
         if "validation/probe" not in summary:
             return ""
         return (

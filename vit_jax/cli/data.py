@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import re
+import shlex
 import sys
 from typing import Any
 
@@ -166,7 +167,7 @@ def _prepare(args: argparse.Namespace) -> None:
     from vit_jax.data.tools import prepare
 
     options = {key: getattr(args, key) for key in ("name", "shards", "max_side", "scratch")}
-    done = prepare.prepare_spec(_spec(args), args.out, **options)
+    done = prepare.prepare_spec(spec := _spec(args), args.out, **options)
     if done.held_out:
         logger.info(
             "%s has nothing to score on, so the validation split is %g%% of its training images (--holdout).",
@@ -176,6 +177,8 @@ def _prepare(args: argparse.Namespace) -> None:
     counts = ", ".join(f"{count:,} {role}" for role, count in done.counts.items())
     kind = f"in {done.num_classes:,} classes" if done.num_classes else "without labels"
     text = f"Wrote {counts} images {kind}. Train on them with --config.data.source={done.folder}"
+    for key in ("target_key", "mask_key"):
+        text += f" --config.data.{key}={shlex.quote(value)}" if (value := getattr(spec, key)) else ""
     if (done.name, done.num_classes) == ("imagenet2012", 1000):
         text += f"\nThe ImageNet recipes find them with --config.data.data_dir={args.out}"
     flags.print_result(args, dataclasses.asdict(done), text)

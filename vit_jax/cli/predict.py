@@ -47,7 +47,10 @@ def _write(args: argparse.Namespace, paths: list[str]) -> None:
     from vit_jax.analysis import result_files
     from vit_jax.weights import exporting
 
-    inputs, is_table = [*exporting.input_files(args.weights), *paths], bool(os.path.splitext(args.out)[1])
+    inputs, is_table = (
+        [*exporting.input_files(args.weights), *paths],
+        os.path.splitext(args.out)[1][1:].isalpha(),
+    )
     model = None if is_table else flags.load_model(args)
     if model and model.weights.segmentation:
         where, what, outcome = args.out, "masks", "They have no masks."

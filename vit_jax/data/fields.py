@@ -1,6 +1,7 @@
 """The numbers that an example has beside its image and its label."""
 
 import contextlib
+import csv
 import dataclasses
 import math
 import re
@@ -64,7 +65,9 @@ def column(name: str, values: Sequence[Any]) -> np.ndarray:
 
 
 def target_keys(spec: Section) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(key.strip() for key in (spec.target_key or "").split(",") if key.strip()))
+    """A name with a comma is quoted, as in a CSV file."""
+    keys = next(csv.reader([spec.target_key or ""], skipinitialspace=True), [])
+    return tuple(dict.fromkeys(key.strip() for key in keys if key.strip()))
 
 
 def wanted(spec: Section) -> dict[str, str]:
@@ -81,6 +84,9 @@ def assumed(spec: Section, classes: tuple[str, ...] = ()) -> dict[str, Field]:
 def missing(spec: Section, name: str, present: Iterable[str] = ()) -> UserError:
     key = "target_key" if name in target_keys(spec) else "mask_key" if name == MASK else "extra_fields"
     has = f"It has: {listed}." if (listed := ", ".join(list(present)[:20])) else "It has no fields."
+    has += " A name with a comma must be in double quotes." * (
+        "," in (spec.target_key or "") and key == "target_key"
+    )
     why = "the run reads" if key == "extra_fields" else f"data.{key} needs"
     return UserError(f"{spec.source} has no field {wanted(spec)[name]!r}, which {why}. {has}")
 
@@ -91,9 +97,10 @@ def target_names(fields: Mapping[str, Field], keys: Sequence[str]) -> tuple[str,
     return tuple(f"{key}[{n}]" if size > 1 else key for key, size in sizes.items() for n in range(size))
 
 
-def keys_of(names: Iterable[str]) -> tuple[str, ...]:
-    """Undoes `target_names`."""
-    return tuple(dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in names))
+def target_key_for(names: Iterable[str]) -> str:
+    """Undoes `target_names` and `target_keys`."""
+    keys = dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in names)
+    return ",".join('"{}"'.format(key.replace('"', '""')) for key in keys)
 
 
 def targets(values: Mapping[str, Any], keys: Sequence[str]) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import itertools
 import shlex
 import zlib
 from collections.abc import Mapping, Sequence
@@ -20,13 +21,14 @@ Content = str | bytes  # A path, an image file's bytes, or those of an .npy file
 IGNORED = 255  # In a mask of class numbers, a pixel that is neither learned nor scored.
 _COLOUR = 1 << 24  # Added to 0xRRGGBB, so that no colour is taken for an index. A grey is its own level.
 _NEGATIVE = -1
-_MOST_IN_ONE = 100  # More values than this in one mask come from smoothing or from lossy compression.
+_MIDDLE_GREYS = range(32, 224)
 _NPY = b"\x93NUMPY"
 
 
 class _Stored(NamedTuple):
     values: np.ndarray  # [H, W]
     palette: np.ndarray | None  # The colour of each value.
+    is_lossy: bool = False
 
 
 def as_content(given: Any) -> Content:
@@ -48,9 +50,8 @@ def _read(content: Content) -> _Stored:
         image.load()
         upright = ImageOps.exif_transpose(image) if images.orientation(image) != 1 else image
         if upright.mode != "P":
-            return _Stored(
-                _values(np.asarray(upright.convert("L") if upright.mode == "1" else upright)), None
-            )
+            pixels = np.asarray(upright.convert("L") if upright.mode == "1" else upright)
+            return _Stored(_values(pixels), None, image.format in images.JPEG_FORMATS)
         colours = np.zeros((256, 3), np.uint8)
         listed = np.reshape(upright.getpalette() or (), (-1, 3))
         colours[: len(listed)] = listed
@@ -61,8 +62,11 @@ def _values(array: np.ndarray) -> np.ndarray:
     """One whole number for each pixel."""
     if array.ndim == 3 and array.dtype == np.uint8 and array.shape[2] in (2, 4):
         colour, alpha = array[..., :-1], array[..., -1:]
+        is_painted = colour.max(axis=2, keepdims=True)[alpha > 0] > 0
+        if not alpha.all() and is_painted.any() and not is_painted.all():
+            raise images.UnreadableImage("A mask", "has black beside transparency, which counts as black too")
         # Painting tools leave the background transparent, and some draw in the transparency alone.
-        array = np.where(alpha > 0, colour, 0) if colour.any() or alpha.all() else alpha
+        array = np.where(alpha > 0, colour, 0) if is_painted.any() or alpha.all() else alpha
     if array.ndim == 3 and array.dtype == np.uint8 and array.shape[2] == 3:
         red, green, blue = np.moveaxis(array, 2, 0).astype(np.int32)
         return np.where((red == green) & (green == blue), red, _COLOUR | red << 16 | green << 8 | blue)
@@ -85,23 +89,32 @@ class Finding(NamedTuple):
 
     values: list[int]
     colours: list[int]  # Of those values, if it has a palette.
-    between: float  # The share of its pixels that are neither nearly 0 nor nearly 255.
+    is_solid: list[bool]  # Whether each fills a square of 3 by 3 pixels somewhere.
+    is_lossy: bool
     checksum: int
 
     @classmethod
     def of(cls, content: Content, image_size: tuple[int, int]) -> "Finding":
-        stored, palette = _read(content)
+        stored, palette, is_lossy = _read(content)
         (rows, columns), (height, width) = stored.shape, image_size
         if abs(rows * width - columns * height) > max(rows, columns) + max(height, width):
             raise images.UnreadableImage(
                 "A mask",
                 f"is {columns}x{rows} pixels, which is another shape than its {width}x{height} image",
             )
-        flat = stored.ravel()
-        values = np.unique(flat[np.append(True, flat[1:] != flat[:-1])])[: IGNORED + 2]
+        middle = stored[:, 1:-1]
+        across = (stored[:, :-2] == middle) & (middle == stored[:, 2:])
+        down = (middle[:-2] == middle[1:-1]) & (middle[1:-1] == middle[2:])
+        solid = middle[1:-1][across[:-2] & across[1:-1] & across[2:] & down]
+        values = _distinct(stored.ravel())[: IGNORED + 2]
         colours = [] if palette is None else palette[values].tolist()
-        between = float(np.mean((flat >= 32) & (flat < 224)))
-        return cls(values.tolist(), colours, between, zlib.crc32(flat.tobytes() + ascii(colours).encode()))
+        checksum = zlib.crc32(stored.tobytes() + ascii(colours).encode())
+        return cls(values.tolist(), colours, np.isin(values, _distinct(solid)).tolist(), is_lossy, checksum)
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Sorts only the start of each run."""
+    return np.unique(np.append(values[:1], values[1:][values[1:] != values[:-1]]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,10 +125,11 @@ class Classes:
     numbers: Mapping[int, int]  # Of the stored values. Any other value is ignored.
     by_colour: bool = False  # Whether a palette's colours count, and not its indices.
     checksum: int = 0  # Of the masks.
+    ignored: tuple[str, ...] = ()
 
     def __call__(self, content: Content) -> np.ndarray:
         """uint8 [H, W]."""
-        stored, palette = _read(content)
+        stored, palette, _ = _read(content)
         if stored.dtype != np.uint8:
             return self._numbered(stored)
         return self._numbered(palette if self.by_colour and palette is not None else np.arange(256))[stored]
@@ -136,7 +150,7 @@ class Classes:
         if {*names} in ({"0", "1"}, {"0", "255"}) and not {"1", "255"} <= {*self.names}:
             known |= dict.fromkeys(("1", "255"), 1)
         if strange := [name for name in self.names if name not in known]:
-            cure = shlex.quote(",".join(strange))
+            cure = shlex.quote(",".join([*self.ignored, *strange]))
             raise UserError(
                 f"The masks of {source} have the class {strange[0]}, but the model's are"
                 f" {', '.join(names[:20])}. To leave it out, set data.mask_ignore={cure}."
@@ -149,7 +163,12 @@ class Classes:
         """From each stored value's class."""
         kept = {value: name for value, name in names.items() if name not in ignore}
         classes = tuple(dict.fromkeys(kept.values()))
-        return cls(classes, {value: classes.index(name) for value, name in kept.items()}, **others)
+        return cls(
+            classes,
+            {value: classes.index(name) for value, name in kept.items()},
+            ignored=tuple(ignore),
+            **others,
+        )
 
 
 def stated(ignore: str) -> list[str]:
@@ -160,16 +179,26 @@ def stated(ignore: str) -> list[str]:
 def classes_of(findings: Sequence[Finding], ignore: str, source: str) -> Classes:
     """`ignore` is `data.mask_ignore`."""
     by_colour = _are_colours(findings)
-    each = [{*(found.colours if by_colour and found.colours else found.values)} for found in findings]
-    values = sorted(set().union(*each) - {_NEGATIVE})
-    names = {value: name_of(value) for value in values}
-    is_nearly_binary = np.mean([found.between for found in findings]) < 0.05
-    if is_nearly_binary and sum(224 <= value < 255 for value in values) > 2 and values[-1] <= 255:
-        names = {value: "0" if value < 128 else "255" for value in values}  # Smoothed, or saved as JPEG.
-    elif max(map(len, each)) > _MOST_IN_ONE or len(values) > IGNORED + (ignore == "auto" and 255 in values):
+    held = [found.colours if by_colour and found.colours else found.values for found in findings]
+    each, values = [*map(set, held)], sorted({value for own in held for value in own} - {_NEGATIVE})
+    solid = {
+        x for own, found in zip(held, findings, strict=True) for x in itertools.compress(own, found.is_solid)
+    }
+    names, on_edges = {value: name_of(value) for value in values}, {*values} - solid - {0, 255}
+    is_lossy = any(found.is_lossy for found in findings) and not {*values} <= {0, 255}
+    is_black_and_white = solid.isdisjoint(_MIDDLE_GREYS) and 224 <= max(solid, default=0) <= values[-1] <= 255
+    if is_black_and_white and (is_lossy or sum(value >= _MIDDLE_GREYS.start for value in on_edges) > 2):
+        names = {value: "0" if value < 128 else "255" for value in values}
+    elif is_lossy or len(values) > IGNORED + (ignore == "auto" and 255 in values):
         raise UserError(
-            f"The masks of {source} have {len(values):,} different values or more, which is too many to be"
-            f" classes. Save them as PNG without smoothing, with at most {IGNORED} classes."
+            f"The masks of {source} are JPEG files, or have more than {IGNORED} values, so their classes"
+            " cannot be told. Save them as PNG without smoothing."
+        )
+    elif ignore == "auto" and len(on_edges) >= max(len(solid), 3):
+        raise UserError(
+            f"The masks of {source} have {len(on_edges)} values that occur only in thin lines, such as"
+            f" {name_of(min(on_edges))}. Save them without smoothing. If those are classes, set"
+            " data.mask_ignore=none."
         )
     elif ignore == "auto" and 255 in values and _is_255_void(values, each, source):
         ignore = "255"
@@ -182,8 +211,8 @@ def _are_colours(findings: Sequence[Finding]) -> bool:
     pairs = {pair for found in findings for pair in zip(found.values, found.colours, strict=False)}
     indices, colours = {index for index, _ in pairs}, {colour for _, colour in pairs}
     plain = {value for found in findings if not found.colours for value in found.values}
-    is_one_palette = len(pairs) == len(indices) == len(colours)
-    return not is_one_palette or max(colours, default=0) < _COLOUR or max(plain, default=0) >= _COLOUR
+    are_grey_levels = len(colours) == len(indices) and max(colours, default=0) < _COLOUR
+    return len(pairs) > len(indices) or are_grey_levels or max(plain, default=0) >= _COLOUR
 
 
 def _is_255_void(values: Sequence[int], each: Sequence[set[int]], source: str) -> bool:

@@ -70,12 +70,8 @@ def _open_data(spec: Any) -> tuple[Finding, Any]:
     """The finding, and the source if it could be read."""
     try:
         from vit_jax import data
-        from vit_jax.data.splits import NoLabels
 
-        try:
-            source = data.open_source(spec, verify=False)
-        except NoLabels:
-            source = data.open_source(spec, need_labels=False, verify=False)
+        source = data.sources.open_with_any_labels(spec, verify=False)
         batches = data.eval_batches(
             next(iter(source.splits.values())), data.Preprocessing((32, 32), source.channels), batch_size=1
         )
@@ -83,7 +79,8 @@ def _open_data(spec: Any) -> tuple[Finding, Any]:
     except Exception as error:
         return _trouble("data", error, _access_cure(f"{spec.source} {spec.data_dir}", "read")), None
     splits = ", ".join(f"{split.count:,} {name}" for name, split in source.splits.items())
-    message = f"{spec.source}: {splits}; {source.num_classes} classes; one image read"
+    has = f"the fields {', '.join(source.fields)}" if source.fields else f"{source.num_classes} classes"
+    message = f"{spec.source}: {splits}; {has}; one image read"
     return Finding("ok", "data", message), source
 
 

@@ -168,6 +168,7 @@ def _read(path: storage.Path) -> Weights:
         arrays = arrays.get(name, {})
     if about.units and "head" in params:
         params["head"] = about.units.absorb(params["head"])
+    data = checkpoint.run.config["data"] if checkpoint.run and about.predicts == "masks" else {}
     adapters = None
     if spec.lora_rank:
         (params, factors), run = lora.split(params), checkpoint.run
@@ -183,6 +184,7 @@ def _read(path: storage.Path) -> Weights:
         sigmoid=about.sigmoid,
         regression=about.predicts == "numbers",
         segmentation=about.predicts == "masks",
+        mask_keys={key: data[key] for key in ("mask_key", "mask_ignore") if key in data},
         frequencies=about.frequencies if "head" in params else None,
         origin=str(path),
         pretraining=Pretraining(about.objective, kept) if kept else None,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from vit_jax import data, inference, logs, outputs, storage
@@ -171,7 +171,7 @@ def _unseen(
     return dataclasses.replace(source, splits=source.splits | {role: split}), left_out
 
 
-def _for_head(spec: data.SourceSpec, loaded: Weights) -> data.SourceSpec:
+def _for_head(spec: data.SourceSpec, loaded: Weights, given: Container[str]) -> data.SourceSpec:
     """Asks the data for what the head predicts."""
     for key, predicts in (("target_key", "numbers"), ("mask_key", "masks")):
         if getattr(spec, key) and loaded.predicts != predicts:
@@ -180,12 +180,15 @@ def _for_head(spec: data.SourceSpec, loaded: Weights) -> data.SourceSpec:
                 f" {predicts}, give that key to `vit-jax fit`."
             )
     if loaded.regression and not spec.target_key:
-        return spec.replace(target_key=",".join(fields.keys_of(loaded.labels or ["target"])))
-    return spec.replace(extra_fields=(fields.MASK,)) if loaded.segmentation else spec
+        return spec.replace(target_key=fields.target_key_for(loaded.labels or ["target"]))
+    if not loaded.segmentation:
+        return spec
+    own = {key: value for key, value in loaded.mask_keys.items() if f"data.{key}" not in given}
+    return spec.replace(extra_fields=(fields.MASK,), **own)
 
 
 def _classify(request: Request, split: str | None = None) -> dict[str, Any]:
-    frozen, spec = _frozen(request), _for_head(_source_spec(request), request.weights)
+    frozen, spec = _frozen(request), _for_head(_source_spec(request), request.weights, request.overrides)
     score: Callable[[data.Source, str], dict[str, Any]] = frozen.classify
     if request.weights.predicts != "classes":
         score = functools.partial(frozen.measure, keys=fields.target_keys(spec))

@@ -38,7 +38,11 @@ def random_batch(step: Step) -> Any:
 
     def fill(leaf: Any) -> np.ndarray:
         limit = 256 if leaf.dtype == np.uint8 else max(learner.objective.task.num_classes, 1)
-        return rng.integers(limit, size=(len(leaf) // num_hosts, *leaf.shape[1:]), dtype=leaf.dtype)
+        shape = (len(leaf) // num_hosts, *leaf.shape[1:])
+        is_float = leaf.dtype == np.float32
+        return (
+            rng.random(shape, leaf.dtype) if is_float else rng.integers(limit, size=shape, dtype=leaf.dtype)
+        )
 
     return feeding.to_devices(jax.tree.map(fill, step.abstract_batch), learner.mesh)
 

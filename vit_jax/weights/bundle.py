@@ -58,6 +58,7 @@ class Weights:
     doubts: tuple[Doubt, ...] = ()
     class_order: str = ""  # One of `classes.ORDERS`, if the user has stated it in place of names.
     segmentation: bool = False  # The head reads each patch, and `labels` are the values of masks.
+    mask_keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # How its training masks were read.
 
     def require(self, *uses: str) -> None:
         """Refuses weights that leave open something which one of `uses` depends on."""

@@ -33,6 +33,7 @@ class _Note:
     seen: str | None
     frequencies: Frequencies | None
     segmentation: bool
+    mask_keys: dict[str, Any]
 
 
 def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
@@ -41,7 +42,8 @@ def write(weights: Weights, lists: bool = True) -> dict[str, Any]:
     weights = weights if lists else dataclasses.replace(weights, labels=None, seen=None, frequencies=None)
     seen = weights.seen.as_text() if weights.seen else None
     kind = weights.sigmoid, weights.regression
-    note = _Note(VERSION, *described, *kind, weights.labels, seen, weights.frequencies, weights.segmentation)
+    masks = weights.segmentation, weights.mask_keys
+    note = _Note(VERSION, *described, *kind, weights.labels, seen, weights.frequencies, *masks)
     return dataclasses.asdict(note)
 
 
@@ -94,6 +96,7 @@ def read(stored: Settings) -> Weights:
         sigmoid=note.sigmoid,
         regression=note.regression,
         segmentation=note.segmentation,
+        mask_keys=note.mask_keys,
         frequencies=note.frequencies,
         seen=None if note.seen is None else Seen.from_text(note.seen, stored.origin),
     )

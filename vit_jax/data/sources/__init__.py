@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax import limits, migrations, storage
-from vit_jax.data import roles
+from vit_jax.data import fields, roles
 from vit_jax.data.photos import Copies
 from vit_jax.data.sources import audit, doubts, field_checks, holdout
 from vit_jax.data.sources.base import FromPython, Request
@@ -174,7 +174,9 @@ def reopen_source(spec: SourceSpec, fingerprint: str, **options: Any) -> Source:
 def open_with_any_labels(spec: SourceSpec, **options: Any) -> Source:
     """Opens a source as supervised training would, or without labels if it has none."""
     try:
-        return open_source(spec, need_labels=not (spec.target_key or spec.mask_key), **options)
+        return open_source(
+            spec, need_labels=not (spec.target_key or fields.MASK in fields.wanted(spec)), **options
+        )
     except NoLabels:
         return open_source(spec, need_labels=False, **options)
 

@@ -81,8 +81,8 @@ def about_masks(spec: Section, paths: Sequence[str], is_flat: np.ndarray) -> Ite
         own = parts[-1] if parts and is_apart[paths.index(masks[0])] else "*" + posixpath.splitext(name)[1]
         yield (
             f"{len(masks):,} images of {spec.source}, such as {masks[0]}, look like masks of the others. "
-            f"Leave them out with {roles.ignoring(spec, by_name or own)}, or learn to draw them with "
-            f"{roles.setting('mask_key', by_name or own)}. If they are examples, set data.layout=accept."
+            f"Leave them out with {roles.ignoring(spec, by_name or own)}, or name them in data.mask_key for "
+            "segmentation. If they are examples, set data.layout=accept."
         )
     elif is_named.all() and is_flat.all() and not spec.image_dir:
         yield (

@@ -13,7 +13,7 @@ from vit_jax.data.fields import MASK
 from vit_jax.data.splits import Example, Split, Store
 from vit_jax.errors import UserError
 
-_VERSION = 1  # Of what is remembered about masks.
+_VERSION = 2  # Of what is remembered about masks.
 
 
 def settle(spec: Section, splits: Iterable[Split], learns: bool) -> None:

@@ -1,7 +1,9 @@
 """The fields of image files: numbers from a table's cells, and masks by a column or by the files' names."""
 
 import collections
+import contextlib
 import dataclasses
+import posixpath
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -50,15 +52,18 @@ def has_only_masks(spec: Section) -> bool:
     if not (masks and photos) or leftovers.candidates([file.path for file in others], spec.ignore):
         return False
     # mask/ beside nomask/ holds a class.
-    return all(roles.is_container(x) or roles.role_of(x) for path in photos for x in path.split("/")[:-1])
+    if not all(roles.is_container(x) or roles.role_of(x) for path in photos for x in path.split("/")[:-1]):
+        return False
+    with contextlib.suppress(UserError):
+        return len(_pair(photos, [file.path for file in masks])) >= 0.9 * len(masks)
+    return False
 
 
 def complete(spec: Section, request: Request, root: str, images: Sequence[File], rows: Rows) -> Rows:
     """The rows that have every field that is asked for, each under its own name."""
     if not (wanted := fields.wanted(spec)):
         return rows
-    by_title = {title.casefold(): column for title, column in rows.fields.items()}
-    columns = {name: by_title[key.casefold()] for name, key in wanted.items() if key.casefold() in by_title}
+    columns = rows.fields_named(wanted)
     paths = [images[number].path for number in rows.image.tolist()]
     if MASK in wanted and (found := _masks(spec, request, root, paths, columns.get(MASK))):
         columns[MASK] = found
@@ -84,24 +89,27 @@ def _masks(
     """The path of each photo's mask, or "" for none."""
     named = [cell for cell in cells.values if cell not in _NO_VALUE] if cells else []
     absent = {file.path for file in listing.describe_all(root, named) if file.size < 0}
-    if cells and not absent:
+    if cells and len(absent) < max(len(named), 1):
         return cells
     found = request.listed[0] if request.is_folder else listing.list_files(root, spec.ignore)[0]
     candidates = [file.path for file in mask_files(spec, found)]
-    if cells:  # A cell may have the file's bare name.
+    if cells:  # None is a path from here, so they may be bare names.
         by_name = _pair(sorted(absent), candidates)
         return cells.map(lambda cell: by_name.get(cell, cell))
     if not candidates or (spec.mask_key and not listing.ignoring(spec.mask_key)(candidates[0])):
         return None
-    paired = _pair(photos, candidates)
+    paired = _pair(photos, candidates, spec.mask_key or "")
     return Column.of(paired.get(photo, "") for photo in photos)
 
 
-def _pair(photos: Sequence[str], masks: Collection[str]) -> dict[str, str]:
-    """Each mask goes to the photo of its name that has the most folders in common with it."""
+def _pair(photos: Sequence[str], masks: Collection[str], pattern: str = "") -> dict[str, str]:
+    """Each mask goes to the photo of its name whose folders agree with its own."""
+    marks = posixpath.splitext(posixpath.basename(pattern))[0].split("*") if "*" in pattern else []
 
     def name(path: str) -> str:
-        return _MASK_WORD.sub("", listing.stem(path)).casefold()
+        stem = listing.stem(path)
+        stem = stem.removeprefix(marks[0]).removesuffix(marks[-1]) if marks else stem
+        return _MASK_WORD.sub("", stem).casefold()
 
     def words(path: str) -> set[str]:
         return {*re.split(r"[-_ /]", path.rpartition("/")[0].casefold())}
@@ -109,9 +117,10 @@ def _pair(photos: Sequence[str], masks: Collection[str]) -> dict[str, str]:
     by_name, paired = collections.defaultdict(list), dict[str, str]()
     for photo in photos:
         by_name[name(photo)].append(photo)
+    of_photos = set().union(*map(words, photos)) - {""}
     for mask in masks:
-        nearness = {photo: len(words(photo) & words(mask)) for photo in by_name.get(name(mask), ())}
-        if not (nearest := [photo for photo, shared in nearness.items() if shared == max(nearness.values())]):
+        place = words(mask) & of_photos  # Such as its split or its patient.
+        if not (nearest := [photo for photo in by_name.get(name(mask), ()) if place <= words(photo)]):
             continue
         if len(nearest) > 1 or nearest[0] in paired:
             problem = (
@@ -144,10 +153,15 @@ def _numbers(what: str, cells: Sequence[str]) -> list[np.ndarray]:
     """A cell has one number, or a list of them in brackets."""
     commas = [cell for cell in cells if "," in cell and cell[0] not in "[("]
     has_points = any("." in cell for cell in cells)
-    if commas and not has_points and all(map(_THOUSANDS.fullmatch, commas)):
+    marked = [cell for cell in cells if "." in cell] or commas
+    may_be_thousands = all(_THOUSANDS.fullmatch(cell.replace(".", ",")) for cell in marked)
+    # Decimals that all have three places would be written so for whole numbers too.
+    doubtful = marked if may_be_thousands and (not has_points or len(marked) < len(cells)) else []
+    doubtful += [cell for cell in cells if cell[0] in "[(" and re.search(r"\d,\d+[\s;]+-?\d", cell)]
+    if doubtful:
         raise UserError(
-            f"{what} has numbers such as {commas[0]}, whose comma may set off thousands or decimals. Save"
-            " them with a decimal point, and no other mark."
+            f"{what} has {doubtful[0][:60]}, whose marks may set off thousands or decimals. Save the numbers"
+            " with a decimal point in each, and no other mark."
         )
 
     def parse(cell: str) -> np.ndarray:

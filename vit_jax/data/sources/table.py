@@ -132,6 +132,12 @@ class Rows:
     def trains(self) -> np.ndarray:
         return self.split.where(lambda name: roles.role_of(name) == "train")
 
+    def fields_named(self, keys: Mapping[str, str]) -> dict[str, Column[str]]:
+        """The columns that have these keys as titles, if need be in another case."""
+        by_title = {title.casefold(): column for title, column in self.fields.items()}
+        found = {name: self.fields.get(key) or by_title.get(key.casefold()) for name, key in keys.items()}
+        return {name: column for name, column in found.items() if column}
+
     def shared_with(self, others: "Rows") -> tuple[np.ndarray, np.ndarray]:
         """The rows of each that have the same images."""
         _, here, there = np.intersect1d(self.image, others.image, return_indices=True)

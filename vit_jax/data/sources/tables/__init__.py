@@ -159,11 +159,19 @@ def merged(spec: Section, tables: Sequence[Listed], finder: Finder) -> Rows:
     rows = Rows.chain([table.rows for table in tables])
     numbers, first, place = np.unique(rows.image, return_index=True, return_inverse=True)
     joined: dict[int, Label] = {}
+    values = {
+        name: column.map(lambda cell: cell.removesuffix(".0"))
+        for name, column in rows.fields_named(wanted(spec)).items()
+    }
     for row in np.flatnonzero(first[place] != np.arange(len(rows))).tolist():
         earlier, new = int(first[place[row]]), rows.labels[row]
         old = joined.get(earlier, rows.labels[earlier])
         if rows.split[earlier] != rows.split[row]:
             problem = f"is in both {rows.split[earlier]} and {rows.split[row]}. Keep one."
+        elif name := next((name for name, x in values.items() if x[earlier] != x[row]), None):
+            problem = f"has another {name} here than above. Give each image one."
+        elif spec.label_key == FIELDS_ONLY:
+            continue
         elif old and new and not {*new} <= {*old} and not spec.multi_label:
             problem = (
                 f"is labelled {new[0]!r} here, but {old[0]!r} above. Correct one, or set "

@@ -47,11 +47,12 @@ class Sheet:
         return _cell(self.header, column) or str(column + 1)
 
     def find(self, given: str) -> int | None:
-        return self._first_with_title.get(given.strip().casefold())
+        return self._first_with_title.get(given.strip(), self._first_with_title.get(given.strip().casefold()))
 
     @functools.cached_property
     def _first_with_title(self) -> dict[str, int]:
-        return {self.title(column).casefold(): column for column in reversed(range(len(self.columns)))}
+        exact = {self.title(column): column for column in reversed(range(len(self.columns)))}
+        return {title.casefold(): column for title, column in exact.items()} | exact
 
     def column(self, key: str, given: str) -> int:
         if (found := self.find(given)) is None:
