@@ -151,14 +151,15 @@ def test_a_sweep_trains_only_what_is_left(project):
         assert losses_of(f"sweep/trials/{name}") == pytest.approx(losses, rel=1e-4)
 
 
-def trial_ids(config):
+def trial_ids(config, begun=()):
     """`sweep --dry-run` lists them too, but it builds every model and asks for the data."""
-    return [trial.id for trial in sweep_format.expand(vit_jax.load_config(config))]
+    return [trial.id for trial in sweep_format.expand(vit_jax.load_config(config), begun)]
 
 
 def test_a_sweep_over_an_installed_config_keeps_its_trial_id():
     pinned = {name: [pin] for name, pin in TRIAL_IDS.items() if isinstance(pin, str)}
-    assert {name: trial_ids(sweep_format.sweep(name)) for name in pinned} == pinned
+    begun = pinned["ssl_adapt"]  # A new sweep over this one has another objective.
+    assert {name: trial_ids(sweep_format.sweep(name), begun) for name in pinned} == pinned
 
 
 @pytest.mark.slow
