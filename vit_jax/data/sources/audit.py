@@ -11,7 +11,6 @@ import numpy as np
 from vit_jax.components import Section
 from vit_jax.data import roles
 from vit_jax.data.depth import PixelRange
-from vit_jax.data.fields import MASK
 from vit_jax.data.sources import doubts
 from vit_jax.data.splits import Source, Split, count_labels
 from vit_jax.errors import UserError
@@ -125,9 +124,10 @@ def understood(source: Source, used_range: PixelRange | None = None) -> list[str
     if source.labelled:
         several = "; an image may have several" * source.multi_label
         lines.append(f"Classes: {_names(source, list(range(source.num_classes)), 5)}{several}.")
-    if mask := source.fields.get(MASK):
-        more = f" and {len(mask.classes) - 10:,} more" * (len(mask.classes) > 10)
-        lines.append(f"The masks' classes: {', '.join(mask.classes[:10])}{more}. Other values are ignored.")
+    if masks := next(iter(source.splits.values())).store.masks:
+        more = f" and {len(masks.names) - 10:,} more" * (len(masks.names) > 10)
+        ignored = f" Ignored: {', '.join(masks.ignored)}." * bool(masks.ignored)
+        lines.append(f"The masks' classes: {', '.join(masks.names[:10])}{more}.{ignored}")
     role = next(iter(source.splits))
     if (counts := class_counts(source, role)) is not None:
         largest, smallest = (_names(source, [int(n)], 1) for n in (counts.argmax(), counts.argmin()))
