@@ -19,6 +19,8 @@ BACKBONES = {
 }
 OBJECTIVES = {
     "supervised": None,  # The backbones' cases use it.
+    "regression": {"augment.mixup": 0.5},
+    "segmentation": {"augment.flip": True, "augment.crop": "inception"},
     "linear_probe": {},
     "masked_patch": {},
     **dict.fromkeys(("moco_v3", "simclr", "byol"), SMALL_HEADS),

@@ -12,7 +12,6 @@ from vit_jax.errors import UserError
 from vit_jax.objectives import Supervised
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-FLIPS = {"augment.flip": True, "augment.crop": "inception"}
 
 
 @pytest.fixture
@@ -22,16 +21,8 @@ def example(monkeypatch):
     del sys.modules["embeddings"]
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"objective.name": "regression", "augment.mixup": 0.5},
-        {"objective.name": "segmentation", **FLIPS},
-        {"objective.name": "embeddings:Align"},
-    ],
-)
-def test_fields_are_sharded_accumulated_and_resumed(keys, example):
-    assert set(testing.check_contract(keys).values()) == {"passed"}
+def test_fields_are_sharded_accumulated_and_resumed(example):
+    assert set(testing.check_contract({"objective.name": "embeddings:Align"}).values()) == {"passed"}
 
 
 def test_the_example_learns_a_vector_for_each_image(example, tmp_path):

@@ -269,10 +269,10 @@ def test_the_preset_ends_with_the_head_that_fits_its_features(backbone, photos, 
     assert_close(ours, {name: factor * part for name, part in theirs.items()}, 1e-4)
     assert summary["eval/accuracy"] == again["eval/accuracy"] and again["fit"]["computed"] == 24
 
-    def stop_in_the_second(*arguments, real=head.fit, is_tuned):
+    def stop_in_the_second(*arguments, real=head.fit, is_tuned, **options):
         if is_tuned:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(head, "fit", stop_in_the_second)
