@@ -1,32 +1,17 @@
-"""Trains against a vector for each image, such as the embedding of its caption.
+"""Trains against a vector for each image, such as its caption's embedding: python embeddings.py
 
-    python embeddings.py [WORKDIR]
-
-A table works as well as these Python items: give it a column "embedding", with cells such as [0.1, 0.7].
+A table works as well as these Python items. Give it a column "embedding", with cells such as [0.1, 0.7].
 """
 
 import math
-import sys
 
-import jax.numpy as jnp
 import numpy as np
+import optax
 from sklearn.datasets import load_digits
 
 import vit_jax
-from vit_jax.evaluation.evaluator import Evaluator
 from vit_jax.models import Classifier
 from vit_jax.objectives import Objective, Outcome, Supervised
-
-
-def cosines(outputs, embeddings):
-    embeddings = embeddings.reshape(outputs.shape)
-    lengths = (jnp.sqrt(jnp.square(each).sum(-1) + 1e-2) for each in (outputs, embeddings))
-    return (outputs * embeddings).sum(-1) / math.prod(lengths)
-
-
-def projector(task):
-    """The backbone, with a linear layer that is as wide as the embeddings."""
-    return Classifier(task.model, math.prod(task.fields["embedding"].shape), task.execution)
 
 
 class Align(Supervised):
@@ -36,7 +21,9 @@ class Align(Supervised):
 
     @property
     def model(self):
-        return projector(self.task)
+        """The backbone, with a linear layer that is as wide as the embeddings."""
+        width = math.prod(self.task.fields["embedding"].shape)
+        return Classifier(self.task.model, width, self.task.execution)
 
     def targets(self, rows):
         return rows["fields"]["embedding"].reshape(len(rows["keys"]), -1)
@@ -44,27 +31,8 @@ class Align(Supervised):
     def loss(self, params, state, examples, step):
         images, embeddings = self.images_and_targets(examples)
         outputs, state = self.classify(params, state, images, examples["keys"])
-        return 1 - cosines(outputs, embeddings).mean(), Outcome(state, {})
-
-
-class Cosine(Evaluator):
-    fields = ("embedding",)
-
-    def __init__(self, config, context):
-        super().__init__(config, context)
-        model = projector(context.learner.objective.task)
-
-        def compare(variables, images, labels, fields):
-            return {"cosine": cosines(model.apply(variables, images), fields["embedding"])}
-
-        self.forward = context.forward(compare, self.fields)
-
-    @property
-    def metrics(self):
-        return {"cosine": "high"}
-
-    def score(self, variables, split, tick):
-        return {"cosine": self.forward(variables, split, tick)["cosine"].mean()}
+        cosine = optax.cosine_similarity(outputs, embeddings, epsilon=1e-2).mean()  # The head starts at 0.
+        return 1 - cosine, Outcome(state, {"cosine": cosine})
 
 
 def items():
@@ -75,7 +43,6 @@ def items():
 
 
 if __name__ == "__main__":
-    keys = {"objective.name": "embeddings:Align", "evaluators.use": "embeddings:Cosine"}
-    workdir = sys.argv[1] if len(sys.argv) > 1 else "runs/embeddings"
-    summary = vit_jax.train(vit_jax.load_config("quickstart", keys), workdir, data={"train": items()})
-    print(f"Cosine on held-out images: {summary['eval/cosine']:.3f}")
+    config = vit_jax.load_config("quickstart", {"objective.name": "embeddings:Align"})
+    summary = vit_jax.train(config, "runs/embeddings", data={"train": items()})
+    print(f"Cosine to the embeddings: {summary['train/cosine']:.3f}")

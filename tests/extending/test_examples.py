@@ -21,7 +21,7 @@ NAMED = re.compile(r"--config\.[\w.]+=[^\s\"]+")
 def test_an_example_is_short_and_the_manual_shows_it(path):
     assert len(path.read_text().splitlines()) < 60
     page, link = (ROOT / "docs/extending.md").read_text(), f"](../examples/{path.name})"
-    is_only_linked = path.stem in ("augmentation", "dataset", "own_loop")
+    is_only_linked = path.stem in ("augmentation", "dataset", "embeddings", "own_loop")
     assert (link if is_only_linked else f"{link}:\n\n```python\n{path.read_text()}```") in page
 
 
