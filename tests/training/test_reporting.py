@@ -49,7 +49,6 @@ def test_a_quick_first_step_gives_no_time_left(tmp_path, caplog):
     reporter = reporting.Reporter(Workdir(tmp_path), 0, 300, 16)
     with caplog.at_level(logging.INFO):
         reporter.forecast(1, 0.7)
-        reporter.show_pace(2, 0.7)  # The second step is still queued.
     reporter.close()
     assert caplog.messages == ["step 1/300 took 0.7 s."]
 

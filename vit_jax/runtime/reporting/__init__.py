@@ -38,7 +38,6 @@ class Reporter:
         self._bar: Any = None
         self._printed_at = float("-inf")
         self._latest: list[str] = []  # What the last row said of the loss.
-        self._first_seconds: float | None = None
 
     def advance(self, step: int) -> None:
         if self._bar is None and meter.is_watched():
@@ -56,7 +55,6 @@ class Reporter:
 
     def forecast(self, step: int, seconds: float) -> None:
         """After the first step that this process has run, which took `seconds`."""
-        self._first_seconds = seconds
         line = f"step {step}/{self._total_steps} took {seconds:.3g} s."
         # Most of a quick first step is start-up, and the true pace is known a moment later.
         if seconds >= 1 and (left := self._total_steps - step):
@@ -72,8 +70,7 @@ class Reporter:
 
     def show_pace(self, step: int, step_seconds: float) -> None:
         """For steps so slow that the next row is a long way off."""
-        if step_seconds != self._first_seconds:  # Else no later step has been timed yet.
-            self._status(step, self._batch_size / step_seconds)
+        self._status(step, self._batch_size / step_seconds)
 
     def write(self, row: Mapping[str, Any], steps: Sequence[Mapping[str, float]]) -> None:
         """`row` sums up `steps`, the steps since the last row."""
